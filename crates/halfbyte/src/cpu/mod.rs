@@ -1,0 +1,142 @@
+//! Instruction sets, run-time dispatch, threads and weight memory.
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx2;
+pub(crate) mod memory;
+pub(crate) mod pool;
+pub(crate) mod portable;
+pub(crate) mod simd;
+
+use crate::{Error, Result};
+use pool::Pool;
+
+const MAX_THREADS: usize = 1024;
+
+/// A set of kernels that this processor can run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Kernels(pub(crate) InstructionSet);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum InstructionSet {
+    Scalar,
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+}
+
+impl Kernels {
+    /// Every set that this processor can run, from the scalar reference to the fastest.
+    pub fn available() -> Vec<Self> {
+        let sets = [
+            Some(InstructionSet::Scalar),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(InstructionSet::Avx2),
+        ];
+        sets.into_iter().flatten().map(Self).collect()
+    }
+
+    /// The fastest set that this processor can run.
+    pub fn fastest() -> Self {
+        Self::available().pop().unwrap_or(Self(InstructionSet::Scalar))
+    }
+
+    /// The name that `HALFBYTE_KERNELS` takes.
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            InstructionSet::Scalar => "scalar",
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx2(_) => "avx2",
+        }
+    }
+
+    fn from_env() -> Result<Self> {
+        let Some(name) = variable("HALFBYTE_KERNELS") else { return Ok(Self::fastest()) };
+        let available = Self::available();
+        available.iter().copied().find(|set| set.name() == name).ok_or_else(|| {
+            let names: Vec<_> = available.iter().map(|set| set.name()).collect();
+            Error::Setting(format!(
+                "HALFBYTE_KERNELS is {name:?}, but this processor runs only: {}",
+                names.join(", ")
+            ))
+        })
+    }
+}
+
+/// The threads and kernels that operations run on. Results never depend on the thread count.
+///
+/// A `Cpu` may be shared. While one operation has its threads, another runs on its caller alone.
+#[derive(Debug)]
+pub struct Cpu {
+    pub(crate) pool: Pool,
+    kernels: Kernels,
+}
+
+impl Cpu {
+    /// Starts `threads` − 1 workers; the calling thread is the last.
+    pub fn new(threads: usize, kernels: Kernels) -> Result<Self> {
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::Setting(format!(
+                "the thread count is {threads}, but must be from 1 to {MAX_THREADS}"
+            )));
+        }
+        let pool = Pool::new(threads).map_err(|error| {
+            Error::Resource(format!("cannot start {threads} threads ({error}); ask for fewer"))
+        })?;
+        Ok(Self { pool, kernels })
+    }
+
+    /// Uses the kernels that `HALFBYTE_KERNELS` names, or else the fastest. The thread count is
+    /// `threads`, or else `HALFBYTE_THREADS`, or else the number of processors.
+    pub fn from_env(threads: Option<usize>) -> Result<Self> {
+        let threads = match (threads, variable("HALFBYTE_THREADS")) {
+            (Some(threads), _) => threads,
+            (None, Some(text)) => {
+                text.parse().ok().filter(|n| (1..=MAX_THREADS).contains(n)).ok_or_else(|| {
+                    Error::Setting(format!(
+                        "HALFBYTE_THREADS is {text:?}, but must be a number from 1 to {MAX_THREADS}"
+                    ))
+                })?
+            }
+            (None, None) => {
+                std::thread::available_parallelism().map_or(1, |n| n.get().min(MAX_THREADS))
+            }
+        };
+        Self::new(threads, Kernels::from_env()?)
+    }
+
+    /// The number of threads, the caller's included.
+    pub fn threads(&self) -> usize {
+        self.pool.threads()
+    }
+
+    /// The kernels in use.
+    pub fn kernels(&self) -> Kernels {
+        self.kernels
+    }
+}
+
+fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?;
+    (!value.is_empty()).then(|| value.to_string_lossy().into_owned())
+}
+
+/// Compiles `$body` once per instruction set, with `$simd` as its [`simd::Simd`] token, and runs
+/// the one that `$kernels` names.
+///
+/// Whatever the body calls with vectors must be `#[inline(always)]` and must not pass them through
+/// closures: code that is not inlined is compiled without the instruction set.
+macro_rules! dispatch {
+    ($kernels:expr, |$simd:pat_param| $body:expr) => {
+        match $kernels.0 {
+            $crate::cpu::InstructionSet::Scalar => {
+                let $simd = $crate::cpu::portable::Portable;
+                $body
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::InstructionSet::Avx2(token) => token.enable(
+                #[inline(always)]
+                |$simd| $body,
+            ),
+        }
+    };
+}
+pub(crate) use dispatch;

@@ -1,0 +1,112 @@
+//! Unquantized values in any of the three floating-point types.
+
+use super::TASK_VALUES;
+use crate::cpu::dispatch;
+use crate::cpu::simd::{LANES, Simd};
+use crate::error::check_len;
+use crate::{Cpu, Error, Result};
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+/// A borrowed slice of floating-point values.
+#[derive(Debug, Clone, Copy)]
+pub enum Floats<'a> {
+    /// IEEE single precision.
+    F32(&'a [f32]),
+    /// IEEE half precision.
+    F16(&'a [f16]),
+    /// Brain floating point.
+    Bf16(&'a [bf16]),
+}
+
+/// Evaluates `$body` with `$values` bound to the typed slice inside a [`Floats`].
+macro_rules! with_floats {
+    ($floats:expr, |$values:ident| $body:expr) => {
+        match $floats {
+            $crate::format::Floats::F32($values) => $body,
+            $crate::format::Floats::F16($values) => $body,
+            $crate::format::Floats::Bf16($values) => $body,
+        }
+    };
+}
+pub(crate) use with_floats;
+
+/// A type that kernels widen to `f32` as they read it.
+pub(crate) trait Float: Pod + Send + Sync {
+    fn widen(self) -> f32;
+    fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> S::F32;
+    /// The largest magnitude, in which NaN outranks infinity.
+    fn max_magnitude(values: &[Self]) -> f32;
+}
+
+macro_rules! float {
+    ($type:ty, $variant:ident, $load:ident) => {
+        impl Float for $type {
+            #[inline(always)]
+            fn widen(self) -> f32 {
+                self.into()
+            }
+            #[inline(always)]
+            fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> S::F32 {
+                simd.$load(values)
+            }
+            #[inline(always)]
+            fn max_magnitude(values: &[Self]) -> f32 {
+                // Magnitudes order as their bits do, and an integer maximum vectorizes.
+                let mut largest = 0;
+                for value in values {
+                    largest = largest.max(value.to_bits() << 1 >> 1);
+                }
+                Self::from_bits(largest).widen()
+            }
+        }
+
+        impl<'a> From<&'a [$type]> for Floats<'a> {
+            fn from(values: &'a [$type]) -> Self {
+                Self::$variant(values)
+            }
+        }
+    };
+}
+float!(f32, F32, load);
+float!(f16, F16, load_f16);
+float!(bf16, Bf16, load_bf16);
+
+impl Floats<'_> {
+    /// A copy in single precision, which is exact.
+    pub fn to_f32(self) -> Vec<f32> {
+        with_floats!(self, |values| values.iter().map(|value| value.widen()).collect())
+    }
+}
+
+/// A borrowed row-major matrix. A layer's weights have a row per output and a column per input.
+#[derive(Debug, Clone, Copy)]
+pub struct Matrix<'a> {
+    pub(crate) values: Floats<'a>,
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+}
+
+impl<'a> Matrix<'a> {
+    /// Views `values` as `rows` × `columns`.
+    pub fn new(values: impl Into<Floats<'a>>, rows: usize, columns: usize) -> Result<Self> {
+        let values = values.into();
+        check_len("the matrix", with_floats!(values, |values| values.len()), rows, columns)?;
+        Ok(Self { values, rows, columns })
+    }
+
+    /// The largest magnitude, or [`Error::NonFinite`] with the place of the first NaN or infinity.
+    pub fn max_magnitude(self, cpu: &Cpu) -> Result<f32> {
+        with_floats!(self.values, |values| {
+            let maxima = cpu.pool.map(values.chunks(4 * TASK_VALUES), |chunk| {
+                dispatch!(cpu.kernels(), |_| Float::max_magnitude(chunk))
+            });
+            let largest = Float::max_magnitude(&maxima);
+            if largest.is_finite() {
+                return Ok(largest);
+            }
+            let index = values.iter().take_while(|value| value.is_finite()).count();
+            Err(Error::NonFinite { row: index / self.columns, column: index % self.columns })
+        })
+    }
+}

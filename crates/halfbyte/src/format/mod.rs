@@ -1,0 +1,24 @@
+//! Number formats: how values are encoded, decoded and packed.
+
+pub(crate) mod e2m1;
+pub(crate) mod e4m3;
+pub(crate) mod float;
+pub(crate) mod nvfp4;
+pub(crate) mod q8_0;
+
+pub use float::{Floats, Matrix};
+pub use nvfp4::Nvfp4;
+pub use q8_0::Q8_0;
+
+use crate::{Error, Result};
+
+/// Values that one task encodes or decodes: enough to hide its cost, few enough to share out.
+pub(crate) const TASK_VALUES: usize = 1 << 15;
+
+/// The number of blocks in a row.
+fn blocks_per_row(format: &str, columns: usize, block: usize) -> Result<usize> {
+    if columns.is_multiple_of(block) {
+        return Ok(columns / block);
+    }
+    Err(Error::Shape(format!("{format} needs a width that divides by {block}, not {columns}")))
+}

@@ -1,0 +1,133 @@
+//! NVFP4: E2M1 values, an E4M3 scale per block of 16, and one `f32` scale per tensor.
+
+use super::float::with_floats;
+use super::{Matrix, TASK_VALUES, blocks_per_row, e2m1, e4m3};
+use crate::cpu::dispatch;
+use crate::cpu::simd::{FloatVector, LANES, Simd};
+use crate::error::check_len;
+use crate::quantize::nvfp4::encode_blocks;
+use crate::{Cpu, Error, Result, ScaleRule};
+
+pub(crate) const BLOCK: usize = 16;
+/// The codes of one block. Even columns are in the low nibbles.
+pub(crate) type BlockCodes = [u8; BLOCK / 2];
+
+/// A matrix in NVIDIA's NVFP4 format, at 4.5 bits a value.
+///
+/// A value is its E2M1 code times its block's E4M3 scale times the global scale.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Nvfp4 {
+    rows: usize,
+    columns: usize,
+    codes: Vec<u8>,
+    scales: Vec<u8>,
+    global_scale: f32,
+}
+
+impl Nvfp4 {
+    /// The columns that share a scale. A matrix's width must divide by this.
+    pub const BLOCK: usize = BLOCK;
+
+    /// Encodes `matrix`. The bytes are the same for every instruction set and thread count.
+    pub fn encode(cpu: &Cpu, matrix: Matrix, rule: ScaleRule) -> Result<Self> {
+        Self::encode_in_group(cpu, matrix, rule, 0.0)
+    }
+
+    /// Encodes one of several matrices that must share a global scale, as serving engines require
+    /// of the projections they fuse. `group_max` is the largest [`Matrix::max_magnitude`] of them.
+    pub fn encode_in_group(
+        cpu: &Cpu,
+        matrix: Matrix,
+        rule: ScaleRule,
+        group_max: f32,
+    ) -> Result<Self> {
+        let Matrix { values, rows, columns } = matrix;
+        let blocks = rows * blocks_per_row("NVFP4", columns, BLOCK)?;
+        if !group_max.is_finite() {
+            return Err(Error::Scale(format!("group_max is {group_max}, but must be finite")));
+        }
+        let global_scale = global_scale(matrix.max_magnitude(cpu)?.max(group_max));
+        let (mut codes, mut scales) = (vec![0; blocks * BLOCK / 2], vec![0; blocks]);
+        let outputs = codes.chunks_mut(TASK_VALUES / 2).zip(scales.chunks_mut(TASK_VALUES / BLOCK));
+        with_floats!(values, |values| {
+            cpu.pool.map(values.chunks(TASK_VALUES).zip(outputs), |(values, (codes, scales))| {
+                let (blocks, codes) = (values.as_chunks().0, codes.as_chunks_mut().0);
+                encode_blocks(cpu.kernels(), blocks, global_scale, rule, codes, scales);
+            })
+        });
+        Ok(Self { rows, columns, codes, scales, global_scale })
+    }
+
+    /// Takes stored bytes, laid out as [`codes`](Self::codes) and [`scales`](Self::scales) are.
+    /// NaN and negative scales are refused.
+    pub fn from_parts(
+        rows: usize,
+        columns: usize,
+        codes: Vec<u8>,
+        scales: Vec<u8>,
+        global_scale: f32,
+    ) -> Result<Self> {
+        let blocks = blocks_per_row("NVFP4", columns, BLOCK)?;
+        check_len("codes", codes.len(), rows, columns / 2)?;
+        check_len("scales", scales.len(), rows, blocks)?;
+        if !(global_scale.is_finite() && global_scale > 0.0) {
+            let problem = format!("the global scale is {global_scale}, not finite and positive");
+            return Err(Error::Scale(problem));
+        }
+        // Unlike a search that stops early, the maximum vectorizes.
+        if scales.iter().fold(0, |largest, &scale| scale.max(largest)) > e4m3::MAX_CODE {
+            let index = scales.iter().take_while(|&&scale| scale <= e4m3::MAX_CODE).count();
+            let (row, block) = (index / blocks, index % blocks);
+            return Err(Error::Scale(format!(
+                "the scale of row {row}, block {block} is NaN or negative"
+            )));
+        }
+        Ok(Self { rows, columns, codes, scales, global_scale })
+    }
+
+    /// The values, row by row.
+    pub fn decode(&self, cpu: &Cpu) -> Vec<f32> {
+        let mut values = vec![0.0; self.rows * self.columns];
+        cpu.pool.for_each_chunk(&mut values, TASK_VALUES, |start, values| {
+            let words = self.codes[start / 2..].as_chunks().0;
+            let scales = &self.scales[start / BLOCK..];
+            dispatch!(cpu.kernels(), |simd| {
+                for (i, values) in values.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+                    let scale = e4m3::decode(scales[i * LANES / BLOCK]) * self.global_scale;
+                    let codes = simd.load_nibbles(u32::from_le_bytes(words[i]));
+                    *values = (e2m1::decode_lanes(simd, codes) * simd.splat(scale)).to_array();
+                }
+            });
+        });
+        values
+    }
+
+    /// The numbers of rows and columns.
+    pub fn shape(&self) -> (usize, usize) {
+        (self.rows, self.columns)
+    }
+
+    /// E2M1 codes, `rows` × `columns / 2` bytes, with even columns in the low nibbles.
+    pub fn codes(&self) -> &[u8] {
+        &self.codes
+    }
+
+    /// E4M3 block scales, `rows` × `columns / 16` bytes, row by row.
+    pub fn scales(&self) -> &[u8] {
+        &self.scales
+    }
+
+    /// The factor on every value.
+    pub fn global_scale(&self) -> f32 {
+        self.global_scale
+    }
+}
+
+/// Maps the largest magnitude to the largest code under the largest block scale.
+fn global_scale(max_magnitude: f32) -> f32 {
+    if max_magnitude == 0.0 {
+        return 1.0;
+    }
+    // The floor keeps every block's step normal and the reciprocal, which some layouts store, finite.
+    (max_magnitude / (e2m1::MAX * e4m3::MAX)).max(f32::MIN_POSITIVE / e4m3::MIN)
+}

@@ -1,0 +1,98 @@
+//! The floating-point matrix product behind attention and unquantized layers.
+
+use crate::cpu::simd::{FloatVector, LANES, Simd};
+use crate::format::float::Float;
+
+/// A product's width must divide by this.
+pub(crate) const COLUMN_STEP: usize = 2 * LANES;
+
+/// A row-major matrix whose rows start `stride` values apart.
+#[derive(Clone, Copy)]
+pub(crate) struct Strided<'a, T> {
+    pub(crate) values: &'a [T],
+    pub(crate) stride: usize,
+}
+
+/// `c += a · b`, where `b` has `depth` whole rows and `c` has rows as wide as `b`'s.
+#[inline(always)]
+pub(crate) fn multiply_add<S: Simd, T: Float>(
+    simd: S,
+    a: Strided<f32>,
+    b: Strided<T>,
+    depth: usize,
+    c: &mut [f32],
+) {
+    // Twelve sums, two values of `b` and one of `a` nearly fill sixteen registers. Bands of fewer
+    // rows are wider, to keep enough independent sums in flight.
+    const BAND: usize = 6;
+    for (band, c) in c.chunks_mut(BAND * b.stride).enumerate() {
+        let a = Strided { values: &a.values[band * BAND * a.stride..], ..a };
+        match c.len() / b.stride {
+            1 => multiply_band::<S, T, 1, 8>(simd, a, b, depth, c),
+            2 => multiply_band::<S, T, 2, 4>(simd, a, b, depth, c),
+            3 => multiply_band::<S, T, 3, 4>(simd, a, b, depth, c),
+            4 => multiply_band::<S, T, 4, 2>(simd, a, b, depth, c),
+            5 => multiply_band::<S, T, 5, 2>(simd, a, b, depth, c),
+            _ => multiply_band::<S, T, BAND, 2>(simd, a, b, depth, c),
+        }
+    }
+}
+
+#[inline(always)]
+fn multiply_band<S: Simd, T: Float, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    a: Strided<f32>,
+    b: Strided<T>,
+    depth: usize,
+    c: &mut [f32],
+) {
+    let mut left = 0;
+    while left + VECTORS * LANES <= b.stride {
+        multiply_tile::<S, T, ROWS, VECTORS>(simd, a, b, depth, left, c);
+        left += VECTORS * LANES;
+    }
+    while VECTORS > 2 && left < b.stride {
+        multiply_tile::<S, T, ROWS, 2>(simd, a, b, depth, left, c);
+        left += COLUMN_STEP;
+    }
+}
+
+#[inline(always)]
+fn multiply_tile<S: Simd, T: Float, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    a: Strided<f32>,
+    b: Strided<T>,
+    depth: usize,
+    left: usize,
+    c: &mut [f32],
+) {
+    let columns = left..left + VECTORS * LANES;
+    let mut a_rows = [&a.values[..depth]; ROWS];
+    let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
+    for row in 0..ROWS {
+        a_rows[row] = &a.values[row * a.stride..][..depth];
+        let start = c[row * b.stride..][columns.clone()].as_chunks().0;
+        for v in 0..VECTORS {
+            sums[row][v] = simd.load(&start[v]);
+        }
+    }
+    for (k, b_row) in (0..depth).zip(b.values.chunks_exact(b.stride)) {
+        let b_row = b_row[columns.clone()].as_chunks().0;
+        let mut b_lanes = [simd.splat(0.0); VECTORS];
+        for v in 0..VECTORS {
+            b_lanes[v] = T::load(simd, &b_row[v]);
+        }
+        for row in 0..ROWS {
+            let a_lanes = simd.splat(a_rows[row][k]);
+            for v in 0..VECTORS {
+                sums[row][v] = a_lanes.mul_add(b_lanes[v], sums[row][v]);
+            }
+        }
+    }
+    for (row, sums) in sums.iter().enumerate() {
+        let target = c[row * b.stride..][columns.clone()].as_chunks_mut().0;
+        for v in 0..VECTORS {
+            target[v] = sums[v].to_array();
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Inputs rounded to eight bits, with a scale per block of 16.
+
+use crate::Cpu;
+use crate::cpu::InstructionSet;
+use bytemuck::{Pod, Zeroable};
+
+pub(super) const BLOCK: usize = 16;
+/// Tokens that meet a weight block while it is decoded in registers. Their sums take 4 KiB.
+pub(super) const GROUP: usize = 64;
+/// The order of a block's codes: the order in which masking and shifting free packed nibbles.
+pub(super) const COLUMN_ORDER: [usize; BLOCK] =
+    [0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15];
+/// What kernels add to 4-bit levels for an instruction that wants one operand unsigned. Eight
+/// products of at most 32 × 127 still sum within 16 bits.
+pub(super) const LEVEL_OFFSET: i8 = 16;
+/// A floor on a block's largest magnitude, which keeps 127 over it finite.
+pub(super) const SMALLEST_RANGE: f32 = 1e-36;
+
+#[derive(Debug, Clone, Copy, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct ActivationBlock {
+    /// Within ±127, in [`COLUMN_ORDER`].
+    pub(super) codes: [i8; BLOCK],
+    /// Not finite if an input was not, so that the outputs are not either.
+    pub(super) scale: f32,
+    /// Cancels [`LEVEL_OFFSET`] in a scaled product.
+    pub(super) correction: f32,
+}
+
+impl ActivationBlock {
+    #[inline(always)]
+    pub(super) fn new(codes: [i8; BLOCK], code_sum: i32, range: f32) -> Self {
+        let scale = range * (1.0 / 127.0);
+        Self { codes, scale, correction: (code_sum * -i32::from(LEVEL_OFFSET)) as f32 * scale }
+    }
+}
+
+/// Reusable memory for a product's rounded inputs.
+#[derive(Debug, Default)]
+pub struct Scratch {
+    /// `[group of tokens][block][token in the group]`
+    blocks: Vec<ActivationBlock>,
+}
+
+impl Scratch {
+    pub(super) fn quantize(&mut self, cpu: &Cpu, input: &[f32], columns: usize) {
+        let (input, per_token) = (input.as_chunks::<BLOCK>().0, columns / BLOCK);
+        if self.blocks.len() < input.len() {
+            self.blocks.resize(input.len(), ActivationBlock::zeroed());
+        }
+        let blocks = &mut self.blocks[..input.len()];
+        cpu.pool.for_each_chunk(blocks, GROUP * per_token, |start, group| {
+            let tokens = group.len() / per_token;
+            for (token, row) in input[start..].chunks(per_token).take(tokens).enumerate() {
+                let out = group[token..].iter_mut().step_by(tokens);
+                match cpu.kernels().0 {
+                    InstructionSet::Scalar => super::scalar::quantize(row, out),
+                    #[cfg(target_arch = "x86_64")]
+                    InstructionSet::Avx2(avx2) => super::avx2::quantize(avx2, row, out),
+                }
+            }
+        });
+    }
+
+    /// The blocks of one group of tokens.
+    pub(super) fn group(
+        &self,
+        tokens: &std::ops::Range<usize>,
+        columns: usize,
+    ) -> &[ActivationBlock] {
+        &self.blocks[tokens.start * (columns / BLOCK)..tokens.end * (columns / BLOCK)]
+    }
+}

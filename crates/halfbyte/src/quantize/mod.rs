@@ -1,0 +1,14 @@
+//! Choosing scales and codes well.
+
+pub(crate) mod nvfp4;
+
+/// How an encoder chooses each block's scale. Codes are always chosen under the stored scale.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ScaleRule {
+    /// The scale with the least squared error.
+    #[default]
+    Search,
+    /// The standard recipe: the block's largest magnitude maps to the largest code.
+    Max,
+}

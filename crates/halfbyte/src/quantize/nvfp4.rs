@@ -1,0 +1,136 @@
+//! The NVFP4 encoder: a scalar reference, and a vector form that gives the same bytes.
+
+use super::ScaleRule;
+use crate::Kernels;
+use crate::cpu::simd::{FloatVector, IntVector, LANES, Simd};
+use crate::cpu::{InstructionSet, dispatch};
+use crate::format::float::Float;
+use crate::format::nvfp4::{BLOCK, BlockCodes};
+use crate::format::{e2m1, e4m3};
+
+/// The search's candidates, as distances in E4M3 codes from the standard scale, which comes first
+/// and so wins ties. Eight codes up the scale doubles, and its grid holds nothing that the
+/// standard one lacks. More than three codes down, clipping the maximum costs too much.
+const CANDIDATES: [i32; 11] = [0, -1, -2, -3, 1, 2, 3, 4, 5, 6, 7];
+
+pub(crate) fn encode_blocks<T: Float>(
+    kernels: Kernels,
+    blocks: &[[T; BLOCK]],
+    global: f32,
+    rule: ScaleRule,
+    codes: &mut [BlockCodes],
+    scales: &mut [u8],
+) {
+    let groups = if kernels.0 == InstructionSet::Scalar { &[] } else { blocks.as_chunks().0 };
+    dispatch!(kernels, |simd| {
+        let outputs = codes.as_chunks_mut().0.iter_mut().zip(scales.as_chunks_mut().0);
+        for (group, (codes, scales)) in groups.iter().zip(outputs) {
+            (*codes, *scales) = encode_group(simd, group, global, rule);
+        }
+    });
+    for i in groups.len() * LANES..blocks.len() {
+        (codes[i], scales[i]) = encode_block(&blocks[i].map(T::widen), global, rule);
+    }
+}
+
+/// With [`ScaleRule::Max`], the order of the operations is ModelOpt's.
+fn encode_block(values: &[f32; BLOCK], global: f32, rule: ScaleRule) -> (BlockCodes, u8) {
+    let largest = Float::max_magnitude(values);
+    let standard = e4m3::encode(if largest > 0.0 { largest / (e2m1::MAX * global) } else { 1.0 });
+    let mut scale = standard;
+    if rule == ScaleRule::Search {
+        let mut least = f32::INFINITY;
+        for distance in CANDIDATES {
+            let candidate = (i32::from(standard) + distance).clamp(1, e4m3::MAX_CODE.into()) as u8;
+            let error = block_error(values, e4m3::decode(candidate), global);
+            if error < least {
+                (least, scale) = (error, candidate);
+            }
+        }
+    }
+    let step = e4m3::decode(scale) * global;
+    let code = |column: usize| e2m1::encode(values[column] / step);
+    (std::array::from_fn(|i| code(2 * i) | code(2 * i + 1) << 4), scale)
+}
+
+/// The squared error in units of the global scale, where it neither overflows nor underflows.
+fn block_error(values: &[f32; BLOCK], scale: f32, global: f32) -> f32 {
+    let inverse = 1.0 / (scale * global);
+    let mut sum = 0.0;
+    for value in values {
+        let scaled = value.abs() * inverse;
+        let miss = scaled - e2m1::decode(e2m1::encode(scaled));
+        sum += miss * miss;
+    }
+    sum * (scale * scale)
+}
+
+/// [`encode_block`] on eight blocks, one in each lane, so that no step works across lanes.
+#[inline(always)]
+fn encode_group<S: Simd, T: Float>(
+    simd: S,
+    blocks: &[[T; BLOCK]; LANES],
+    global: f32,
+    rule: ScaleRule,
+) -> ([BlockCodes; LANES], [u8; LANES]) {
+    let (zero, global) = (simd.splat(0.0), simd.splat(global));
+    let mut halves = [[zero; LANES]; 2];
+    for (half, columns) in halves.iter_mut().enumerate() {
+        for (row, block) in columns.iter_mut().zip(blocks) {
+            *row = T::load(simd, &block.as_chunks().0[half]);
+        }
+        *columns = S::F32::transpose(*columns);
+    }
+    let (mut magnitudes, mut largest) = ([zero; BLOCK], zero);
+    for (magnitude, column) in magnitudes.iter_mut().zip(halves.as_flattened()) {
+        *magnitude = column.abs();
+        largest = largest.max(*magnitude);
+    }
+    let exact = largest / (simd.splat(e2m1::MAX) * global);
+    let exact = zero.less_than(largest).select(exact.to_bits(), simd.splat(1.0).to_bits());
+    let mut scales = e4m3::encode_lanes(simd, exact.as_floats());
+    if rule == ScaleRule::Search {
+        scales = search_group(simd, &magnitudes, scales, global);
+    }
+
+    let step = e4m3::decode_lanes(simd, scales) * global;
+    let mut words = [[0; 2]; LANES];
+    for (half, columns) in halves.iter().enumerate() {
+        let mut packed = simd.splat_int(0);
+        for &column in columns.iter().rev() {
+            packed = packed.shift_left(4) | e2m1::encode_lanes(simd, column / step);
+        }
+        for (words, word) in words.iter_mut().zip(packed.to_array()) {
+            words[half] = word.to_le();
+        }
+    }
+    (bytemuck::cast(words), bytemuck::cast(scales.to_i8()))
+}
+
+#[inline(always)]
+fn search_group<S: Simd>(
+    simd: S,
+    magnitudes: &[S::F32; BLOCK],
+    standard: S::I32,
+    global: S::F32,
+) -> S::I32 {
+    let (mut best, mut least) = (standard, simd.splat(f32::INFINITY));
+    for distance in CANDIDATES {
+        let candidate = (standard + simd.splat_int(distance))
+            .max(simd.splat_int(1))
+            .min(simd.splat_int(e4m3::MAX_CODE.into()));
+        let scale = e4m3::decode_lanes(simd, candidate);
+        let inverse = simd.splat(1.0) / (scale * global);
+        let mut sum = simd.splat(0.0);
+        for &magnitude in magnitudes {
+            let scaled = magnitude * inverse;
+            let miss = scaled - e2m1::round_lanes(simd, scaled);
+            // Not fused, so that every instruction set rounds alike and picks the same scale.
+            sum = sum + miss * miss;
+        }
+        let error = sum * (scale * scale);
+        best = error.less_than(least).select(candidate, best);
+        least = error.min(least);
+    }
+    best
+}
