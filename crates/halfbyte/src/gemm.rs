@@ -3,9 +3,6 @@
 use crate::cpu::simd::{FloatVector, LANES, Simd};
 use crate::format::float::Float;
 
-/// A product's width must divide by this.
-pub(crate) const COLUMN_STEP: usize = 2 * LANES;
-
 /// A row-major matrix whose rows start `stride` values apart.
 #[derive(Clone, Copy)]
 pub(crate) struct Strided<'a, T> {
@@ -14,6 +11,7 @@ pub(crate) struct Strided<'a, T> {
 }
 
 /// `c += a · b`, where `b` has `depth` whole rows and `c` has rows as wide as `b`'s.
+/// That width must divide by [`LANES`].
 #[inline(always)]
 pub(crate) fn multiply_add<S: Simd, T: Float>(
     simd: S,
@@ -22,38 +20,41 @@ pub(crate) fn multiply_add<S: Simd, T: Float>(
     depth: usize,
     c: &mut [f32],
 ) {
-    // Twelve sums, two values of `b` and one of `a` nearly fill sixteen registers. Bands of fewer
-    // rows are wider, to keep enough independent sums in flight.
     const BAND: usize = 6;
     for (band, c) in c.chunks_mut(BAND * b.stride).enumerate() {
         let a = Strided { values: &a.values[band * BAND * a.stride..], ..a };
         match c.len() / b.stride {
-            1 => multiply_band::<S, T, 1, 8>(simd, a, b, depth, c),
-            2 => multiply_band::<S, T, 2, 4>(simd, a, b, depth, c),
-            3 => multiply_band::<S, T, 3, 4>(simd, a, b, depth, c),
-            4 => multiply_band::<S, T, 4, 2>(simd, a, b, depth, c),
-            5 => multiply_band::<S, T, 5, 2>(simd, a, b, depth, c),
-            _ => multiply_band::<S, T, BAND, 2>(simd, a, b, depth, c),
+            1 => multiply_band::<S, T, 1>(simd, a, b, depth, c),
+            2 => multiply_band::<S, T, 2>(simd, a, b, depth, c),
+            3 => multiply_band::<S, T, 3>(simd, a, b, depth, c),
+            4 => multiply_band::<S, T, 4>(simd, a, b, depth, c),
+            5 => multiply_band::<S, T, 5>(simd, a, b, depth, c),
+            _ => multiply_band::<S, T, BAND>(simd, a, b, depth, c),
         }
     }
 }
 
+/// Covers a band with the widest tiles whose sums leave a quarter of the registers free.
 #[inline(always)]
-fn multiply_band<S: Simd, T: Float, const ROWS: usize, const VECTORS: usize>(
+fn multiply_band<S: Simd, T: Float, const ROWS: usize>(
     simd: S,
     a: Strided<f32>,
     b: Strided<T>,
     depth: usize,
     c: &mut [f32],
 ) {
-    let mut left = 0;
-    while left + VECTORS * LANES <= b.stride {
-        multiply_tile::<S, T, ROWS, VECTORS>(simd, a, b, depth, left, c);
-        left += VECTORS * LANES;
+    let (widest, mut left) = (S::VECTORS * 3 / 4 / ROWS, 0);
+    while widest >= 4 && left + 4 * LANES <= b.stride {
+        multiply_tile::<S, T, ROWS, 4>(simd, a, b, depth, left, c);
+        left += 4 * LANES;
     }
-    while VECTORS > 2 && left < b.stride {
+    while widest >= 2 && left + 2 * LANES <= b.stride {
         multiply_tile::<S, T, ROWS, 2>(simd, a, b, depth, left, c);
-        left += COLUMN_STEP;
+        left += 2 * LANES;
+    }
+    while left < b.stride {
+        multiply_tile::<S, T, ROWS, 1>(simd, a, b, depth, left, c);
+        left += LANES;
     }
 }
 

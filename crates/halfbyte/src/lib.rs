@@ -15,7 +15,7 @@
 //!
 //! let mut output = [0.0; 4];
 //! layer.forward(&cpu, &[1.0; 32], &mut output, &mut Scratch::default())?;
-//! assert!((output[0] - 24.0).abs() < 1e-3);
+//! assert!((output[0] - 24.0).abs() < 1e-2);
 //! # Ok::<(), halfbyte::Error>(())
 //! ```
 

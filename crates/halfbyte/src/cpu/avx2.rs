@@ -12,10 +12,10 @@ use std::ops::{Add, BitAnd, BitOr, Div, Mul, Sub};
 pub(crate) struct Avx2(());
 
 #[derive(Clone, Copy)]
-pub(crate) struct F32x8(__m256);
+pub(crate) struct Floats([__m256; 2]);
 
 #[derive(Clone, Copy)]
-pub(crate) struct I32x8(__m256i);
+pub(crate) struct Ints([__m256i; 2]);
 
 impl Avx2 {
     pub(crate) fn detect() -> Option<Self> {
@@ -37,13 +37,13 @@ impl Avx2 {
     }
 }
 
-/// Defines inlined methods whose bodies may call this instruction set's intrinsics. Each must take
-/// an [`Avx2`] or a value made from one, and must not dereference a raw pointer.
+/// Defines inlined functions whose bodies may call an instruction set's intrinsics. Each must take
+/// that set's token or a value made from one, and must not dereference a raw pointer.
 macro_rules! with_intrinsics {
     ($(fn $name:ident $arguments:tt -> $result:ty $body:block)+) => {$(
         #[inline(always)]
         fn $name $arguments -> $result {
-            // SAFETY: an argument derives from an `Avx2`, so `detect` found the features, and the
+            // SAFETY: an argument derives from a token, so `detect` found the features, and the
             // intrinsics used need nothing else.
             unsafe { $body }
         }
@@ -51,52 +51,67 @@ macro_rules! with_intrinsics {
 }
 pub(crate) use with_intrinsics;
 
+/// Applies an intrinsic to both registers of its operands.
+macro_rules! both {
+    ($intrinsic:expr, $($operand:expr),+) => {
+        [$intrinsic($($operand.0[0]),+), $intrinsic($($operand.0[1]),+)]
+    };
+}
+
 macro_rules! operators {
     ($vector:ty: $($trait:ident $method:ident $intrinsic:ident),+) => {$(
         impl $trait for $vector {
             type Output = Self;
             with_intrinsics! {
-                fn $method(self, other: Self) -> Self { Self($intrinsic(self.0, other.0)) }
+                fn $method(self, other: Self) -> Self { Self(both!($intrinsic, self, other)) }
             }
         }
     )+};
 }
-operators!(F32x8: Add add _mm256_add_ps, Sub sub _mm256_sub_ps);
-operators!(F32x8: Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
-operators!(I32x8: Add add _mm256_add_epi32, Sub sub _mm256_sub_epi32);
-operators!(I32x8: BitAnd bitand _mm256_and_si256, BitOr bitor _mm256_or_si256);
+operators!(Floats: Add add _mm256_add_ps, Sub sub _mm256_sub_ps);
+operators!(Floats: Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
+operators!(Ints: Add add _mm256_add_epi32, Sub sub _mm256_sub_epi32);
+operators!(Ints: BitAnd bitand _mm256_and_si256, BitOr bitor _mm256_or_si256);
 
 impl Simd for Avx2 {
-    type F32 = F32x8;
-    type I32 = I32x8;
+    type F32 = Floats;
+    type I32 = Ints;
+    const VECTORS: usize = 8;
 
     #[inline(always)]
-    fn load(self, values: &[f32; LANES]) -> F32x8 {
-        F32x8(cast(*values))
+    fn load(self, values: &[f32; LANES]) -> Floats {
+        Floats(cast(*values))
     }
 
     with_intrinsics! {
-        fn splat(self, value: f32) -> F32x8 {
-            F32x8(_mm256_set1_ps(value))
+        fn splat(self, value: f32) -> Floats {
+            Floats([_mm256_set1_ps(value); 2])
         }
-        fn splat_int(self, value: i32) -> I32x8 {
-            I32x8(_mm256_set1_epi32(value))
+        fn splat_int(self, value: i32) -> Ints {
+            Ints([_mm256_set1_epi32(value); 2])
         }
-        fn load_f16(self, values: &[f16; LANES]) -> F32x8 {
-            F32x8(_mm256_cvtph_ps(cast(*values)))
+        fn load_f16(self, values: &[f16; LANES]) -> Floats {
+            let [low, high] = cast::<_, [__m128i; 2]>(*values);
+            Floats([_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)])
         }
-        fn load_bf16(self, values: &[bf16; LANES]) -> F32x8 {
-            I32x8(_mm256_cvtepu16_epi32(cast(*values))).shift_left(16).as_floats()
+        fn load_bf16(self, values: &[bf16; LANES]) -> Floats {
+            let [low, high] = cast::<_, [__m128i; 2]>(*values);
+            Ints([_mm256_cvtepu16_epi32(low), _mm256_cvtepu16_epi32(high)]).shift_left(16).as_floats()
         }
-        fn load_nibbles(self, word: u32) -> I32x8 {
-            let shifts = _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28);
-            I32x8(_mm256_srlv_epi32(_mm256_set1_epi32(word as i32), shifts)) & self.splat_int(15)
+        fn load_nibbles(self, word: u64) -> Ints {
+            let words = Ints([_mm256_set1_epi32(word as i32), _mm256_set1_epi32((word >> 32) as i32)]);
+            let shifts = Ints([_mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28); 2]);
+            Ints(both!(_mm256_srlv_epi32, words, shifts)) & self.splat_int(15)
+        }
+        fn lookup(self, table: &[f32; 8], indices: Ints) -> Floats {
+            let table = Floats([cast(*table); 2]);
+            Floats(both!(_mm256_permutevar8x32_ps, table, indices))
         }
     }
 }
 
-impl FloatVector for F32x8 {
-    type Ints = I32x8;
+impl FloatVector for Floats {
+    type Ints = Ints;
 
     #[inline(always)]
     fn to_array(self) -> [f32; LANES] {
@@ -105,67 +120,72 @@ impl FloatVector for F32x8 {
 
     with_intrinsics! {
         fn mul_add(self, factor: Self, addend: Self) -> Self {
-            Self(_mm256_fmadd_ps(self.0, factor.0, addend.0))
+            Self(both!(_mm256_fmadd_ps, self, factor, addend))
         }
         fn min(self, other: Self) -> Self {
-            Self(_mm256_min_ps(self.0, other.0))
+            Self(both!(_mm256_min_ps, self, other))
         }
         fn max(self, other: Self) -> Self {
-            Self(_mm256_max_ps(self.0, other.0))
+            Self(both!(_mm256_max_ps, self, other))
         }
         fn abs(self) -> Self {
-            Self(_mm256_andnot_ps(_mm256_set1_ps(-0.0), self.0))
+            let sign = Self([_mm256_set1_ps(-0.0); 2]);
+            Self(both!(_mm256_andnot_ps, sign, self))
         }
-        fn less_than(self, other: Self) -> I32x8 {
-            Self(_mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0)).to_bits()
-        }
-        fn lookup(self, indices: I32x8) -> Self {
-            Self(_mm256_permutevar8x32_ps(self.0, indices.0))
+        fn less_than(self, other: Self) -> Ints {
+            Self(both!(_mm256_cmp_ps::<_CMP_LT_OQ>, self, other)).to_bits()
         }
         fn transpose(rows: [Self; LANES]) -> [Self; LANES] {
-            // Transposes the four 4 × 4 quarters in place, then swaps the two off the diagonal.
-            let mut quarters = rows;
-            for top in [0, 4] {
-                let (a, b) = (rows[top].0, rows[top + 1].0);
-                let (c, d) = (rows[top + 2].0, rows[top + 3].0);
-                let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
-                let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
-                quarters[top].0 = _mm256_shuffle_ps::<0x44>(ab_low, cd_low);
-                quarters[top + 1].0 = _mm256_shuffle_ps::<0xee>(ab_low, cd_low);
-                quarters[top + 2].0 = _mm256_shuffle_ps::<0x44>(ab_high, cd_high);
-                quarters[top + 3].0 = _mm256_shuffle_ps::<0xee>(ab_high, cd_high);
+            // Transposes each 4 × 4 square in place, then moves the squares across the diagonal.
+            let mut squares = rows;
+            for top in [0, 4, 8, 12] {
+                let [a, b, c, d] = [rows[top], rows[top + 1], rows[top + 2], rows[top + 3]];
+                let ab_low = Self(both!(_mm256_unpacklo_ps, a, b));
+                let ab_high = Self(both!(_mm256_unpackhi_ps, a, b));
+                let cd_low = Self(both!(_mm256_unpacklo_ps, c, d));
+                let cd_high = Self(both!(_mm256_unpackhi_ps, c, d));
+                squares[top].0 = both!(_mm256_shuffle_ps::<0x44>, ab_low, cd_low);
+                squares[top + 1].0 = both!(_mm256_shuffle_ps::<0xee>, ab_low, cd_low);
+                squares[top + 2].0 = both!(_mm256_shuffle_ps::<0x44>, ab_high, cd_high);
+                squares[top + 3].0 = both!(_mm256_shuffle_ps::<0xee>, ab_high, cd_high);
             }
             let mut columns = rows;
-            for i in 0..4 {
-                columns[i].0 = _mm256_permute2f128_ps::<0x20>(quarters[i].0, quarters[i + 4].0);
-                columns[i + 4].0 = _mm256_permute2f128_ps::<0x31>(quarters[i].0, quarters[i + 4].0);
+            for (down, across) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+                for i in 0..4 {
+                    let upper = squares[8 * down + i].0[across];
+                    let lower = squares[8 * down + i + 4].0[across];
+                    columns[8 * across + i].0[down] = _mm256_permute2f128_ps::<0x20>(upper, lower);
+                    columns[8 * across + i + 4].0[down] = _mm256_permute2f128_ps::<0x31>(upper, lower);
+                }
             }
             columns
         }
         fn sum(self) -> f32 {
-            let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
+            let [low, high] = cast::<_, [__m128; 2]>(_mm256_add_ps(self.0[0], self.0[1]));
+            let four = _mm_add_ps(low, high);
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
         }
         fn largest(self) -> f32 {
-            let four = _mm_max_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
+            let [low, high] = cast::<_, [__m128; 2]>(_mm256_max_ps(self.0[0], self.0[1]));
+            let four = _mm_max_ps(low, high);
             let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         }
-        fn truncate(self) -> I32x8 {
-            I32x8(_mm256_cvttps_epi32(self.0))
+        fn truncate(self) -> Ints {
+            Ints(both!(_mm256_cvttps_epi32, self))
         }
-        fn to_bits(self) -> I32x8 {
-            I32x8(_mm256_castps_si256(self.0))
+        fn to_bits(self) -> Ints {
+            Ints(both!(_mm256_castps_si256, self))
         }
         fn to_f16(self) -> [f16; LANES] {
-            cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0))
+            cast(both!(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>, self))
         }
     }
 }
 
-impl IntVector for I32x8 {
-    type Floats = F32x8;
+impl IntVector for Ints {
+    type Floats = Floats;
 
     #[inline(always)]
     fn to_array(self) -> [i32; LANES] {
@@ -174,27 +194,29 @@ impl IntVector for I32x8 {
 
     with_intrinsics! {
         fn min(self, other: Self) -> Self {
-            Self(_mm256_min_epi32(self.0, other.0))
+            Self(both!(_mm256_min_epi32, self, other))
         }
         fn max(self, other: Self) -> Self {
-            Self(_mm256_max_epi32(self.0, other.0))
+            Self(both!(_mm256_max_epi32, self, other))
         }
         fn shift_left(self, bits: u32) -> Self {
-            Self(_mm256_sll_epi32(self.0, _mm_cvtsi32_si128(bits as i32)))
+            let bits = _mm_cvtsi32_si128(bits as i32);
+            Self([_mm256_sll_epi32(self.0[0], bits), _mm256_sll_epi32(self.0[1], bits)])
         }
         fn shift_right(self, bits: u32) -> Self {
-            Self(_mm256_srl_epi32(self.0, _mm_cvtsi32_si128(bits as i32)))
+            let bits = _mm_cvtsi32_si128(bits as i32);
+            Self([_mm256_srl_epi32(self.0[0], bits), _mm256_srl_epi32(self.0[1], bits)])
         }
         fn select(self, yes: Self, no: Self) -> Self {
-            Self(_mm256_blendv_epi8(no.0, yes.0, self.0))
+            Self(both!(_mm256_blendv_epi8, no, yes, self))
         }
-        fn as_floats(self) -> F32x8 {
-            F32x8(_mm256_castsi256_ps(self.0))
+        fn as_floats(self) -> Floats {
+            Floats(both!(_mm256_castsi256_ps, self))
         }
         fn to_i8(self) -> [i8; LANES] {
-            let high = _mm256_extracti128_si256::<1>(self.0);
-            let words = _mm_packs_epi32(_mm256_castsi256_si128(self.0), high);
-            cast(_mm_cvtsi128_si64(_mm_packs_epi16(words, words)))
+            let [front, back] = cast::<_, [__m128i; 2]>(_mm256_packs_epi32(self.0[0], self.0[1]));
+            // Packing leaves lanes 0–3, 8–11, 4–7 and 12–15.
+            cast(_mm_shuffle_epi32::<0xd8>(_mm_packs_epi16(front, back)))
         }
     }
 }

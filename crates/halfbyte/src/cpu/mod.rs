@@ -2,6 +2,8 @@
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx512;
 pub(crate) mod memory;
 pub(crate) mod pool;
 pub(crate) mod portable;
@@ -21,6 +23,8 @@ pub(crate) enum InstructionSet {
     Scalar,
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
 }
 
 impl Kernels {
@@ -30,6 +34,8 @@ impl Kernels {
             Some(InstructionSet::Scalar),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(InstructionSet::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(InstructionSet::Avx512),
         ];
         sets.into_iter().flatten().map(Self).collect()
     }
@@ -45,6 +51,8 @@ impl Kernels {
             InstructionSet::Scalar => "scalar",
             #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx512(_) => "avx512",
         }
     }
 
@@ -133,6 +141,11 @@ macro_rules! dispatch {
             }
             #[cfg(target_arch = "x86_64")]
             $crate::cpu::InstructionSet::Avx2(token) => token.enable(
+                #[inline(always)]
+                |$simd| $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::InstructionSet::Avx512(token) => token.enable(
                 #[inline(always)]
                 |$simd| $body,
             ),

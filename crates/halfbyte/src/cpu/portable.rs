@@ -36,6 +36,7 @@ operators!(i32: BitAnd bitand i32::bitand, BitOr bitor i32::bitor);
 impl Simd for Portable {
     type F32 = Lanes<f32>;
     type I32 = Lanes<i32>;
+    const VECTORS: usize = 8;
 
     fn splat(self, value: f32) -> Self::F32 {
         Lanes([value; LANES])
@@ -52,8 +53,11 @@ impl Simd for Portable {
     fn load_bf16(self, values: &[bf16; LANES]) -> Self::F32 {
         Lanes(values.map(|value| f32::from_bits(u32::from(value.to_bits()) << 16)))
     }
-    fn load_nibbles(self, word: u32) -> Self::I32 {
+    fn load_nibbles(self, word: u64) -> Self::I32 {
         Lanes(from_fn(|i| (word >> (4 * i) & 15) as i32))
+    }
+    fn lookup(self, table: &[f32; 8], indices: Self::I32) -> Self::F32 {
+        Lanes(indices.0.map(|index| table[index as usize % 8]))
     }
 }
 
@@ -76,14 +80,11 @@ impl FloatVector for Lanes<f32> {
     fn less_than(self, other: Self) -> Self::Ints {
         self.zip(other, |a, b| -i32::from(a < b))
     }
-    fn lookup(self, indices: Self::Ints) -> Self {
-        Lanes(indices.0.map(|index| self.0[index as usize % LANES]))
-    }
     fn transpose(rows: [Self; LANES]) -> [Self; LANES] {
         from_fn(|column| Lanes(rows.map(|row| row.0[column])))
     }
     fn sum(self) -> f32 {
-        let [a, b, c, d, e, f, g, h] = self.0;
+        let [a, b, c, d, e, f, g, h] = from_fn(|i| self.0[i] + self.0[i + 8]);
         ((a + e) + (c + g)) + ((b + f) + (d + h))
     }
     fn largest(self) -> f32 {

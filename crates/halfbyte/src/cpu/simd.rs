@@ -1,14 +1,19 @@
-//! The eight-lane vector operations over which floating-point kernels are written once.
+//! The vector operations over which floating-point kernels are written once.
+//!
+//! A vector has sixteen lanes everywhere, in as many registers as that takes, so sums are taken in
+//! one order on every processor.
 
 use half::{bf16, f16};
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Sub};
 
-pub(crate) const LANES: usize = 8;
+pub(crate) const LANES: usize = 16;
 
 /// Proof that an instruction set can run, and the only source of its vectors.
 pub(crate) trait Simd: Copy {
     type F32: FloatVector<Ints = Self::I32>;
     type I32: IntVector<Floats = Self::F32>;
+    /// How many vectors the registers hold.
+    const VECTORS: usize;
 
     fn splat(self, value: f32) -> Self::F32;
     fn splat_int(self, value: i32) -> Self::I32;
@@ -16,7 +21,9 @@ pub(crate) trait Simd: Copy {
     fn load_f16(self, values: &[f16; LANES]) -> Self::F32;
     fn load_bf16(self, values: &[bf16; LANES]) -> Self::F32;
     /// Lane `i` gets bits `4i..4i + 4` of `word`.
-    fn load_nibbles(self, word: u32) -> Self::I32;
+    fn load_nibbles(self, word: u64) -> Self::I32;
+    /// Lane `i` gets the entry that the low three bits of `indices[i]` name.
+    fn lookup(self, table: &[f32; 8], indices: Self::I32) -> Self::F32;
 }
 
 pub(crate) trait FloatVector:
@@ -33,8 +40,6 @@ pub(crate) trait FloatVector:
     fn abs(self) -> Self;
     /// All ones in the lanes where `self < other`.
     fn less_than(self, other: Self) -> Self::Ints;
-    /// Lane `i` gets the lane of `self` that the low three bits of `indices[i]` name.
-    fn lookup(self, indices: Self::Ints) -> Self;
     fn transpose(rows: [Self; LANES]) -> [Self; LANES];
     fn sum(self) -> f32;
     fn largest(self) -> f32;
@@ -64,7 +69,7 @@ pub(crate) trait IntVector:
     fn to_i8(self) -> [i8; LANES];
 }
 
-/// Loads up to eight values and fills the other lanes with `fill`.
+/// Loads up to sixteen values and fills the other lanes with `fill`.
 #[inline(always)]
 pub(crate) fn load_partial<S: Simd>(simd: S, values: &[f32], fill: f32) -> S::F32 {
     let mut lanes = [fill; LANES];

@@ -52,7 +52,7 @@ pub(crate) fn encode_lanes<S: Simd>(simd: S, values: S::F32) -> S::I32 {
 #[inline(always)]
 pub(crate) fn decode_lanes<S: Simd>(simd: S, codes: S::I32) -> S::F32 {
     let signs = codes.shift_right(3).shift_left(31);
-    (simd.load(&MAGNITUDES).lookup(codes).to_bits() | signs).as_floats()
+    (simd.lookup(&MAGNITUDES, codes).to_bits() | signs).as_floats()
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use super::float::with_floats;
 use super::{Matrix, TASK_VALUES, blocks_per_row, e2m1, e4m3};
 use crate::cpu::dispatch;
-use crate::cpu::simd::{FloatVector, LANES, Simd};
+use crate::cpu::simd::{FloatVector, Simd};
 use crate::error::check_len;
 use crate::quantize::nvfp4::encode_blocks;
 use crate::{Cpu, Error, Result, ScaleRule};
@@ -92,9 +92,9 @@ impl Nvfp4 {
             let words = self.codes[start / 2..].as_chunks().0;
             let scales = &self.scales[start / BLOCK..];
             dispatch!(cpu.kernels(), |simd| {
-                for (i, values) in values.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
-                    let scale = e4m3::decode(scales[i * LANES / BLOCK]) * self.global_scale;
-                    let codes = simd.load_nibbles(u32::from_le_bytes(words[i]));
+                for (i, values) in values.as_chunks_mut::<BLOCK>().0.iter_mut().enumerate() {
+                    let scale = e4m3::decode(scales[i]) * self.global_scale;
+                    let codes = simd.load_nibbles(u64::from_le_bytes(words[i]));
                     *values = (e2m1::decode_lanes(simd, codes) * simd.splat(scale)).to_array();
                 }
             });

@@ -7,7 +7,6 @@ pub use attention::Attention;
 use crate::cpu::dispatch;
 use crate::cpu::simd::{FloatVector, LANES, Simd, load_partial};
 use crate::error::{check_len, count_rows};
-use crate::gemm::COLUMN_STEP;
 use crate::{Cpu, Error, Result};
 use half::f16;
 
@@ -19,7 +18,7 @@ const PAGE_TOKENS: usize = 64;
 struct Page {
     /// `[channel][token]`
     keys: Vec<f16>,
-    /// `[token][channel]`, with rows padded to a multiple of [`COLUMN_STEP`].
+    /// `[token][channel]`, with rows padded to a multiple of [`LANES`].
     values: Vec<f16>,
 }
 
@@ -94,7 +93,7 @@ impl LayerCache {
     }
 
     fn padded_head_size(&self) -> usize {
-        self.head_size.next_multiple_of(COLUMN_STEP)
+        self.head_size.next_multiple_of(LANES)
     }
 }
 

@@ -13,8 +13,6 @@ pub(super) const COLUMN_ORDER: [usize; BLOCK] =
 /// What kernels add to 4-bit levels for an instruction that wants one operand unsigned. Eight
 /// products of at most 32 × 127 still sum within 16 bits.
 pub(super) const LEVEL_OFFSET: i8 = 16;
-/// A floor on a block's largest magnitude, which keeps 127 over it finite.
-pub(super) const SMALLEST_RANGE: f32 = 1e-36;
 
 #[derive(Debug, Clone, Copy, PartialEq, Pod, Zeroable)]
 #[repr(C)]
@@ -29,10 +27,17 @@ pub(super) struct ActivationBlock {
 
 impl ActivationBlock {
     #[inline(always)]
-    pub(super) fn new(codes: [i8; BLOCK], code_sum: i32, range: f32) -> Self {
-        let scale = range * (1.0 / 127.0);
+    pub(super) fn new(codes: [i8; BLOCK], code_sum: i32, scale: f32) -> Self {
         Self { codes, scale, correction: (code_sum * -i32::from(LEVEL_OFFSET)) as f32 * scale }
     }
+}
+
+/// The scale of a block with this largest magnitude, and the factor that turns values into codes.
+#[inline(always)]
+pub(super) fn scale_for(largest: f32) -> (f32, f32) {
+    // Thirteen significant bits times a sum of codes is exact, and so is the correction.
+    let scale = f32::from_bits((largest * (1.0 / 127.0)).to_bits() & !0x7ff);
+    (scale, 1.0 / if scale > f32::MIN_POSITIVE { scale } else { f32::MIN_POSITIVE })
 }
 
 /// Reusable memory for a product's rounded inputs.
@@ -57,6 +62,8 @@ impl Scratch {
                     InstructionSet::Scalar => super::scalar::quantize(row, out),
                     #[cfg(target_arch = "x86_64")]
                     InstructionSet::Avx2(avx2) => super::avx2::quantize(avx2, row, out),
+                    #[cfg(target_arch = "x86_64")]
+                    InstructionSet::Avx512(wide) => super::avx2::quantize(wide.avx2(), row, out),
                 }
             }
         });

@@ -1,109 +1,58 @@
 //! The AVX2 kernels.
-//!
-//! A block of 16 × 16 weights is decoded into ten registers and stays there while a group of
-//! tokens passes, so decoded weights never reach memory. A format supplies only that decoding and
-//! the product of the decoded block with one token.
 #![allow(unsafe_code)]
 
-use super::activations::{ActivationBlock, BLOCK, LEVEL_OFFSET, SMALLEST_RANGE};
-use super::tiles::{ByteBlock, ByteTiles, NibbleBlock, NibbleTiles, PerRow};
-use crate::cpu::avx2::{Avx2, with_intrinsics};
+use super::activations::{ActivationBlock, BLOCK, scale_for};
+use super::kernel::{ByteTile, Kernel, NibbleTile};
+use super::tiles::{ByteTiles, PerRow};
+use crate::cpu::avx2::{Avx2, Floats, with_intrinsics};
+use crate::cpu::simd::{FloatVector, Simd};
 use bytemuck::cast;
-use half::f16;
 use std::arch::x86_64::*;
 
 /// How far ahead weights are requested. The hardware prefetcher alone leaves bandwidth unused.
 const PREFETCH_BYTES: usize = 2048;
 
-/// The two halves of a tile's rows.
-type Halves = [__m256; 2];
-
 /// A block in registers: four runs of four columns for each half of the rows, and their scales.
 pub(super) struct Decoded {
     runs: [[__m256i; 2]; 4],
-    scales: Halves,
-}
-
-/// One tile of a format.
-pub(super) trait Tile {
-    fn decode(&self, avx2: Avx2, block: usize) -> Decoded;
-    /// `sums` plus the product of a decoded block with one token.
-    fn accumulate(avx2: Avx2, weights: &Decoded, input: &ActivationBlock, sums: Halves) -> Halves;
-}
-
-/// Adds one tile's products with a group of tokens to `sums`, which has an entry per token.
-/// A token gets the same bits alone as in a batch.
-pub(super) fn multiply<T: Tile>(
-    avx2: Avx2,
-    tile: &T,
-    group: &[ActivationBlock],
-    sums: &mut [PerRow<f32>],
-) {
-    avx2.enable(
-        #[inline(always)]
-        |avx2| match sums {
-            [sums] => multiply_one(avx2, tile, group, sums),
-            _ => multiply_batch(avx2, tile, group, sums),
-        },
-    );
+    scales: Floats,
 }
 
 #[inline(always)]
-fn multiply_one<T: Tile>(avx2: Avx2, tile: &T, row: &[ActivationBlock], sums: &mut PerRow<f32>) {
-    let mut running = cast(*sums);
-    for (block, input) in row.iter().enumerate() {
-        running = T::accumulate(avx2, &tile.decode(avx2, block), input, running);
-    }
-    *sums = cast(running);
-}
-
-#[inline(always)]
-fn multiply_batch<T: Tile>(
-    avx2: Avx2,
-    tile: &T,
-    group: &[ActivationBlock],
-    sums: &mut [PerRow<f32>],
-) {
-    for (block, inputs) in group.chunks_exact(sums.len()).enumerate() {
-        let weights = tile.decode(avx2, block);
-        for (input, sums) in inputs.iter().zip(&mut *sums) {
-            *sums = cast(T::accumulate(avx2, &weights, input, cast(*sums)));
-        }
-    }
-}
-
-#[inline(always)]
-fn prefetch_beyond<T>(_: Avx2, item: &T) {
+pub(super) fn prefetch_beyond<T>(item: &T) {
     for line in (0..size_of::<T>()).step_by(64) {
         let address = std::ptr::from_ref(item).cast::<i8>().wrapping_add(PREFETCH_BYTES + line);
-        // SAFETY: a prefetch never faults, whatever the address.
+        // SAFETY: every x86-64 processor has the instruction, and it never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(address) };
     }
 }
 
-pub(super) struct NibbleTile<'a> {
-    unsigned_levels: [[i8; 16]; 2],
-    codes: &'a [NibbleBlock],
-    scales: &'a [PerRow<u8>],
+/// E4M3 scales times [`SCALE_UNIT`](super::tiles::SCALE_UNIT).
+#[inline(always)]
+pub(super) fn decode_scales<S: Simd>(simd: S, scales: &PerRow<u8>) -> S::F32 {
+    let mut shifted = [0u16; 16];
+    for (shifted, &scale) in shifted.iter_mut().zip(scales) {
+        *shifted = u16::from(scale) << 7;
+    }
+    simd.load_f16(&cast(shifted))
 }
 
-impl<'a> NibbleTile<'a> {
-    pub(super) fn new(weights: &'a NibbleTiles, tile: usize) -> Self {
-        Self {
-            unsigned_levels: [weights.levels.map(|level| level + LEVEL_OFFSET); 2],
-            codes: weights.codes.tile(tile),
-            scales: weights.scales.tile(tile),
-        }
+with_intrinsics! {
+    fn to_floats(simd: Avx2, low: __m256i, high: __m256i) -> Floats {
+        simd.load(&cast([_mm256_cvtepi32_ps(low), _mm256_cvtepi32_ps(high)]))
     }
 }
 
-impl Tile for NibbleTile<'_> {
+impl Kernel<NibbleTile<'_>> for Avx2 {
+    type Decoded = Decoded;
+    const PAIRS: bool = false;
+
     with_intrinsics! {
-        fn decode(&self, avx2: Avx2, block: usize) -> Decoded {
-            prefetch_beyond(avx2, &self.codes[block]);
-            prefetch_beyond(avx2, &self.scales[block]);
-            let (table, mask) = (cast(self.unsigned_levels), _mm256_set1_epi8(15));
-            let words: [[__m256i; 2]; 2] = cast(self.codes[block]);
+        fn decode(self, tile: &NibbleTile, block: usize) -> Decoded {
+            prefetch_beyond(&tile.codes[block]);
+            prefetch_beyond(&tile.scales[block]);
+            let (table, mask) = (cast([tile.unsigned_levels; 2]), _mm256_set1_epi8(15));
+            let words: [[__m256i; 2]; 2] = cast(tile.codes[block]);
             let mut runs = [[mask; 2]; 4];
             for (run, halves) in runs.iter_mut().enumerate() {
                 for (levels, packed) in halves.iter_mut().zip(words[run / 2]) {
@@ -111,18 +60,10 @@ impl Tile for NibbleTile<'_> {
                     *levels = _mm256_shuffle_epi8(table, _mm256_and_si256(codes, mask));
                 }
             }
-            // Shifted into an f16, an E4M3 byte reads 256 times too small, subnormals included.
-            let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepu8_epi16(cast(self.scales[block])));
-            let [low, high] = cast::<_, [__m128i; 2]>(shifted);
-            let restore = _mm256_set1_ps(256.0);
-            let scales = [
-                _mm256_mul_ps(_mm256_cvtph_ps(low), restore),
-                _mm256_mul_ps(_mm256_cvtph_ps(high), restore),
-            ];
-            Decoded { runs, scales }
+            Decoded { runs, scales: decode_scales(self, &tile.scales[block]) }
         }
 
-        fn accumulate(_: Avx2, weights: &Decoded, input: &ActivationBlock, sums: Halves) -> Halves {
+        fn accumulate(self, weights: &Decoded, input: &ActivationBlock, sums: Floats) -> Floats {
             let mut pairs = [_mm256_setzero_si256(); 2];
             for (halves, codes) in weights.runs.iter().zip(cast::<_, [i32; 4]>(input.codes)) {
                 for (pairs, &levels) in pairs.iter_mut().zip(halves) {
@@ -130,41 +71,28 @@ impl Tile for NibbleTile<'_> {
                     *pairs = _mm256_add_epi16(*pairs, products);
                 }
             }
-            let (scale, correction) = (_mm256_set1_ps(input.scale), _mm256_set1_ps(input.correction));
-            let mut sums = sums;
-            for half in 0..2 {
-                let dot = _mm256_cvtepi32_ps(_mm256_madd_epi16(pairs[half], _mm256_set1_epi16(1)));
-                let scaled = _mm256_fmadd_ps(dot, scale, correction);
-                sums[half] = _mm256_fmadd_ps(scaled, weights.scales[half], sums[half]);
-            }
-            sums
+            let ones = _mm256_set1_epi16(1);
+            to_floats(self, _mm256_madd_epi16(pairs[0], ones), _mm256_madd_epi16(pairs[1], ones))
+                .mul_add(self.splat(input.scale), self.splat(input.correction))
+                .mul_add(weights.scales, sums)
         }
     }
 }
 
-pub(super) struct ByteTile<'a> {
-    codes: &'a [ByteBlock],
-    scales: &'a [PerRow<f16>],
-}
+impl Kernel<ByteTile<'_>> for Avx2 {
+    type Decoded = Decoded;
+    const PAIRS: bool = false;
 
-impl<'a> ByteTile<'a> {
-    pub(super) fn new(weights: &'a ByteTiles, tile: usize) -> Self {
-        Self { codes: weights.codes.tile(tile), scales: weights.scales.tile(tile) }
+    #[inline(always)]
+    fn decode(self, tile: &ByteTile, block: usize) -> Decoded {
+        let scales = &tile.scales[block / ByteTiles::BLOCKS_PER_SCALE];
+        prefetch_beyond(&tile.codes[block]);
+        prefetch_beyond(scales);
+        Decoded { runs: cast(tile.codes[block]), scales: self.load_f16(scales) }
     }
-}
 
-impl Tile for ByteTile<'_> {
     with_intrinsics! {
-        fn decode(&self, avx2: Avx2, block: usize) -> Decoded {
-            let scales = &self.scales[block / ByteTiles::BLOCKS_PER_SCALE];
-            prefetch_beyond(avx2, &self.codes[block]);
-            prefetch_beyond(avx2, scales);
-            let [low, high] = cast::<_, [__m128i; 2]>(*scales);
-            let scales = [_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)];
-            Decoded { runs: cast(self.codes[block]), scales }
-        }
-
-        fn accumulate(_: Avx2, weights: &Decoded, input: &ActivationBlock, sums: Halves) -> Halves {
+        fn accumulate(self, weights: &Decoded, input: &ActivationBlock, sums: Floats) -> Floats {
             let mut dots = [_mm256_setzero_si256(); 2];
             for (halves, codes) in weights.runs.iter().zip(cast::<_, [i32; 4]>(input.codes)) {
                 for (dot, &levels) in dots.iter_mut().zip(halves) {
@@ -174,12 +102,7 @@ impl Tile for ByteTile<'_> {
                     *dot = _mm256_add_epi32(*dot, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
                 }
             }
-            let mut sums = sums;
-            for half in 0..2 {
-                let scaled = _mm256_mul_ps(_mm256_cvtepi32_ps(dots[half]), _mm256_set1_ps(input.scale));
-                sums[half] = _mm256_fmadd_ps(scaled, weights.scales[half], sums[half]);
-            }
-            sums
+            (to_floats(self, dots[0], dots[1]) * self.splat(input.scale)).mul_add(weights.scales, sums)
         }
     }
 }
@@ -207,9 +130,9 @@ with_intrinsics! {
         let eight = _mm256_max_epi32(_mm256_and_si256(low, mask), _mm256_and_si256(high, mask));
         let four = _mm_max_epi32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256::<1>(eight));
         let two = _mm_max_epi32(four, _mm_shuffle_epi32::<0x4e>(four));
-        let range = _mm_castsi128_ps(_mm_max_epi32(two, _mm_shuffle_epi32::<0xb1>(two)));
-        let inverse = _mm_div_ss(_mm_set_ss(127.0), _mm_max_ss(range, _mm_set_ss(SMALLEST_RANGE)));
-        let inverse = _mm256_broadcastss_ps(inverse);
+        let range = _mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32::<0xb1>(two)));
+        let (scale, inverse) = scale_for(cast(range));
+        let inverse = _mm256_set1_ps(inverse);
 
         let low = _mm256_cvtps_epi32(_mm256_mul_ps(cast(low), inverse));
         let high = _mm256_cvtps_epi32(_mm256_mul_ps(cast(high), inverse));
@@ -220,6 +143,6 @@ with_intrinsics! {
 
         let raised = _mm_sad_epu8(_mm_xor_si128(codes, _mm_set1_epi8(i8::MIN)), _mm_setzero_si128());
         let raised = _mm_cvtsi128_si32(_mm_add_epi32(raised, _mm_unpackhi_epi64(raised, raised)));
-        ActivationBlock::new(cast(codes), raised - 128 * BLOCK as i32, _mm_cvtss_f32(range))
+        ActivationBlock::new(cast(codes), raised - 128 * BLOCK as i32, scale)
     }
 }

@@ -6,6 +6,10 @@
 mod activations;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "x86_64")]
+mod kernel;
 mod product;
 mod scalar;
 mod tiles;
@@ -39,6 +43,18 @@ enum Weights {
     F16(Tiled<PerRow<f16>>),
     Bf16(Tiled<PerRow<bf16>>),
 }
+
+/// An instruction set's integer kernels. Each adds one tile's products with a group of tokens to
+/// `sums`, which has an entry per token.
+trait IntegerKernels {
+    fn multiply_nibbles(self, weights: &NibbleTiles, tile: usize, group: &Group, sums: &mut Sums);
+    fn multiply_bytes(self, weights: &ByteTiles, tile: usize, group: &Group, sums: &mut Sums);
+}
+
+/// The rounded inputs of a group of tokens, as `[block][token]`.
+type Group = [activations::ActivationBlock];
+/// A tile's outputs for each token of a group.
+type Sums = [PerRow<f32>];
 
 impl Linear {
     /// Packs NVFP4 weights for the kernels, at the same size.

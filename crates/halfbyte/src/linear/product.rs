@@ -2,10 +2,10 @@
 
 use super::activations::{GROUP, Scratch};
 use super::tiles::{PerRow, TILE_ROWS};
-use super::{Linear, Weights, scalar};
+use super::{IntegerKernels, Linear, Weights};
+use crate::cpu::dispatch;
 use crate::cpu::pool::Patch;
 use crate::cpu::simd::{FloatVector, Simd};
-use crate::cpu::{InstructionSet, dispatch};
 use crate::error::{check_len, count_rows};
 use crate::format::float::Float;
 use crate::gemm::{Strided, multiply_add};
@@ -166,46 +166,35 @@ impl<'a> Input<'a> {
         tokens: Range<usize>,
         sums: &mut [PerRow<f32>],
     ) {
-        sums.fill([0.0; TILE_ROWS]);
-        let group = || self.rounded.group(&tokens, self.columns);
-        match (&layer.weights, self.kernels.0) {
-            (Weights::Nibbles(weights), InstructionSet::Scalar) => {
-                scalar::multiply(weights, tile, group(), sums);
-            }
-            (Weights::Bytes(weights), InstructionSet::Scalar) => {
-                scalar::multiply(weights, tile, group(), sums);
-            }
-            #[cfg(target_arch = "x86_64")]
-            (Weights::Nibbles(weights), InstructionSet::Avx2(avx2)) => {
-                use super::avx2::{NibbleTile, multiply};
-                multiply(avx2, &NibbleTile::new(weights, tile), group(), sums);
-            }
-            #[cfg(target_arch = "x86_64")]
-            (Weights::Bytes(weights), InstructionSet::Avx2(avx2)) => {
-                use super::avx2::{ByteTile, multiply};
-                multiply(avx2, &ByteTile::new(weights, tile), group(), sums);
-            }
-            (Weights::F32(weights), _) => self.multiply_floats(weights.tile(tile), &tokens, sums),
-            (Weights::F16(weights), _) => self.multiply_floats(weights.tile(tile), &tokens, sums),
-            (Weights::Bf16(weights), _) => self.multiply_floats(weights.tile(tile), &tokens, sums),
-        }
-        let bias = layer.bias.get(tile).unwrap_or(&[0.0; TILE_ROWS]);
-        for sums in sums {
-            *sums = std::array::from_fn(|lane| sums[lane] * layer.factor + bias[lane]);
-        }
-    }
-
-    fn multiply_floats<T: Float>(
-        &self,
-        tile: &[PerRow<T>],
-        tokens: &Range<usize>,
-        sums: &mut [PerRow<f32>],
-    ) {
-        let depth = self.columns;
         dispatch!(self.kernels, |simd| {
-            let input = Strided { values: &self.floats[tokens.start * depth..], stride: depth };
-            let weights = Strided { values: tile.as_flattened(), stride: TILE_ROWS };
-            multiply_add(simd, input, weights, depth, sums.as_flattened_mut());
+            sums.fill([0.0; TILE_ROWS]);
+            let group = || self.rounded.group(&tokens, self.columns);
+            let input = Strided {
+                values: &self.floats[tokens.start * self.columns..],
+                stride: self.columns,
+            };
+            match &layer.weights {
+                Weights::Nibbles(weights) => simd.multiply_nibbles(weights, tile, group(), sums),
+                Weights::Bytes(weights) => simd.multiply_bytes(weights, tile, group(), sums),
+                Weights::F32(weights) => multiply_floats(simd, weights.tile(tile), input, sums),
+                Weights::F16(weights) => multiply_floats(simd, weights.tile(tile), input, sums),
+                Weights::Bf16(weights) => multiply_floats(simd, weights.tile(tile), input, sums),
+            }
+            let bias = simd.load(layer.bias.get(tile).unwrap_or(&[0.0; TILE_ROWS]));
+            for sums in sums {
+                *sums = (simd.load(sums) * simd.splat(layer.factor) + bias).to_array();
+            }
         });
     }
+}
+
+#[inline(always)]
+fn multiply_floats<S: Simd, T: Float>(
+    simd: S,
+    tile: &[PerRow<T>],
+    input: Strided<f32>,
+    sums: &mut [PerRow<f32>],
+) {
+    let weights = Strided { values: tile.as_flattened(), stride: TILE_ROWS };
+    multiply_add(simd, input, weights, tile.len(), sums.as_flattened_mut());
 }

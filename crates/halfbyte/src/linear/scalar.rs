@@ -1,7 +1,9 @@
 //! The reference kernels.
 
-use super::activations::{ActivationBlock, BLOCK, COLUMN_ORDER, SMALLEST_RANGE};
-use super::tiles::{IntegerTiles, PerRow, TILE_ROWS};
+use super::activations::{ActivationBlock, BLOCK, COLUMN_ORDER, scale_for};
+use super::tiles::{ByteTiles, IntegerTiles, NibbleTiles, TILE_ROWS};
+use super::{Group, IntegerKernels, Sums};
+use crate::cpu::portable::Portable;
 use crate::format::float::Float;
 
 pub(super) fn quantize<'a>(
@@ -9,20 +11,23 @@ pub(super) fn quantize<'a>(
     out: impl Iterator<Item = &'a mut ActivationBlock>,
 ) {
     for (values, out) in row.iter().zip(out) {
-        let range = Float::max_magnitude(values);
-        let inverse = 127.0 / range.max(SMALLEST_RANGE);
+        let (scale, inverse) = scale_for(Float::max_magnitude(values));
         let codes = COLUMN_ORDER.map(|column| (values[column] * inverse).round_ties_even() as i8);
-        *out = ActivationBlock::new(codes, codes.iter().map(|&code| i32::from(code)).sum(), range);
+        *out = ActivationBlock::new(codes, codes.iter().map(|&code| i32::from(code)).sum(), scale);
     }
 }
 
-/// Adds one tile's products with a group of tokens to `sums`, which has an entry per token.
-pub(super) fn multiply(
-    weights: &impl IntegerTiles,
-    tile: usize,
-    group: &[ActivationBlock],
-    sums: &mut [PerRow<f32>],
-) {
+impl IntegerKernels for Portable {
+    fn multiply_nibbles(self, weights: &NibbleTiles, tile: usize, group: &Group, sums: &mut Sums) {
+        multiply(weights, tile, group, sums);
+    }
+
+    fn multiply_bytes(self, weights: &ByteTiles, tile: usize, group: &Group, sums: &mut Sums) {
+        multiply(weights, tile, group, sums);
+    }
+}
+
+fn multiply(weights: &impl IntegerTiles, tile: usize, group: &Group, sums: &mut Sums) {
     for (block, inputs) in group.chunks_exact(sums.len()).enumerate() {
         for lane in 0..TILE_ROWS {
             let (levels, scale) = weights.block(tile * TILE_ROWS + lane, block);

@@ -12,6 +12,9 @@ use bytemuck::Pod;
 use half::f16;
 
 pub(super) const TILE_ROWS: usize = 16;
+/// Shifted into an `f16`, an E4M3 byte reads as its value times this, subnormals included. Kernels
+/// leave it so, and the layer's factor makes up for it.
+pub(super) const SCALE_UNIT: f32 = 1.0 / 256.0;
 
 /// One value for each row of a tile.
 pub(super) type PerRow<T> = [T; TILE_ROWS];
@@ -107,7 +110,7 @@ impl NibbleTiles {
         let scales = Tiled::interleave(cpu, matrix.scales(), blocks)?;
         // Doubled, every E2M1 value is an integer.
         let levels = std::array::from_fn(|code| (2.0 * e2m1::decode(code as u8)) as i8);
-        Ok((Self { levels, codes, scales }, matrix.global_scale() / 2.0))
+        Ok((Self { levels, codes, scales }, matrix.global_scale() / (2.0 * SCALE_UNIT)))
     }
 }
 
@@ -116,7 +119,7 @@ impl IntegerTiles for NibbleTiles {
         let (tile, lane) = (row / TILE_ROWS, row % TILE_ROWS);
         let words = &self.codes.tile(tile)[block];
         let level = |i: usize| self.levels[(words[i / 8][lane] >> (i % 8 * 4) & 15) as usize];
-        (std::array::from_fn(level), e4m3::decode(self.scales.tile(tile)[block][lane]))
+        (std::array::from_fn(level), e4m3::decode(self.scales.tile(tile)[block][lane]) * SCALE_UNIT)
     }
 }
 

@@ -65,7 +65,7 @@ fn block_error(values: &[f32; BLOCK], scale: f32, global: f32) -> f32 {
     sum * (scale * scale)
 }
 
-/// [`encode_block`] on eight blocks, one in each lane, so that no step works across lanes.
+/// [`encode_block`] on sixteen blocks, one in each lane, so that no step works across lanes.
 #[inline(always)]
 fn encode_group<S: Simd, T: Float>(
     simd: S,
@@ -74,15 +74,13 @@ fn encode_group<S: Simd, T: Float>(
     rule: ScaleRule,
 ) -> ([BlockCodes; LANES], [u8; LANES]) {
     let (zero, global) = (simd.splat(0.0), simd.splat(global));
-    let mut halves = [[zero; LANES]; 2];
-    for (half, columns) in halves.iter_mut().enumerate() {
-        for (row, block) in columns.iter_mut().zip(blocks) {
-            *row = T::load(simd, &block.as_chunks().0[half]);
-        }
-        *columns = S::F32::transpose(*columns);
+    let mut rows = [zero; LANES];
+    for (row, block) in rows.iter_mut().zip(blocks) {
+        *row = T::load(simd, block);
     }
+    let columns = S::F32::transpose(rows);
     let (mut magnitudes, mut largest) = ([zero; BLOCK], zero);
-    for (magnitude, column) in magnitudes.iter_mut().zip(halves.as_flattened()) {
+    for (magnitude, column) in magnitudes.iter_mut().zip(&columns) {
         *magnitude = column.abs();
         largest = largest.max(*magnitude);
     }
@@ -95,7 +93,7 @@ fn encode_group<S: Simd, T: Float>(
 
     let step = e4m3::decode_lanes(simd, scales) * global;
     let mut words = [[0; 2]; LANES];
-    for (half, columns) in halves.iter().enumerate() {
+    for (half, columns) in columns.chunks_exact(BLOCK / 2).enumerate() {
         let mut packed = simd.splat_int(0);
         for &column in columns.iter().rev() {
             packed = packed.shift_left(4) | e2m1::encode_lanes(simd, column / step);

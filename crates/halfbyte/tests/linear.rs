@@ -1,0 +1,170 @@
+//! Packed products against the scalar kernels and against `f64` arithmetic on decoded weights.
+
+mod common;
+
+use common::{assert_close, cpus, normal};
+use fastrand::Rng;
+use half::{bf16, f16};
+use halfbyte::format::{Floats, Matrix, Nvfp4, Q8_0};
+use halfbyte::linear::{Linear, Scratch, forward_stacked, forward_swiglu};
+use halfbyte::{Cpu, ScaleRule};
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Kind {
+    Nvfp4,
+    Q8_0,
+    F32,
+    F16,
+    Bf16,
+}
+const KINDS: [Kind; 5] = [Kind::Nvfp4, Kind::Q8_0, Kind::F32, Kind::F16, Kind::Bf16];
+
+/// A layer, and the weights that it stands for.
+fn layer(cpu: &Cpu, kind: Kind, values: &[f32], columns: usize) -> (Linear, Vec<f32>) {
+    let rows = values.len() / columns;
+    let matrix = Matrix::new(values, rows, columns).unwrap();
+    let dense = |values: Floats| {
+        (
+            Linear::from_floats(cpu, Matrix::new(values, rows, columns).unwrap()).unwrap(),
+            values.to_f32(),
+        )
+    };
+    match kind {
+        Kind::Nvfp4 => {
+            let encoded = Nvfp4::encode(cpu, matrix, ScaleRule::Max).unwrap();
+            (Linear::from_nvfp4(cpu, &encoded).unwrap(), encoded.decode(cpu))
+        }
+        Kind::Q8_0 => {
+            let encoded = Q8_0::encode(cpu, matrix).unwrap();
+            (Linear::from_q8_0(cpu, &encoded).unwrap(), encoded.decode(cpu))
+        }
+        Kind::F32 => dense(Floats::F32(values)),
+        Kind::F16 => dense(Floats::F16(&Vec::from_iter(values.iter().copied().map(f16::from_f32)))),
+        Kind::Bf16 => {
+            dense(Floats::Bf16(&Vec::from_iter(values.iter().copied().map(bf16::from_f32))))
+        }
+    }
+}
+
+fn forward(cpu: &Cpu, layer: &Linear, input: &[f32]) -> Vec<f32> {
+    let (rows, columns) = layer.shape();
+    let mut output = vec![f32::NAN; input.len() / columns * rows];
+    layer.forward(cpu, input, &mut output, &mut Scratch::default()).unwrap();
+    output
+}
+
+fn product(weights: &[f32], input: &[f32], bias: &[f32]) -> Vec<f64> {
+    let columns = weights.len() / bias.len();
+    let dot = |a: &[f32], b: &[f32]| {
+        a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>()
+    };
+    let rows = || weights.chunks(columns).zip(bias);
+    input
+        .chunks(columns)
+        .flat_map(|x| rows().map(move |(w, &b)| dot(w, x) + f64::from(b)))
+        .collect()
+}
+
+#[test]
+fn any_shape_matches_the_references() {
+    let (cpus, mut rng) = (cpus(), Rng::with_seed(1));
+    for case in 0..100 {
+        let kind = KINDS[case % KINDS.len()];
+        let columns = rng.usize(1..12) * [16, 32, 7, 16, 1][case % KINDS.len()];
+        let rows = rng.usize(1..if case < 10 { 700 } else { 50 });
+        let tokens = [0, 1, 1, 2, 7, 63, 64, 65, 130][rng.usize(..9)];
+        let (input, bias) = (normal(&mut rng, tokens * columns), normal(&mut rng, rows));
+        let (layer, weights) = layer(&cpus[0], kind, &normal(&mut rng, rows * columns), columns);
+        let layer = layer.with_bias(&bias).unwrap();
+        let name = format!("{kind:?}, {rows} × {columns}, {tokens} tokens");
+
+        let reference = forward(&cpus[0], &layer, &input);
+        let rounding = if matches!(kind, Kind::Nvfp4 | Kind::Q8_0) { 0.04 } else { 1e-5 };
+        let size = (columns as f64).sqrt();
+        assert_close(&reference, &product(&weights, &input, &bias), rounding * size, &name);
+        let reference: Vec<_> = reference.into_iter().map(f64::from).collect();
+        for pair in cpus.chunks(2) {
+            let output = forward(&pair[0], &layer, &input);
+            assert_close(&output, &reference, 1e-5 * size, &name);
+            assert_eq!(output, forward(&pair[1], &layer, &input), "{name}: threads");
+            let alone = input.chunks(columns).take(3).flat_map(|x| forward(&pair[0], &layer, x));
+            assert!(alone.zip(&output).all(|(a, &b)| a == b), "{name}: batching");
+        }
+        let (row, mut read) = (rng.usize(..rows), vec![0.0; columns]);
+        layer.read_row(row, &mut read).unwrap();
+        let expected =
+            Vec::from_iter(weights[row * columns..][..columns].iter().map(|&w| w.into()));
+        assert_close(&read, &expected, 1e-6, &name);
+    }
+}
+
+#[test]
+fn the_largest_codes_do_not_saturate_and_zero_weights_give_zero() {
+    for cpu in cpus() {
+        for (w, x) in [(1.0, 1.0), (1.0, -1.0), (-1.0, 1.0), (-1.0, -1.0), (0.0, 0.7)] {
+            for kind in [Kind::Nvfp4, Kind::Q8_0] {
+                let output = forward(&cpu, &layer(&cpu, kind, &[w; 64], 64).0, &[x; 128]);
+                let expected = f64::from(64.0 * w * x);
+                assert_close(&output, &[expected; 2], expected.abs() * 1e-3, "constant");
+            }
+        }
+        let lowest = [&[0x00, 0x3c][..], &[0x80; 32]].concat();
+        let layer = Linear::from_q8_0(&cpu, &Q8_0::from_bytes(1, 32, &lowest).unwrap()).unwrap();
+        assert_eq!(forward(&cpu, &layer, &[-127.0; 32]), [32.0 * 128.0 * 127.0]);
+    }
+}
+
+#[test]
+fn a_non_finite_input_reaches_its_own_outputs_only() {
+    for cpu in cpus() {
+        for (kind, bad) in
+            KINDS.into_iter().flat_map(|kind| [(kind, f32::NAN), (kind, f32::INFINITY)])
+        {
+            let mut input = [1e-41; 64];
+            input[40] = bad;
+            let output = forward(&cpu, &layer(&cpu, kind, &[1.0; 32], 32).0, &input);
+            assert!(output[0].abs() < 1e-36 && !output[1].is_finite(), "{kind:?}: {output:?}");
+        }
+    }
+}
+
+#[test]
+fn fused_products_match_separate_ones() {
+    let mut rng = Rng::with_seed(2);
+    for cpu in cpus() {
+        for tokens in [1, 70] {
+            let (input, scratch) = (normal(&mut rng, tokens * 64), &mut Scratch::default());
+            let shapes =
+                [(Kind::Nvfp4, 531), (Kind::Q8_0, 531), (Kind::Bf16, 5), (Kind::Nvfp4, 48)];
+            let layers =
+                shapes.map(|(kind, rows)| layer(&cpu, kind, &normal(&mut rng, rows * 64), 64).0);
+
+            let expected =
+                input.chunks(64).flat_map(|x| layers.iter().flat_map(|l| forward(&cpu, l, x)));
+            let mut output = vec![0.0; tokens * 1115];
+            forward_stacked(&cpu, &layers, &input, &mut output, scratch).unwrap();
+            assert_eq!(output, Vec::from_iter(expected));
+
+            let [gate, up] =
+                [0, 1].map(|i| forward(&cpu, &layers[i], &input).into_iter().map(f64::from));
+            let expected = Vec::from_iter(gate.zip(up).map(|(g, u)| g / (1.0 + (-g).exp()) * u));
+            let mut output = vec![0.0; tokens * 531];
+            forward_swiglu(&cpu, &layers[0], &layers[1], &input, &mut output, scratch).unwrap();
+            assert_close(&output, &expected, 5e-4, "swiglu");
+        }
+    }
+}
+
+#[test]
+fn packed_sizes_and_wrong_shapes() {
+    let cpu = Cpu::from_env(None).unwrap();
+    let bits =
+        KINDS.map(|kind| layer(&cpu, kind, &[1.0; 2048], 64).0.weight_bytes() as f32 / 256.0);
+    assert_eq!(bits, [4.5, 8.5, 32.0, 16.0, 16.0]);
+
+    let (layer, scratch) = (layer(&cpu, Kind::Nvfp4, &[1.0; 64], 32).0, &mut Scratch::default());
+    assert!(layer.forward(&cpu, &[0.0; 33], &mut [0.0; 2], scratch).is_err());
+    assert!(layer.forward(&cpu, &[0.0; 32], &mut [0.0; 3], scratch).is_err());
+    assert!(layer.read_row(2, &mut [0.0; 32]).is_err());
+    assert!(layer.with_bias(&[0.0; 3]).is_err());
+}
