@@ -43,6 +43,26 @@ impl Norm {
         Ok(())
     }
 
+    /// Adds `update` to the residual `stream`, then overwrites `update` with the normalized sum.
+    pub fn apply_to_sum(&self, cpu: &Cpu, stream: &mut [f32], update: &mut [f32]) -> Result<()> {
+        let width = self.weight.len();
+        let rows = count_rows("the stream", stream.len(), width)?;
+        check_len("the update", update.len(), rows, width)?;
+        let task = TASK_VALUES.next_multiple_of(width);
+        cpu.pool.map(stream.chunks_mut(task).zip(update.chunks_mut(task)), |(stream, update)| {
+            dispatch!(cpu.kernels(), |simd| {
+                for (sums, row) in stream.chunks_mut(width).zip(update.chunks_mut(width)) {
+                    for (sum, value) in sums.iter_mut().zip(&mut *row) {
+                        *sum += *value;
+                        *value = *sum;
+                    }
+                    self.apply_to_row(simd, row);
+                }
+            });
+        });
+        Ok(())
+    }
+
     #[inline(always)]
     fn apply_to_row<S: Simd>(&self, simd: S, row: &mut [f32]) {
         let width = row.len() as f32;

@@ -8,9 +8,10 @@ use half::{bf16, f16};
 use std::arch::x86_64::*;
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Sub};
 
-/// Exists only on a processor with AVX-512 F, BW, DQ, VL, VBMI and VNNI: Ice Lake, Zen 4 or later.
+/// Exists only on a processor with AVX-512 F, BW, DQ and VL (Skylake or later). With `VNNI` it also
+/// proves VNNI and VBMI (Ice Lake, Zen 4 or later).
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Avx512(Avx2);
+pub(crate) struct Avx512<const VNNI: bool>(Avx2);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Floats(__m512);
@@ -18,15 +19,14 @@ pub(crate) struct Floats(__m512);
 #[derive(Clone, Copy)]
 pub(crate) struct Ints(__m512i);
 
-impl Avx512 {
+impl<const VNNI: bool> Avx512<VNNI> {
     pub(crate) fn detect() -> Option<Self> {
-        let present = is_x86_feature_detected!("avx512f")
+        let base = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
-            && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vbmi")
-            && is_x86_feature_detected!("avx512vnni");
-        Avx2::detect().filter(|_| present).map(Self)
+            && is_x86_feature_detected!("avx512vl");
+        let vnni = is_x86_feature_detected!("avx512vbmi") && is_x86_feature_detected!("avx512vnni");
+        Avx2::detect().filter(|_| base && (vnni || !VNNI)).map(Self)
     }
 
     pub(crate) fn avx2(self) -> Avx2 {
@@ -36,12 +36,16 @@ impl Avx512 {
     /// Runs `body` in a function compiled for this instruction set.
     #[inline(always)]
     pub(crate) fn enable<R>(self, body: impl FnOnce(Self) -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+        fn base<T, R>(token: T, body: impl FnOnce(T) -> R) -> R {
+            body(token)
+        }
         #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni")]
-        fn enabled<R>(token: Avx512, body: impl FnOnce(Avx512) -> R) -> R {
+        fn vnni<T, R>(token: T, body: impl FnOnce(T) -> R) -> R {
             body(token)
         }
         // SAFETY: `detect` found these features before it made `self`.
-        unsafe { enabled(self, body) }
+        unsafe { if VNNI { vnni(self, body) } else { base(self, body) } }
     }
 }
 
@@ -60,7 +64,7 @@ operators!(Floats: Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
 operators!(Ints: Add add _mm512_add_epi32, Sub sub _mm512_sub_epi32);
 operators!(Ints: BitAnd bitand _mm512_and_si512, BitOr bitor _mm512_or_si512);
 
-impl Simd for Avx512 {
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type F32 = Floats;
     type I32 = Ints;
     const VECTORS: usize = 32;
@@ -84,9 +88,9 @@ impl Simd for Avx512 {
             Ints(_mm512_cvtepu16_epi32(cast(*values))).shift_left(16).as_floats()
         }
         fn load_nibbles(self, word: u64) -> Ints {
-            let offsets = cast::<[i32; LANES], _>(std::array::from_fn(|i| 4 * i as i32));
-            Ints(_mm512_multishift_epi64_epi8(offsets, _mm512_set1_epi64(word as i64)))
-                & self.splat_int(15)
+            let halves = [_mm256_set1_epi32(word as i32), _mm256_set1_epi32((word >> 32) as i32)];
+            let shifts = cast([[0, 4, 8, 12, 16, 20, 24, 28]; 2]);
+            Ints(_mm512_srlv_epi32(cast(halves), shifts)) & self.splat_int(15)
         }
         fn lookup(self, table: &[f32; 8], indices: Ints) -> Floats {
             Floats(_mm512_permutexvar_ps(indices.0, cast([*table; 2])))

@@ -24,7 +24,9 @@ pub(crate) enum InstructionSet {
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
     #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512),
+    Avx512(avx512::Avx512<false>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(avx512::Avx512<true>),
 }
 
 impl Kernels {
@@ -36,6 +38,8 @@ impl Kernels {
             avx2::Avx2::detect().map(InstructionSet::Avx2),
             #[cfg(target_arch = "x86_64")]
             avx512::Avx512::detect().map(InstructionSet::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(InstructionSet::Avx512Vnni),
         ];
         sets.into_iter().flatten().map(Self).collect()
     }
@@ -53,6 +57,8 @@ impl Kernels {
             InstructionSet::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx512Vnni(_) => "avx512vnni",
         }
     }
 
@@ -146,6 +152,11 @@ macro_rules! dispatch {
             ),
             #[cfg(target_arch = "x86_64")]
             $crate::cpu::InstructionSet::Avx512(token) => token.enable(
+                #[inline(always)]
+                |$simd| $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::InstructionSet::Avx512Vnni(token) => token.enable(
                 #[inline(always)]
                 |$simd| $body,
             ),

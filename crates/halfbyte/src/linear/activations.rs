@@ -64,6 +64,10 @@ impl Scratch {
                     InstructionSet::Avx2(avx2) => super::avx2::quantize(avx2, row, out),
                     #[cfg(target_arch = "x86_64")]
                     InstructionSet::Avx512(wide) => super::avx2::quantize(wide.avx2(), row, out),
+                    #[cfg(target_arch = "x86_64")]
+                    InstructionSet::Avx512Vnni(wide) => {
+                        super::avx2::quantize(wide.avx2(), row, out)
+                    }
                 }
             }
         });

@@ -13,6 +13,8 @@ mod kernel;
 mod product;
 mod scalar;
 mod tiles;
+#[cfg(target_arch = "x86_64")]
+mod vnni;
 
 pub use activations::Scratch;
 pub use product::{forward_stacked, forward_swiglu};

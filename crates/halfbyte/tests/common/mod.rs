@@ -11,7 +11,8 @@ pub fn cpus() -> Vec<Cpu> {
     let names: Vec<_> = sets.iter().map(|set| set.name()).collect();
     // Written directly, so that the test harness does not hide it.
     let test = std::thread::current().name().unwrap_or_default().to_owned();
-    writeln!(std::io::stderr(), "{test} runs on: {}", names.join(", ")).unwrap();
+    let line = format!("{test} runs on: {}\n", names.join(", "));
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
     sets.into_iter().flat_map(|set| [1, 3].map(|threads| Cpu::new(threads, set).unwrap())).collect()
 }
 

@@ -1,0 +1,86 @@
+//! The AVX-512 kernels, on VNNI's byte dot products. They give the same bits as the AVX2 ones.
+#![allow(unsafe_code)]
+
+use super::activations::{ActivationBlock, LEVEL_OFFSET};
+use super::avx2::{decode_scales, prefetch_beyond};
+use super::kernel::{ByteTile, Kernel, NibbleTile};
+use super::tiles::ByteTiles;
+use crate::cpu::avx2::with_intrinsics;
+use crate::cpu::avx512::{Avx512, Floats};
+use crate::cpu::simd::{FloatVector, Simd};
+use bytemuck::cast;
+use std::arch::x86_64::*;
+
+/// A block in registers: four runs of four columns, raised to be unsigned, and the rows' scales.
+pub(super) struct Decoded {
+    runs: [__m512i; 4],
+    scales: Floats,
+}
+
+with_intrinsics! {
+    fn accumulate(
+        simd: Avx512<true>,
+        weights: &Decoded,
+        input: &ActivationBlock,
+        correction: f32,
+        sums: Floats,
+    ) -> Floats {
+        let mut dot = _mm512_setzero_si512();
+        for (&levels, codes) in weights.runs.iter().zip(cast::<_, [i32; 4]>(input.codes)) {
+            dot = _mm512_dpbusd_epi32(dot, levels, _mm512_set1_epi32(codes));
+        }
+        let dot = simd.load(&cast(_mm512_cvtepi32_ps(dot)));
+        dot.mul_add(simd.splat(input.scale), simd.splat(correction)).mul_add(weights.scales, sums)
+    }
+}
+
+impl Kernel<NibbleTile<'_>> for Avx512<true> {
+    type Decoded = Decoded;
+    const PAIRS: bool = true;
+
+    with_intrinsics! {
+        fn decode(self, tile: &NibbleTile, block: usize) -> Decoded {
+            prefetch_beyond(&tile.codes[block]);
+            prefetch_beyond(&tile.scales[block]);
+            // The lookup reads six bits, so a table repeated four times needs no mask.
+            let table = _mm512_broadcast_i32x4(cast(tile.unsigned_levels));
+            let [front, back] = cast::<_, [__m512i; 2]>(tile.codes[block]);
+            let runs = [
+                _mm512_permutexvar_epi8(front, table),
+                _mm512_permutexvar_epi8(_mm512_srli_epi16::<4>(front), table),
+                _mm512_permutexvar_epi8(back, table),
+                _mm512_permutexvar_epi8(_mm512_srli_epi16::<4>(back), table),
+            ];
+            Decoded { runs, scales: decode_scales(self, &tile.scales[block]) }
+        }
+    }
+
+    #[inline(always)]
+    fn accumulate(self, weights: &Decoded, input: &ActivationBlock, sums: Floats) -> Floats {
+        accumulate(self, weights, input, input.correction, sums)
+    }
+}
+
+impl Kernel<ByteTile<'_>> for Avx512<true> {
+    type Decoded = Decoded;
+    const PAIRS: bool = true;
+
+    with_intrinsics! {
+        fn decode(self, tile: &ByteTile, block: usize) -> Decoded {
+            let scales = &tile.scales[block / ByteTiles::BLOCKS_PER_SCALE];
+            prefetch_beyond(&tile.codes[block]);
+            prefetch_beyond(scales);
+            let mut runs = cast::<_, [__m512i; 4]>(tile.codes[block]);
+            for run in &mut runs {
+                *run = _mm512_xor_si512(*run, _mm512_set1_epi8(i8::MIN));
+            }
+            Decoded { runs, scales: self.load_f16(scales) }
+        }
+    }
+
+    #[inline(always)]
+    fn accumulate(self, weights: &Decoded, input: &ActivationBlock, sums: Floats) -> Floats {
+        // Flipping the sign bit raised each weight by 128.
+        accumulate(self, weights, input, input.correction * (128.0 / f32::from(LEVEL_OFFSET)), sums)
+    }
+}
