@@ -1,0 +1,128 @@
+//! `halfbyte eval`
+
+use crate::console::{Console, print_line};
+use crate::options::{Common, at_least, one_of};
+use anyhow::{Context, bail};
+use halfbyte::Cpu;
+use halfbyte_model::{
+    Format, Model, Observer, Quality, Recipe, Source, Tokenizer, Windows, evaluate, read_text,
+};
+use serde_json::json;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// The text to predict
+    #[arg(long, value_name = "FILE")]
+    text: PathBuf,
+    /// The unquantized model to compare with, when MODEL is quantized already
+    #[arg(long, value_name = "ORIGINAL")]
+    against: Option<String>,
+    /// Tokens in a window
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = at_least(2))]
+    context: usize,
+    /// Windows to read from the start of the text
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = at_least(1))]
+    windows: usize,
+    /// The formats to compare [default: nvfp4, or that of a quantized model]
+    #[arg(long, value_delimiter = ',', value_parser = one_of(Format::ALL, Format::name))]
+    format: Vec<Format>,
+    #[command(flatten)]
+    common: Common,
+}
+
+pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::Result<()> {
+    let text = read_text(&arguments.text)?;
+    let (cpu, source) = arguments.common.open(console)?;
+    let original = arguments.against.as_ref().map(|name| Source::open(name, None, console.clone()));
+    let original = original.transpose()?;
+    let windows = cut_windows(arguments, &source, &text)?;
+    if let Some(original) = &original {
+        if original.is_quantized() {
+            bail!("--against {} is quantized; name the unquantized model", original.name());
+        } else if cut_windows(arguments, original, &text)? != windows {
+            bail!("--against {} has another tokenizer; name the original model", original.name());
+        }
+    }
+
+    let mut models = Vec::new();
+    for recipe in recipes(arguments) {
+        models.push(Model::load(&cpu, &source, &recipe)?);
+    }
+    let unquantized = models.iter().find(|model| model.format() == Format::None);
+    let loaded = match &original {
+        Some(original) => Some(load_unquantized(&cpu, original)?),
+        None if unquantized.is_some() => None,
+        None if source.is_quantized() => {
+            console.notice("pass --against ORIGINAL to get KL and top-1 agreement too");
+            None
+        }
+        None => Some(load_unquantized(&cpu, &source)?),
+    };
+    if windows.count() < arguments.windows {
+        let (count, asked) = (windows.count(), arguments.windows);
+        console.notice(&format!("the text fills only {count} of the {asked} windows"));
+    }
+    let (models, reference): (Vec<_>, _) =
+        (models.iter().collect(), loaded.as_ref().or(unquantized));
+    let results = evaluate(&cpu, &models, reference, &windows, &**console)?;
+    if !arguments.common.json {
+        print_line("format  bits/weight   tokens  perplexity        KL   top-1")?;
+    }
+    models
+        .iter()
+        .zip(results)
+        .try_for_each(|(model, quality)| report(model, quality, arguments.common.json))
+}
+
+fn cut_windows(arguments: &Arguments, source: &Source, text: &str) -> anyhow::Result<Windows> {
+    Windows::new(&Tokenizer::load(source)?, text, arguments.context, arguments.windows)
+        .with_context(|| arguments.text.display().to_string())
+}
+
+/// A recipe per format. An option is dropped for the formats that have no use for it, unless
+/// none has.
+fn recipes(arguments: &Arguments) -> Vec<Recipe> {
+    let formats = &arguments.format;
+    if formats.is_empty() {
+        return vec![arguments.common.recipe(None)];
+    }
+    let recipe = |&format: &Format| {
+        let mut recipe = arguments.common.recipe(Some(format));
+        if format != Format::Nvfp4 && formats.contains(&Format::Nvfp4) {
+            recipe.scale = None;
+        }
+        if format == Format::None && formats.iter().any(|&other| other != Format::None) {
+            recipe.skip.clear();
+        }
+        recipe
+    };
+    formats.iter().map(recipe).collect()
+}
+
+fn load_unquantized(cpu: &Cpu, source: &Source) -> halfbyte_model::Result<Model> {
+    let mut recipe = Recipe::default();
+    recipe.format = Some(Format::None);
+    Model::load(cpu, source, &recipe)
+}
+
+fn report(model: &Model, quality: Quality, json: bool) -> anyhow::Result<()> {
+    let Quality { tokens, perplexity, kl, top1, .. } = quality;
+    let (format, bits) = (model.format().name(), model.bits_per_weight());
+    if json {
+        return print_line(json!({
+            "format": format,
+            "bits_per_weight": bits,
+            "tokens": tokens,
+            "perplexity": perplexity,
+            "kl": kl,
+            "top1": top1,
+        }));
+    }
+    let kl = kl.map_or("-".into(), |kl| format!("{kl:.5}"));
+    let top1 = top1.map_or("-".into(), |share| format!("{:.1}%", 100.0 * share));
+    print_line(format!(
+        "{format:6}  {bits:11.2}  {tokens:7}  {perplexity:10.3}  {kl:>8}  {top1:>6}"
+    ))
+}

@@ -1,0 +1,16 @@
+//! Checkpoints on disk: safetensors shards, and the layouts of quantized weights in them.
+
+mod ignore;
+mod layout;
+mod reader;
+mod tensor;
+mod writer;
+
+pub use layout::Layout;
+pub(crate) use layout::{Packed, Storage};
+pub(crate) use reader::Checkpoint;
+pub(crate) use tensor::Tensor;
+pub(crate) use writer::{Entry, Writer};
+
+const SINGLE_FILE: &str = "model.safetensors";
+const INDEX_FILE: &str = "model.safetensors.index.json";

@@ -1,0 +1,175 @@
+//! Reads stored tensors. Files are read rather than mapped, so that the source never counts toward
+//! the process's memory and a file that shrinks gives an error instead of a crash.
+
+use crate::error::IoContext;
+use crate::{Error, Result};
+use bytemuck::Pod;
+use half::{bf16, f16};
+use halfbyte::Cpu;
+use halfbyte::format::{Floats, Matrix};
+use safetensors::Dtype;
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+
+/// How much of a tensor is held at once when it need not be whole. It fits the L2 cache.
+const PIECE_BYTES: usize = 1 << 19;
+
+pub(super) struct Shard {
+    pub(super) path: PathBuf,
+    pub(super) file: Mutex<File>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Tensor {
+    pub(crate) name: String,
+    pub(crate) dtype: Dtype,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) bytes: usize,
+    pub(super) shard: Arc<Shard>,
+    pub(super) offset: u64,
+}
+
+/// Floating-point values in their stored type.
+#[derive(PartialEq)]
+pub(crate) enum Values {
+    F32(Vec<f32>),
+    F16(Vec<f16>),
+    Bf16(Vec<bf16>),
+}
+
+impl Tensor {
+    pub(crate) fn is_float(&self) -> bool {
+        matches!(self.dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16)
+    }
+
+    /// The name without its last part.
+    pub(crate) fn module(&self) -> &str {
+        self.name.rsplit_once('.').map_or("", |(module, _)| module)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    fn fill(&self, start: usize, buffer: &mut [u8]) -> Result<()> {
+        let mut file = self.shard.file.lock().unwrap_or_else(PoisonError::into_inner);
+        file.seek(SeekFrom::Start(self.offset + start as u64))
+            .and_then(|_| file.read_exact(buffer))
+            .reading(&self.shard.path)
+    }
+
+    /// Reads a range of the data, counted in `T`s.
+    pub(crate) fn read<T: Pod>(&self, range: Range<usize>) -> Result<Vec<T>> {
+        let mut values = bytemuck::try_zeroed_vec(range.len()).map_err(|()| {
+            let problem = format!("not enough memory to read `{}`", self.name);
+            Error::Core(halfbyte::Error::Resource(problem))
+        })?;
+        self.fill(range.start * size_of::<T>(), bytemuck::cast_slice_mut(&mut values))?;
+        Ok(values)
+    }
+
+    pub(crate) fn values(&self, range: Range<usize>) -> Result<Values> {
+        match self.dtype {
+            Dtype::F32 => self.read(range).map(Values::F32),
+            Dtype::F16 => self.read(range).map(Values::F16),
+            Dtype::BF16 => self.read(range).map(Values::Bf16),
+            other => Err(Error::Unsupported(format!(
+                "{}: `{}` is {other}; save the model in f32, f16 or bf16",
+                self.shard.path.display(),
+                self.name
+            ))),
+        }
+    }
+
+    /// All values of a matrix, with its axes swapped if `transposed`.
+    pub(crate) fn matrix(&self, transposed: bool) -> Result<Values> {
+        let values = self.values(0..self.len())?;
+        Ok(if transposed { values.transposed(self.shape[1]) } else { values })
+    }
+
+    /// Visits the data a piece at a time, and returns the largest magnitude if it is floating
+    /// point. A NaN or an infinity is an error.
+    pub(crate) fn scan(
+        &self,
+        cpu: &Cpu,
+        mut visit: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<f32> {
+        let (mut buffer, mut largest) = (vec![0u32; self.bytes.min(PIECE_BYTES).div_ceil(4)], 0f32);
+        for start in (0..self.bytes).step_by(PIECE_BYTES) {
+            let piece =
+                &mut bytemuck::cast_slice_mut(&mut buffer)[..PIECE_BYTES.min(self.bytes - start)];
+            self.fill(start, piece)?;
+            let floats = match self.dtype {
+                Dtype::F32 => Some((Floats::F32(bytemuck::cast_slice(piece)), 4)),
+                Dtype::F16 => Some((Floats::F16(bytemuck::cast_slice(piece)), 2)),
+                Dtype::BF16 => Some((Floats::Bf16(bytemuck::cast_slice(piece)), 2)),
+                _ => None,
+            };
+            if let Some((floats, size)) = floats {
+                let own = Matrix::new(floats, 1, piece.len() / size)?.max_magnitude(cpu);
+                largest = largest.max(own.map_err(|error| self.blame(error))?);
+            }
+            visit(piece)?;
+        }
+        Ok(largest)
+    }
+
+    /// All values, which must be finite.
+    pub(crate) fn to_f32(&self) -> Result<Vec<f32>> {
+        let values = self.values(0..self.len())?.floats().to_f32();
+        match values.iter().position(|value| !value.is_finite()) {
+            Some(column) => Err(self.blame(halfbyte::Error::NonFinite { row: 0, column })),
+            None => Ok(values),
+        }
+    }
+
+    /// Attributes an error of the core to this tensor.
+    pub(crate) fn blame(&self, error: halfbyte::Error) -> Error {
+        match error {
+            halfbyte::Error::NonFinite { .. } => self.fault("holds NaN or infinite values"),
+            halfbyte::Error::Resource(_) => error.into(),
+            _ => self.fault(format!("is invalid: {error}")),
+        }
+    }
+
+    pub(crate) fn fault(&self, predicate: impl Display) -> Error {
+        Error::damaged(&self.shard.path, format!("`{}` {predicate}", self.name))
+    }
+}
+
+impl Values {
+    pub(crate) fn floats(&self) -> Floats<'_> {
+        match self {
+            Self::F32(values) => Floats::F32(values),
+            Self::F16(values) => Floats::F16(values),
+            Self::Bf16(values) => Floats::Bf16(values),
+        }
+    }
+
+    /// Swaps the axes of a row-major matrix with `columns` columns.
+    fn transposed(&self, columns: usize) -> Self {
+        match self {
+            Self::F32(values) => Self::F32(transpose(values, columns)),
+            Self::F16(values) => Self::F16(transpose(values, columns)),
+            Self::Bf16(values) => Self::Bf16(transpose(values, columns)),
+        }
+    }
+}
+
+fn transpose<T: Pod>(values: &[T], columns: usize) -> Vec<T> {
+    // A band of rows at a time fills whole cache lines of the result.
+    const BAND: usize = 32;
+    let (rows, mut result) = (values.len() / columns, bytemuck::zeroed_vec(values.len()));
+    for (top, band) in (0..).step_by(BAND).zip(values.chunks(BAND * columns)) {
+        for (column, target) in result.chunks_mut(rows).enumerate() {
+            for (target, row) in target[top..].iter_mut().zip(band.chunks(columns)) {
+                *target = row[column];
+            }
+        }
+    }
+    result
+}

@@ -1,0 +1,140 @@
+//! Writes safetensors shards whose headers are known in advance, a piece at a time.
+
+use super::{INDEX_FILE, SINGLE_FILE};
+use crate::Result;
+use crate::error::IoContext;
+use safetensors::Dtype;
+use serde_json::{Map, Value, json};
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+/// A tensor to be written.
+pub(crate) struct Entry {
+    pub(crate) name: String,
+    pub(crate) dtype: Dtype,
+    pub(crate) shape: Vec<usize>,
+}
+
+impl Entry {
+    pub(crate) fn bytes(&self) -> u64 {
+        (self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8) as u64
+    }
+}
+
+/// Fills a new checkpoint folder.
+pub(crate) struct Writer {
+    folder: PathBuf,
+    /// Where the folder will end up, which is the place that errors name.
+    destination: PathBuf,
+    shards: Vec<File>,
+    /// Each tensor's shard, and the part of it that is still to be written.
+    places: HashMap<String, (usize, Range<u64>)>,
+}
+
+impl Writer {
+    /// Starts shards of at most `shard_bytes`, though a bundle of entries is never divided.
+    pub(crate) fn create(
+        folder: PathBuf,
+        destination: &Path,
+        bundles: Vec<Vec<Entry>>,
+        shard_bytes: u64,
+    ) -> Result<Self> {
+        fs::create_dir(&folder).writing(destination)?;
+        let mut writer = Self {
+            folder,
+            destination: destination.into(),
+            shards: vec![],
+            places: HashMap::new(),
+        };
+        let total: u64 = bundles.iter().flatten().map(Entry::bytes).sum();
+        let (shards, mut homes) = (divide(bundles, shard_bytes), Map::new());
+        let count = shards.len();
+        for (number, entries) in (1..).zip(shards) {
+            let name = match count {
+                1 => SINGLE_FILE.into(),
+                _ => format!("model-{number:05}-of-{count:05}.safetensors"),
+            };
+            homes.extend(entries.iter().map(|entry| (entry.name.clone(), json!(name))));
+            writer.start_shard(&name, entries)?;
+        }
+        if count > 1 {
+            let index = json!({"metadata": {"total_size": total}, "weight_map": homes});
+            writer.add_json(INDEX_FILE, &index)?;
+        }
+        Ok(writer)
+    }
+
+    fn start_shard(&mut self, name: &str, mut entries: Vec<Entry>) -> Result<()> {
+        // The widest types come first, so that every tensor is aligned for readers that map it.
+        entries.sort_by_key(|entry| std::cmp::Reverse(entry.dtype.bitsize()));
+        let mut header = json!({"__metadata__": {"format": "pt"}});
+        let (mut ranges, mut end) = (Vec::new(), 0);
+        for entry in &entries {
+            let offsets = [end, end + entry.bytes()];
+            header[&entry.name] =
+                json!({"dtype": entry.dtype, "shape": entry.shape, "data_offsets": offsets});
+            ranges.push(offsets);
+            end = offsets[1];
+        }
+        let mut header = header.to_string().into_bytes();
+        header.resize(header.len().next_multiple_of(8), b' ');
+        let start = 8 + header.len() as u64;
+        for (entry, [from, to]) in entries.into_iter().zip(ranges) {
+            self.places.insert(entry.name, (self.shards.len(), start + from..start + to));
+        }
+        let file = self.create_file(name, &[&(start - 8).to_le_bytes(), &*header].concat())?;
+        self.shards.push(file);
+        Ok(())
+    }
+
+    /// Adds the next bytes of the tensor `name`.
+    pub(crate) fn append(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
+        let (shard, rest) = self.places.get_mut(name).expect("the tensor was declared");
+        let file = &mut self.shards[*shard];
+        let written = file.seek(SeekFrom::Start(rest.start)).and_then(|_| file.write_all(bytes));
+        rest.start += bytes.len() as u64;
+        written.writing(&self.destination)
+    }
+
+    pub(crate) fn add_json(&self, name: &str, value: &Value) -> Result<()> {
+        self.add_file(name, format!("{value:#}\n").as_bytes())
+    }
+
+    pub(crate) fn add_file(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        self.create_file(name, bytes)?.sync_all().writing(&self.destination)
+    }
+
+    fn create_file(&self, name: &str, bytes: &[u8]) -> Result<File> {
+        let mut file = File::create(self.folder.join(name)).writing(&self.destination)?;
+        file.write_all(bytes).writing(&self.destination)?;
+        Ok(file)
+    }
+
+    /// Waits until the data is on disk, where some systems first notice that it is full.
+    pub(crate) fn finish(self) -> Result<()> {
+        assert!(
+            self.places.values().all(|(_, rest)| rest.start == rest.end),
+            "a tensor is unwritten"
+        );
+        self.shards.iter().try_for_each(File::sync_all).writing(&self.destination)
+    }
+}
+
+fn divide(bundles: Vec<Vec<Entry>>, shard_bytes: u64) -> Vec<Vec<Entry>> {
+    let (mut shards, mut filled) = (Vec::<Vec<Entry>>::new(), 0);
+    for bundle in bundles {
+        let bytes: u64 = bundle.iter().map(Entry::bytes).sum();
+        match shards.last_mut() {
+            Some(shard) if filled + bytes <= shard_bytes => shard.extend(bundle),
+            _ => {
+                shards.push(bundle);
+                filled = 0;
+            }
+        }
+        filled += bytes;
+    }
+    shards
+}

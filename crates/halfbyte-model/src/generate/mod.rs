@@ -1,0 +1,186 @@
+//! Text generation.
+
+mod sampling;
+
+pub use sampling::Sampling;
+pub(crate) use sampling::likeliest;
+
+use crate::settings::Settings;
+use crate::tokenizer::TextStream;
+use crate::{Error, Result, Session, Source, Tokenizer};
+use sampling::Sampler;
+use serde_json::{Value, json};
+use std::ops::ControlFlow;
+
+const DEFAULT_MAX_TOKENS: usize = 1024;
+
+/// When to stop and how to draw tokens.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct GenerationConfig {
+    /// How tokens are drawn.
+    pub sampling: Sampling,
+    /// Tokens that end an answer.
+    pub stop_tokens: Vec<u32>,
+    /// The longest answer.
+    pub max_tokens: usize,
+}
+
+impl GenerationConfig {
+    /// The model's own defaults, from `generation_config.json` or else from `config.json`.
+    pub fn load(source: &Source, tokenizer: &Tokenizer) -> Result<Self> {
+        let own = source.settings("generation_config.json")?;
+        let config = own.as_ref().unwrap_or(&source.config);
+        refuse_unimplemented(config)?;
+        let stop_tokens = end_tokens(config)?.or(end_tokens(&source.config)?);
+        Ok(Self {
+            sampling: Sampling::from_config(config)?,
+            stop_tokens: stop_tokens.unwrap_or_else(|| tokenizer.end_token().into_iter().collect()),
+            max_tokens: config.count("max_new_tokens", Some(DEFAULT_MAX_TOKENS), usize::MAX)?,
+        })
+    }
+}
+
+fn end_tokens(config: &Settings) -> Result<Option<Vec<u32>>> {
+    const KEY: &str = "eos_token_id";
+    if config.raw(KEY).is_some_and(Value::is_array) {
+        return config.get(KEY);
+    }
+    Ok(config.get(KEY)?.map(|token| vec![token]))
+}
+
+fn refuse_unimplemented(config: &Settings) -> Result<()> {
+    for key in ["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"] {
+        config.allow_only(key, &[json!(1)])?;
+    }
+    for key in [
+        "min_length",
+        "min_new_tokens",
+        "no_repeat_ngram_size",
+        "epsilon_cutoff",
+        "eta_cutoff",
+        "penalty_alpha",
+    ] {
+        config.allow_only(key, &[json!(0)])?;
+    }
+    for key in [
+        "bad_words_ids",
+        "suppress_tokens",
+        "begin_suppress_tokens",
+        "sequence_bias",
+        "stop_strings",
+        "forced_bos_token_id",
+        "forced_eos_token_id",
+        "top_h",
+    ] {
+        config.allow_only(key, &[])?;
+    }
+    Ok(())
+}
+
+/// What a generator is asked to continue.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub enum Prompt<'a> {
+    /// Plain text.
+    Text(&'a str),
+    /// A conversation, to which the answer is the assistant's next turn.
+    Chat(&'a [crate::Message]),
+}
+
+/// Why an answer ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Finish {
+    /// The model gave a stop token.
+    Stop,
+    /// The answer reached its limit.
+    MaxTokens,
+    /// The model's context is full.
+    Context,
+    /// The caller broke off.
+    Cancelled,
+}
+
+/// A finished answer.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Answer {
+    /// Everything that was streamed.
+    pub text: String,
+    /// The tokens of the answer, without a stop token.
+    pub tokens: Vec<u32>,
+    /// The tokens of the prompt.
+    pub prompt: Vec<u32>,
+    /// How many of the prompt's tokens were in the cache already.
+    pub reused_tokens: usize,
+    /// Why it ended.
+    pub finish: Finish,
+}
+
+/// Answers prompts. Whatever a prompt shares with the last exchange is not computed again.
+pub struct Generator<'a> {
+    session: Session<'a>,
+    tokenizer: &'a Tokenizer,
+    config: GenerationConfig,
+    sampler: Sampler,
+}
+
+impl<'a> Generator<'a> {
+    /// Generates in `session`.
+    pub fn new(
+        session: Session<'a>,
+        tokenizer: &'a Tokenizer,
+        config: GenerationConfig,
+    ) -> Result<Self> {
+        if config.max_tokens == 0 {
+            return Err(Error::Input("max_tokens must be at least 1".into()));
+        }
+        Ok(Self { sampler: Sampler::new(config.sampling.clone())?, session, tokenizer, config })
+    }
+
+    /// Calls `stream` with each piece of the answer, which is always whole characters.
+    pub fn answer(
+        &mut self,
+        prompt: Prompt,
+        mut stream: impl FnMut(&str) -> ControlFlow<()>,
+    ) -> Result<Answer> {
+        let (mut sequence, continues) = match prompt {
+            Prompt::Text(text) => (self.tokenizer.encode(text, true)?, true),
+            Prompt::Chat(messages) => (self.tokenizer.encode_chat(messages)?, false),
+        };
+        let mut pieces = TextStream::new(self.tokenizer, if continues { &sequence } else { &[] })?;
+        let (cpu, context, prompt_len) =
+            (self.session.cpu, self.session.model.context(), sequence.len());
+        // The last token is always fed, since its logits are needed.
+        let shared = self.session.tokens().iter().zip(&sequence).take_while(|(a, b)| a == b);
+        let reused_tokens = shared.count().min(prompt_len.saturating_sub(1));
+        self.session.truncate(reused_tokens);
+
+        let mut text = String::new();
+        let mut show = |piece: String| {
+            text.push_str(&piece);
+            piece.is_empty() || stream(&piece).is_continue()
+        };
+        let finish = loop {
+            let logits = self.session.feed(&sequence[self.session.tokens().len()..])?;
+            let token = self.sampler.draw(cpu, logits, &sequence)?;
+            if self.config.stop_tokens.contains(&token) {
+                break Finish::Stop;
+            }
+            sequence.push(token);
+            if !show(pieces.push(token)?) {
+                break Finish::Cancelled;
+            } else if sequence.len() - prompt_len == self.config.max_tokens {
+                break Finish::MaxTokens;
+            } else if sequence.len() > context {
+                break Finish::Context;
+            }
+        };
+        if finish != Finish::Cancelled {
+            show(pieces.held_back()?);
+        }
+        let tokens = sequence.split_off(prompt_len);
+        Ok(Answer { text, tokens, prompt: sequence, reused_tokens, finish })
+    }
+}

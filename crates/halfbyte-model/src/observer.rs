@@ -1,0 +1,45 @@
+//! How long operations report to their caller.
+
+/// Hears of progress, and of anything that is skipped or done differently than asked.
+pub trait Observer: Send + Sync {
+    /// Something that the user should know, in one line.
+    fn notice(&self, message: &str);
+
+    /// `done` of `total` units of `task` are complete. The last call has `done == total`.
+    fn progress(&self, task: &str, done: u64, total: u64) {
+        let _ = (task, done, total);
+    }
+}
+
+impl<F: Fn(&str) + Send + Sync> Observer for F {
+    fn notice(&self, message: &str) {
+        self(message);
+    }
+}
+
+/// Counts a task's progress for an observer.
+pub(crate) struct Task<'a> {
+    observer: &'a dyn Observer,
+    name: String,
+    done: u64,
+    total: u64,
+}
+
+impl<'a> Task<'a> {
+    pub(crate) fn start(observer: &'a dyn Observer, name: impl Into<String>, total: u64) -> Self {
+        let name = name.into();
+        observer.progress(&name, 0, total);
+        Self { observer, name, done: 0, total }
+    }
+
+    pub(crate) fn advance(&mut self, units: usize) {
+        self.set(self.done + units as u64);
+    }
+
+    pub(crate) fn set(&mut self, done: u64) {
+        let before = std::mem::replace(&mut self.done, done.min(self.total));
+        if before != self.done {
+            self.observer.progress(&self.name, self.done, self.total);
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Where a model's files come from.
+
+use crate::hub::Repository;
+use crate::settings::Settings;
+use crate::{Error, Observer, Result};
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+pub(crate) const CONFIG: &str = "config.json";
+
+/// A model's files, on disk or on the Hugging Face hub. Each is downloaded when first needed.
+pub struct Source {
+    name: String,
+    place: Place,
+    /// The one weights file to read, if the model was named by it.
+    pub(crate) weights: Option<PathBuf>,
+    pub(crate) config: Settings,
+    pub(crate) observer: Arc<dyn Observer>,
+}
+
+enum Place {
+    Folder(PathBuf),
+    Hub(Repository),
+}
+
+impl Source {
+    /// Finds `model`: a folder, a `.safetensors` file beside its `config.json`, or a hub id.
+    ///
+    /// `revision` is a branch, tag or commit of a hub model. `observer` hears of everything that is
+    /// later done with this source.
+    pub fn open(model: &str, revision: Option<&str>, observer: Arc<dyn Observer>) -> Result<Self> {
+        let path = Path::new(model);
+        let (place, weights) = if !path.exists() {
+            (Place::Hub(Repository::open(model, revision, &*observer)?), None)
+        } else if revision.is_some() {
+            return Err(Error::Input(format!("{model} is not on the hub, so drop --revision")));
+        } else if path.is_dir() {
+            (Place::Folder(path.into()), None)
+        } else if path.extension().is_some_and(|extension| extension == "safetensors") {
+            let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
+            (Place::Folder(folder.into()), Some(path.into()))
+        } else {
+            return Err(Error::Input(format!(
+                "{model} is not a model; name a folder, a .safetensors file or a hub id"
+            )));
+        };
+        let mut source =
+            Self { name: model.into(), place, weights, config: Settings::default(), observer };
+        source.config = Settings::read(&source.require(CONFIG, "is it a transformers model?")?)?;
+        Ok(source)
+    }
+
+    /// The name that the model was opened by.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Whether the stored weights are quantized, by any method.
+    pub fn is_quantized(&self) -> bool {
+        self.config.raw("quantization_config").is_some()
+    }
+
+    /// The folder that holds the files.
+    pub(crate) fn folder(&self) -> &Path {
+        match &self.place {
+            Place::Folder(folder) => folder,
+            Place::Hub(repository) => repository.snapshot(),
+        }
+    }
+
+    /// The path of one of the model's files, if it has that file.
+    pub(crate) fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+        if !stays_inside(name) {
+            return Err(Error::Input(format!(
+                "{} refers to {name:?}, which is outside its folder; do not trust this model",
+                self.name
+            )));
+        }
+        match &self.place {
+            Place::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.exists())),
+            Place::Hub(repository) => repository.file(name, &*self.observer),
+        }
+    }
+
+    pub(crate) fn require(&self, name: &str, remedy: &str) -> Result<PathBuf> {
+        self.file(name)?.ok_or_else(|| self.lacks(name, remedy))
+    }
+
+    pub(crate) fn lacks(&self, name: &str, remedy: &str) -> Error {
+        Error::Unavailable(match &self.place {
+            Place::Hub(repository) if !repository.is_online() => {
+                format!("{name} of {} is not in the cache; go online to download it", self.name)
+            }
+            _ => format!("{} has no {name}; {remedy}", self.name),
+        })
+    }
+
+    pub(crate) fn settings(&self, name: &str) -> Result<Option<Settings>> {
+        self.file(name)?.map(|path| Settings::read(&path)).transpose()
+    }
+}
+
+/// Whether joining `name` to a folder gives something inside that folder on every system.
+pub(crate) fn stays_inside(name: &str) -> bool {
+    let plain = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+    plain && !name.is_empty() && !name.contains(['\\', '\0'])
+}

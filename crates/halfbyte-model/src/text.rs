@@ -1,0 +1,51 @@
+//! Text files as editors save them.
+
+use crate::error::IoContext;
+use crate::{Error, Result};
+use std::path::Path;
+
+/// Reads UTF-8, or UTF-16 with a byte-order mark. The mark is dropped and CRLF becomes LF.
+pub fn read_text(path: &Path) -> Result<String> {
+    decode_text(std::fs::read(path).reading(path)?, path)
+}
+
+/// [`read_text`] for bytes that are already in memory. `origin` names them in errors.
+pub fn decode_text(bytes: Vec<u8>, origin: &Path) -> Result<String> {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let (pairs, rest) = bytes.as_chunks();
+        let units: Vec<_> = pairs.iter().copied().map(unit).collect();
+        String::from_utf16(&units).ok().filter(|_| rest.is_empty())
+    };
+    let text = match bytes[..] {
+        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    let Some(text) = text.filter(|text| !text.contains('\0')) else {
+        return Err(Error::malformed(origin, "this is not UTF-8 text; save it as UTF-8"));
+    };
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn marks_and_line_ends_make_no_difference() {
+        let saved = "\u{feff}naïve\r\n🦀\r\n";
+        let little = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let big = saved.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        for bytes in [saved.into(), little, big] {
+            assert_eq!(decode_text(bytes, Path::new("a.txt")).unwrap(), "naïve\n🦀\n");
+        }
+    }
+
+    #[test]
+    fn other_encodings_are_refused_by_name() {
+        for bytes in [&b"na\xefve"[..], b"a\0b\0", b"\xff\xfea"] {
+            let error = decode_text(bytes.into(), Path::new("a.txt")).unwrap_err();
+            assert_eq!(error.to_string(), "a.txt: this is not UTF-8 text; save it as UTF-8");
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! transformers 5 takes only the vocabulary and merges from `tokenizer.json` for the tokenizer
+//! classes that it knows, and builds the other stages itself. These are the same changes.
+
+use crate::settings::Settings;
+use crate::{Error, Result};
+use serde_json::{Map, Value, json};
+use std::collections::BTreeMap;
+use tokenizers::normalizers::NormalizerWrapper;
+use tokenizers::pre_tokenizers::PreTokenizerWrapper;
+use tokenizers::{AddedToken, DecoderWrapper, Tokenizer};
+
+const QWEN_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+#[derive(Clone, Copy, PartialEq)]
+enum Class {
+    Gpt2,
+    Llama,
+    Qwen2,
+    /// `tokenizer.json` is used as it is.
+    Other,
+}
+
+/// Adjusts `tokenizer` to its config and model, and returns the special tokens by name.
+pub(super) fn adjust(
+    tokenizer: &mut Tokenizer,
+    config: &Settings,
+    model: &Settings,
+) -> Result<Map<String, Value>> {
+    let class = class(tokenizer, config, model)?;
+    let (stages, special) = (stages(class, config)?, special_tokens(class, config));
+    let added = added_tokens(config, &special)?;
+    apply(tokenizer, stages, added).map_err(|error| Error::damaged(&config.path, error))?;
+    Ok(special)
+}
+
+fn apply(
+    tokenizer: &mut Tokenizer,
+    stages: Option<[Value; 3]>,
+    added: Vec<AddedToken>,
+) -> tokenizers::Result<()> {
+    if let Some([normalizer, splitter, decoder]) = stages {
+        // These types borrow strings as they deserialize, which a `Value` cannot lend.
+        let [normalizer, splitter, decoder] =
+            [normalizer, splitter, decoder].map(|v| v.to_string());
+        tokenizer
+            .with_normalizer(serde_json::from_str::<Option<NormalizerWrapper>>(&normalizer)?)?;
+        tokenizer.with_pre_tokenizer(Some(serde_json::from_str::<PreTokenizerWrapper>(&splitter)?));
+        tokenizer.with_decoder(Some(serde_json::from_str::<DecoderWrapper>(&decoder)?));
+    }
+    let mut known: Vec<_> =
+        tokenizer.get_added_tokens_decoder().into_values().map(|t| t.content).collect();
+    let new = added.into_iter().filter(|token| {
+        let is_new = !known.contains(&token.content);
+        known.push(token.content.clone());
+        is_new
+    });
+    tokenizer.add_tokens(new.collect::<Vec<_>>())?;
+    tokenizer.with_padding(None).with_truncation(None)?;
+    Ok(())
+}
+
+fn class(tokenizer: &Tokenizer, config: &Settings, model: &Settings) -> Result<Class> {
+    let name: Option<String> = config.get("tokenizer_class")?;
+    let kind: Option<String> = model.get("model_type")?;
+    let is_byte_level =
+        serde_json::to_string(&tokenizer.get_decoder()).is_ok_and(|s| s.contains("ByteLevel"));
+    Ok(match (kind.as_deref(), name.as_deref().map(|name| name.trim_end_matches("Fast"))) {
+        (Some("mistral"), _) => Class::Other,
+        (Some("qwen2"), _) | (_, Some("Qwen2Tokenizer")) | (Some("qwen3"), None) => Class::Qwen2,
+        (_, Some("GPT2Tokenizer")) | (Some("gpt2"), None) => Class::Gpt2,
+        (_, Some("LlamaTokenizer")) if !is_byte_level => Class::Llama,
+        _ => Class::Other,
+    })
+}
+
+/// The normalizer, pre-tokenizer and decoder of a class.
+fn stages(class: Class, config: &Settings) -> Result<Option<[Value; 3]>> {
+    let prefix_space = config.get("add_prefix_space")?.unwrap_or(class == Class::Llama);
+    let bytes = |splits: bool| json!({"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": true, "use_regex": splits});
+    Ok(Some(match class {
+        Class::Other => return Ok(None),
+        Class::Gpt2 => [Value::Null, bytes(true), bytes(true)],
+        Class::Qwen2 => {
+            let words = json!({"type": "Split", "pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": false});
+            let splitter = json!({"type": "Sequence", "pretokenizers": [words, bytes(false)]});
+            [json!({"type": "NFC"}), splitter, bytes(true)]
+        }
+        Class::Llama => {
+            let prepend = match (prefix_space, config.get("legacy")?) {
+                (false, _) => "never",
+                (true, Some(true)) => "always",
+                (true, _) => "first",
+            };
+            let splitter = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend, "split": false});
+            let steps = json!([
+                {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+                {"type": "ByteFallback"},
+                {"type": "Fuse"},
+                {"type": "Strip", "content": " ", "start": u8::from(prefix_space), "stop": 0},
+            ]);
+            [Value::Null, splitter, json!({"type": "Sequence", "decoders": steps})]
+        }
+    }))
+}
+
+/// A token is written as its text or as an object that holds it.
+fn content(token: &Value) -> Option<&str> {
+    token.get("content").unwrap_or(token).as_str()
+}
+
+fn special_tokens(class: Class, config: &Settings) -> Map<String, Value> {
+    const END: &str = "<|endoftext|>";
+    let defaults: &[_] = match class {
+        Class::Gpt2 => &[("bos_token", END), ("eos_token", END), ("unk_token", END)],
+        Class::Qwen2 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
+        Class::Llama => &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
+        Class::Other => &[],
+    };
+    let defaults = defaults.iter().copied().filter(|(name, _)| !config.values.contains_key(*name));
+    let given = config.values.iter().filter(|(name, _)| name.ends_with("_token"));
+    let given = given.filter_map(|(name, token)| Some((name.as_str(), content(token)?)));
+    defaults.chain(given).map(|(name, text)| (name.into(), text.into())).collect()
+}
+
+/// Every token that the config keeps from being split, in the order of their ids.
+fn added_tokens(config: &Settings, special: &Map<String, Value>) -> Result<Vec<AddedToken>> {
+    let listed: BTreeMap<u32, Value> = config.get("added_tokens_decoder")?.unwrap_or_default();
+    let extra = ["additional_special_tokens", "extra_special_tokens"];
+    let extra = extra.iter().filter_map(|key| config.raw(key)?.as_array()).flatten();
+    let parse = |token: &Value, is_special: bool| {
+        let flag = |key, default| token.get(key).and_then(Value::as_bool).unwrap_or(default);
+        let is_special = flag("special", is_special);
+        let token = AddedToken::from(content(token)?, is_special)
+            .single_word(flag("single_word", false))
+            .lstrip(flag("lstrip", false))
+            .rstrip(flag("rstrip", false))
+            .normalized(flag("normalized", !is_special));
+        Some(token)
+    };
+    let special = special.values().chain(extra).filter_map(|token| parse(token, true));
+    Ok(listed.values().filter_map(|token| parse(token, false)).chain(special).collect())
+}
