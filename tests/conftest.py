@@ -1,0 +1,36 @@
+import shutil
+
+import pytest
+import torch
+from support import SMOL, halfbyte, save_model
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="session")
+def pristine_llama(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def llama(pristine_llama, tmp_path):
+    """A small model that the test may change."""
+    return shutil.copytree(pristine_llama, tmp_path / "llama")
+
+
+@pytest.fixture
+def out(tmp_path):
+    """An output path, alone in its folder."""
+    (tmp_path / "outputs").mkdir()
+    return tmp_path / "outputs" / "out"
+
+
+@pytest.fixture(scope="session")
+def quantized_smol(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smol") / "nvfp4"
+    halfbyte("quantize", SMOL, "-o", folder)
+    return folder

@@ -1,0 +1,102 @@
+"""Tokens and chat templates against transformers'."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+from huggingface_hub import hf_hub_download
+from support import ENGLISH, GPT2, SMOL, edit_json, programs, refused
+from tokenizers import Tokenizer, decoders, models, normalizers, processors, trainers
+from transformers import AutoTokenizer
+
+TEXTS = [
+    "Why is the sky blue?",
+    "  two spaces, a\ttab and 12345 digits \n\n345\r\n",
+    "I'M sure they've met: naïve cafe\u0301 日本語 🦀🇫🇷",
+    "<|endoftext|> mid<|im_start|>word</s> after <s>",
+    ENGLISH.read_text(),
+]
+CHATS = [
+    [["user", "Hello"]],
+    [["system", "Be <brief> & kind."], ["user", " a\n"], ["assistant", 'é "b"'], ["user", "c"]],
+]
+TEMPLATES = [
+    "{{ bos_token }}{% for m in messages %}\n  {% if m['role'] == 'system' %}\n"
+    "[{{ m.content | trim }}]\n  {% else %}\n{{ m.content.strip().split('a')[-1] + eos_token }}\n"
+    "  {% endif %}\n{% endfor %}\n{%- if add_generation_prompt and tools is none %}go{% endif %}\n",
+    "{{ messages | tojson }} {{ messages[-1] | tojson(indent=2) }} {{ strftime_now('%Y') }}",
+    "{% set ns = namespace(last=-1) %}{% for m in messages[::-1] %}"
+    "{% if m.role.startswith('ass') %}{% set ns.last = loop.index0 %}{% break %}{% endif %}"
+    "{% endfor %}{{ ns.last }} {{ enable_thinking is defined }} {{ add_generation_prompt }}"
+    "{% for m in messages %}\n  {%- generation %}\n{{ m.role.title() }}{% endgeneration -%}\n"
+    "{% endfor %}",
+]
+
+
+def assert_same_tokens(model, chats=()):
+    items = json.dumps([*TEXTS, *chats])
+    ours = json.loads(
+        subprocess.check_output([programs()["tokens"], model], input=items, text=True)
+    )
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    theirs = [tokenizer(text).input_ids for text in TEXTS]
+    for chat in chats:
+        messages = [{"role": role, "content": content} for role, content in chat]
+        theirs.append(tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids)
+    assert ours == theirs
+
+
+def test_real_tokenizers():
+    assert_same_tokens(SMOL, CHATS)
+    assert_same_tokens(GPT2)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "Qwen2Tokenizer", "PreTrainedTokenizerFast"])
+def test_byte_level_classes(kind, name, llama):
+    for file in ["tokenizer.json", "tokenizer_config.json"]:
+        shutil.copyfile(hf_hub_download(SMOL, file), llama / file)
+    edit_json(llama / "config.json", model_type=kind)
+    edit_json(llama / "tokenizer_config.json", tokenizer_class=name)
+    assert_same_tokens(llama, CHATS)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}])
+def test_sentencepiece_style(kind, settings, llama):
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True, fuse_unk=True))
+    steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = normalizers.Sequence(steps)
+    special = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = trainers.BpeTrainer(vocab_size=600, special_tokens=special, show_progress=False)
+    tokenizer.train([str(ENGLISH)], trainer)
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    stored = json.loads(tokenizer.to_str())
+    stored["added_tokens"] = stored["added_tokens"][:3]
+    (llama / "tokenizer.json").write_text(json.dumps(stored))
+    config = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
+    (llama / "tokenizer_config.json").write_text(json.dumps(config | settings))
+    edit_json(llama / "config.json", model_type=kind)
+    assert_same_tokens(llama, CHATS)
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_template_language(template, llama):
+    (llama / "chat_template.jinja").write_text(template)
+    edit_json(llama / "tokenizer_config.json", bos_token="<|endoftext|>")
+    assert_same_tokens(llama, CHATS)
+
+
+def test_named_templates_and_added_tokens(llama):
+    (llama / "chat_template.jinja").unlink()
+    named = [{"name": "tools", "template": "no"}, {"name": "default", "template": TEMPLATES[1]}]
+    added = {"400": {"content": "<|im_start|>", "special": True, "lstrip": True}}
+    edit_json(llama / "tokenizer_config.json", chat_template=named, added_tokens_decoder=added)
+    assert_same_tokens(llama, CHATS)
+
+
+def test_a_template_that_raises_is_quoted(llama):
+    (llama / "chat_template.jinja").write_text("{{ raise_exception('No system role') }}")
+    refused("run", llama, "Hi", naming=["chat_template.jinja", "No system role", "--raw"])
