@@ -1,4 +1,4 @@
-//! Four-bit arithmetic on slices: number formats, packed matrix products and attention.
+//! Four-bit arithmetic on slices: number formats, packed matrix products, attention and optimizers.
 //!
 //! The crate touches no files and no network. Every operation takes a [`Cpu`], which holds the
 //! threads and the instruction set chosen at run time.
@@ -26,6 +26,7 @@ mod gemm;
 pub mod kv;
 pub mod linear;
 pub mod ops;
+pub mod optim;
 mod quantize;
 
 pub use cpu::{Cpu, Kernels};

@@ -83,6 +83,11 @@ impl Simd for Avx2 {
         Floats(cast(*values))
     }
 
+    #[inline(always)]
+    fn load_ints(self, values: &[i32; LANES]) -> Ints {
+        Ints(cast(*values))
+    }
+
     with_intrinsics! {
         fn splat(self, value: f32) -> Floats {
             Floats([_mm256_set1_ps(value); 2])
@@ -97,6 +102,10 @@ impl Simd for Avx2 {
         fn load_bf16(self, values: &[bf16; LANES]) -> Floats {
             let [low, high] = cast::<_, [__m128i; 2]>(*values);
             Ints([_mm256_cvtepu16_epi32(low), _mm256_cvtepu16_epi32(high)]).shift_left(16).as_floats()
+        }
+        fn load_i16(self, values: &[i16; LANES]) -> Ints {
+            let [low, high] = cast::<_, [__m128i; 2]>(*values);
+            Ints([_mm256_cvtepi16_epi32(low), _mm256_cvtepi16_epi32(high)])
         }
         fn load_nibbles(self, word: u64) -> Ints {
             let words = Ints([_mm256_set1_epi32(word as i32), _mm256_set1_epi32((word >> 32) as i32)]);
@@ -172,6 +181,23 @@ impl FloatVector for Floats {
             let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         }
+        fn largest_of_each(rows: [Self; LANES]) -> Self {
+            // Rows i and i + 8 share a vector. Each round then halves the lanes of every row.
+            let mut pairs = [rows[0]; 8];
+            for (i, pair) in pairs.iter_mut().enumerate() {
+                let (upper, lower) = (rows[i].0, rows[i + 8].0);
+                pair.0 = [_mm256_max_ps(upper[0], upper[1]), _mm256_max_ps(lower[0], lower[1])];
+            }
+            for count in [4, 2] {
+                for i in 0..count {
+                    let (a, b) = (pairs[2 * i], pairs[2 * i + 1]);
+                    let even = Self(both!(_mm256_shuffle_ps::<0x88>, a, b));
+                    pairs[i] = even.max(Self(both!(_mm256_shuffle_ps::<0xdd>, a, b)));
+                }
+            }
+            let low = Self(both!(_mm256_permute2f128_ps::<0x20>, pairs[0], pairs[1]));
+            low.max(Self(both!(_mm256_permute2f128_ps::<0x31>, pairs[0], pairs[1])))
+        }
         fn truncate(self) -> Ints {
             Ints(both!(_mm256_cvttps_epi32, self))
         }
@@ -212,6 +238,19 @@ impl IntVector for Ints {
         }
         fn as_floats(self) -> Floats {
             Floats(both!(_mm256_castsi256_ps, self))
+        }
+        fn to_floats(self) -> Floats {
+            Floats(both!(_mm256_cvtepi32_ps, self))
+        }
+        fn to_u16(self) -> [u16; LANES] {
+            cast(_mm256_permute4x64_epi64::<0xd8>(_mm256_packus_epi32(self.0[0], self.0[1])))
+        }
+        fn to_nibbles(self) -> u64 {
+            let [front, back] = cast::<_, [__m128i; 2]>(_mm256_packs_epi32(self.0[0], self.0[1]));
+            let pairs = _mm_maddubs_epi16(_mm_packs_epi16(front, back), _mm_set1_epi16(0x1001));
+            // Packing leaves lanes 0–3, 8–11, 4–7 and 12–15.
+            let order = _mm_set1_epi64x(i64::from_le_bytes([0, 2, 8, 10, 4, 6, 12, 14]));
+            _mm_cvtsi128_si64(_mm_shuffle_epi8(pairs, order)) as u64
         }
         fn to_i8(self) -> [i8; LANES] {
             let [front, back] = cast::<_, [__m128i; 2]>(_mm256_packs_epi32(self.0[0], self.0[1]));

@@ -74,6 +74,11 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         Floats(cast(*values))
     }
 
+    #[inline(always)]
+    fn load_ints(self, values: &[i32; LANES]) -> Ints {
+        Ints(cast(*values))
+    }
+
     with_intrinsics! {
         fn splat(self, value: f32) -> Floats {
             Floats(_mm512_set1_ps(value))
@@ -86,6 +91,9 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         }
         fn load_bf16(self, values: &[bf16; LANES]) -> Floats {
             Ints(_mm512_cvtepu16_epi32(cast(*values))).shift_left(16).as_floats()
+        }
+        fn load_i16(self, values: &[i16; LANES]) -> Ints {
+            Ints(_mm512_cvtepi16_epi32(cast(*values)))
         }
         fn load_nibbles(self, word: u64) -> Ints {
             let halves = [_mm256_set1_epi32(word as i32), _mm256_set1_epi32((word >> 32) as i32)];
@@ -146,6 +154,20 @@ impl FloatVector for Floats {
         fn largest(self) -> f32 {
             _mm512_reduce_max_ps(self.0)
         }
+        fn largest_of_each(rows: [Self; LANES]) -> Self {
+            // Each round joins two vectors and halves the lanes of every row.
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+            let mut rows = rows;
+            for count in [8, 4, 2, 1] {
+                for i in 0..count {
+                    let (a, b) = (rows[2 * i].0, rows[2 * i + 1].0);
+                    let evens = _mm512_permutex2var_ps(a, even, b);
+                    rows[i].0 = _mm512_max_ps(evens, _mm512_permutex2var_ps(a, odd, b));
+                }
+            }
+            rows[0]
+        }
         fn truncate(self) -> Ints {
             Ints(_mm512_cvttps_epi32(self.0))
         }
@@ -184,6 +206,16 @@ impl IntVector for Ints {
         }
         fn as_floats(self) -> Floats {
             Floats(_mm512_castsi512_ps(self.0))
+        }
+        fn to_floats(self) -> Floats {
+            Floats(_mm512_cvtepi32_ps(self.0))
+        }
+        fn to_u16(self) -> [u16; LANES] {
+            cast(_mm512_cvtepi32_epi16(self.0))
+        }
+        fn to_nibbles(self) -> u64 {
+            let pairs = _mm512_or_si512(self.0, _mm512_srli_epi64::<28>(self.0));
+            _mm_cvtsi128_si64(_mm512_cvtepi64_epi8(pairs)) as u64
         }
         fn to_i8(self) -> [i8; LANES] {
             cast(_mm512_cvtsepi32_epi8(self.0))

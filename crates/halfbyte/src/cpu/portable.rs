@@ -37,6 +37,7 @@ impl Simd for Portable {
     type F32 = Lanes<f32>;
     type I32 = Lanes<i32>;
     const VECTORS: usize = 8;
+    const IS_SCALAR: bool = true;
 
     fn splat(self, value: f32) -> Self::F32 {
         Lanes([value; LANES])
@@ -52,6 +53,12 @@ impl Simd for Portable {
     }
     fn load_bf16(self, values: &[bf16; LANES]) -> Self::F32 {
         Lanes(values.map(|value| f32::from_bits(u32::from(value.to_bits()) << 16)))
+    }
+    fn load_ints(self, values: &[i32; LANES]) -> Self::I32 {
+        Lanes(*values)
+    }
+    fn load_i16(self, values: &[i16; LANES]) -> Self::I32 {
+        Lanes(values.map(i32::from))
     }
     fn load_nibbles(self, word: u64) -> Self::I32 {
         Lanes(from_fn(|i| (word >> (4 * i) & 15) as i32))
@@ -90,6 +97,9 @@ impl FloatVector for Lanes<f32> {
     fn largest(self) -> f32 {
         self.0.into_iter().fold(f32::NEG_INFINITY, f32::max)
     }
+    fn largest_of_each(rows: [Self; LANES]) -> Self {
+        Lanes(rows.map(Self::largest))
+    }
     fn truncate(self) -> Self::Ints {
         Lanes(self.0.map(|value| value as i32))
     }
@@ -127,6 +137,15 @@ impl IntVector for Lanes<i32> {
     }
     fn to_array(self) -> [i32; LANES] {
         self.0
+    }
+    fn to_floats(self) -> Self::Floats {
+        Lanes(self.0.map(|value| value as f32))
+    }
+    fn to_u16(self) -> [u16; LANES] {
+        self.0.map(|value| value as u16)
+    }
+    fn to_nibbles(self) -> u64 {
+        self.0.iter().rev().fold(0, |word, &value| word << 4 | value as u64)
     }
     fn to_i8(self) -> [i8; LANES] {
         self.0.map(|value| value.clamp(-128, 127) as i8)

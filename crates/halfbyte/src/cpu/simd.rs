@@ -14,12 +14,16 @@ pub(crate) trait Simd: Copy {
     type I32: IntVector<Floats = Self::F32>;
     /// How many vectors the registers hold.
     const VECTORS: usize;
+    /// Whether this is the reference, for which a kernel may have a plain form of its own.
+    const IS_SCALAR: bool = false;
 
     fn splat(self, value: f32) -> Self::F32;
     fn splat_int(self, value: i32) -> Self::I32;
     fn load(self, values: &[f32; LANES]) -> Self::F32;
     fn load_f16(self, values: &[f16; LANES]) -> Self::F32;
     fn load_bf16(self, values: &[bf16; LANES]) -> Self::F32;
+    fn load_ints(self, values: &[i32; LANES]) -> Self::I32;
+    fn load_i16(self, values: &[i16; LANES]) -> Self::I32;
     /// Lane `i` gets bits `4i..4i + 4` of `word`.
     fn load_nibbles(self, word: u64) -> Self::I32;
     /// Lane `i` gets the entry that the low three bits of `indices[i]` name.
@@ -43,6 +47,8 @@ pub(crate) trait FloatVector:
     fn transpose(rows: [Self; LANES]) -> [Self; LANES];
     fn sum(self) -> f32;
     fn largest(self) -> f32;
+    /// Lane `i` gets the largest lane of `rows[i]`. There must be no NaN.
+    fn largest_of_each(rows: [Self; LANES]) -> Self;
     /// Rounds toward zero. The values must fit an `i32`.
     fn truncate(self) -> Self::Ints;
     fn to_bits(self) -> Self::Ints;
@@ -64,9 +70,15 @@ pub(crate) trait IntVector:
     /// `yes` in the lanes where `self` is all ones and `no` where it is zero.
     fn select(self, yes: Self, no: Self) -> Self;
     fn as_floats(self) -> Self::Floats;
+    /// Converts the values, where `as_floats` keeps the bits.
+    fn to_floats(self) -> Self::Floats;
     fn to_array(self) -> [i32; LANES];
     /// Narrows with saturation.
     fn to_i8(self) -> [i8; LANES];
+    /// The values must fit.
+    fn to_u16(self) -> [u16; LANES];
+    /// The inverse of [`Simd::load_nibbles`]. The values must fit.
+    fn to_nibbles(self) -> u64;
 }
 
 /// Loads up to sixteen values and fills the other lanes with `fill`.

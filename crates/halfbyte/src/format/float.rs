@@ -19,6 +19,17 @@ pub enum Floats<'a> {
     Bf16(&'a [bf16]),
 }
 
+/// A mutable slice of floating-point values.
+#[derive(Debug)]
+pub enum FloatsMut<'a> {
+    /// IEEE single precision.
+    F32(&'a mut [f32]),
+    /// IEEE half precision.
+    F16(&'a mut [f16]),
+    /// Brain floating point.
+    Bf16(&'a mut [bf16]),
+}
+
 /// Evaluates `$body` with `$values` bound to the typed slice inside a [`Floats`].
 macro_rules! with_floats {
     ($floats:expr, |$values:ident| $body:expr) => {
@@ -66,13 +77,33 @@ macro_rules! float {
                 Self::$variant(values)
             }
         }
+
+        impl<'a> From<&'a mut [$type]> for FloatsMut<'a> {
+            fn from(values: &'a mut [$type]) -> Self {
+                Self::$variant(values)
+            }
+        }
     };
 }
 float!(f32, F32, load);
 float!(f16, F16, load_f16);
 float!(bf16, Bf16, load_bf16);
 
+impl FloatsMut<'_> {
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::F32(values) => values.len(),
+            Self::F16(values) => values.len(),
+            Self::Bf16(values) => values.len(),
+        }
+    }
+}
+
 impl Floats<'_> {
+    pub(crate) fn len(self) -> usize {
+        with_floats!(self, |values| values.len())
+    }
+
     /// A copy in single precision, which is exact.
     pub fn to_f32(self) -> Vec<f32> {
         with_floats!(self, |values| values.iter().map(|value| value.widen()).collect())
@@ -91,7 +122,7 @@ impl<'a> Matrix<'a> {
     /// Views `values` as `rows` × `columns`.
     pub fn new(values: impl Into<Floats<'a>>, rows: usize, columns: usize) -> Result<Self> {
         let values = values.into();
-        check_len("the matrix", with_floats!(values, |values| values.len()), rows, columns)?;
+        check_len("the matrix", values.len(), rows, columns)?;
         Ok(Self { values, rows, columns })
     }
 

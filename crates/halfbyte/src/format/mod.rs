@@ -6,7 +6,7 @@ pub(crate) mod float;
 pub(crate) mod nvfp4;
 pub(crate) mod q8_0;
 
-pub use float::{Floats, Matrix};
+pub use float::{Floats, FloatsMut, Matrix};
 pub use nvfp4::Nvfp4;
 pub use q8_0::Q8_0;
 

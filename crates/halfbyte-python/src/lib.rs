@@ -1,0 +1,31 @@
+//! `halfbyte._native`: the glue between Python and the core. It is private to the package.
+
+mod cpu;
+mod optim;
+mod tensor;
+
+use pyo3::exceptions::{PyMemoryError, PyValueError};
+use pyo3::prelude::*;
+use std::ffi::OsString;
+
+fn to_python(error: halfbyte::Error) -> PyErr {
+    match error {
+        halfbyte::Error::Resource(message) => PyMemoryError::new_err(message),
+        other => PyValueError::new_err(other.to_string()),
+    }
+}
+
+/// Runs the command line and returns its exit code.
+#[pyfunction]
+fn run_command(py: Python, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| halfbyte_cli::main(arguments))
+}
+
+#[pymodule]
+fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<cpu::Cpu>()?;
+    module.add_class::<optim::Method>()?;
+    module.add_function(wrap_pyfunction!(optim::step, module)?)?;
+    module.add_function(wrap_pyfunction!(run_command, module)?)
+}

@@ -1,0 +1,213 @@
+//! Optimizer steps on borrowed tensors.
+#![allow(unsafe_code)]
+
+use crate::cpu::Cpu;
+use crate::tensor::{Tensor, are_separate};
+use crate::to_python;
+use halfbyte::optim::{self, Avalanche, Outcome, Parameter, Rule, Shape, StateMut, Update};
+use halfbyte::{Error, Result};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
+use std::collections::BTreeMap;
+
+/// An update rule with checked settings.
+#[pyclass(frozen, module = "halfbyte._native")]
+pub(crate) struct Method(optim::Method);
+
+/// The keys of a parameter group that Avalanche4Bit reads.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct AvalancheSettings {
+    lr: f64,
+    betas: (f64, f64),
+    eps: f64,
+    weight_decay: f64,
+    lossless: bool,
+    stochastic_rounding: bool,
+    block_size: usize,
+    rule: String,
+    seed: u64,
+}
+
+#[pymethods]
+impl Method {
+    #[staticmethod]
+    fn avalanche(given: AvalancheSettings) -> PyResult<Self> {
+        let mut settings = Avalanche::default();
+        settings.lr = given.lr;
+        settings.betas = given.betas;
+        settings.eps = given.eps;
+        settings.weight_decay = given.weight_decay;
+        settings.lossless = given.lossless;
+        settings.stochastic_rounding = given.stochastic_rounding;
+        settings.block_size = given.block_size;
+        settings.rule = if given.rule == "original" { Rule::Original } else { Rule::Corrected };
+        settings.seed = given.seed;
+        Self::checked(settings.into())
+    }
+
+    /// The key, torch type and length of each buffer in a parameter's state.
+    fn buffers(&self, shape: Sides) -> PyResult<BTreeMap<&'static str, (&'static str, usize)>> {
+        let sizes = self.0.state_sizes(shape.into()).map_err(to_python)?;
+        // Scales that mean different things have different keys, so they cannot be confused.
+        let is_relative =
+            matches!(self.0, optim::Method::Avalanche(a) if a.rule == Rule::Corrected);
+        let buffers = [
+            ("codes", ("uint8", sizes.codes)),
+            (if is_relative { "relative_scales" } else { "scales" }, ("float32", sizes.scales)),
+            ("residual", ("int16", sizes.residual)),
+            ("rows", ("float32", sizes.rows)),
+            ("columns", ("float32", sizes.columns)),
+            ("variance", ("float32", sizes.variance)),
+        ];
+        Ok(buffers.into_iter().filter(|(_, (_, len))| *len > 0).collect())
+    }
+}
+
+impl Method {
+    fn checked(method: optim::Method) -> PyResult<Self> {
+        method.check().map(|()| Self(method)).map_err(to_python)
+    }
+}
+
+#[derive(Clone, Copy, FromPyObject)]
+enum Sides {
+    Matrices(usize, usize, usize),
+    Vector(usize),
+}
+
+impl From<Sides> for Shape {
+    fn from(sides: Sides) -> Self {
+        match sides {
+            Sides::Matrices(count, rows, columns) => Self::Matrices { count, rows, columns },
+            Sides::Vector(len) => Self::Vector(len),
+        }
+    }
+}
+
+/// One parameter's part of a step, as Python passes it.
+#[derive(FromPyObject)]
+pub(crate) struct Request<'py> {
+    name: String,
+    id: u64,
+    method: Bound<'py, Method>,
+    shape: Sides,
+    weights: Bound<'py, PyCapsule>,
+    gradient: Bound<'py, PyCapsule>,
+    state: Vec<(String, Bound<'py, PyCapsule>)>,
+}
+
+struct Borrowed<'a> {
+    request: &'a Request<'a>,
+    weights: Tensor<'a>,
+    gradient: Tensor<'a>,
+    state: Vec<(&'a str, Tensor<'a>)>,
+}
+
+/// Steps every parameter, or raises before any changes. Returns which ones moved.
+#[pyfunction]
+pub(crate) fn step(
+    py: Python,
+    cpu: &Cpu,
+    requests: Vec<Request>,
+    scale: f64,
+) -> PyResult<Vec<bool>> {
+    let borrowed =
+        requests.iter().map(|request| Borrowed::new(request).map_err(|error| request.blame(error)));
+    let borrowed = borrowed.collect::<PyResult<Vec<_>>>()?;
+    let run = |batch| {
+        let updates = prepare(batch, scale)?;
+        let outcomes = py.detach(|| optim::step(&cpu.0, updates));
+        Ok(outcomes.into_iter().map(|outcome| outcome == Outcome::Stepped).collect())
+    };
+    if is_unshared(&borrowed) {
+        return run(&borrowed);
+    }
+    // Parameters that share memory take turns.
+    borrowed.chunks(1).try_for_each(|one| prepare(one, scale).map(drop))?;
+    Ok(borrowed.chunks(1).map(run).collect::<PyResult<Vec<Vec<_>>>>()?.concat())
+}
+
+fn is_unshared(batch: &[Borrowed]) -> bool {
+    let written = batch
+        .iter()
+        .flat_map(|one| one.state.iter().map(|(_, tensor)| tensor).chain([&one.weights]));
+    are_separate(written, batch.iter().map(|one| &one.gradient))
+}
+
+/// The updates must be gone before this is called again on the same tensors.
+fn prepare<'a>(batch: &'a [Borrowed], scale: f64) -> PyResult<Vec<Update<'a>>> {
+    let is_safe = is_unshared(batch);
+    let update = |one: &'a Borrowed| {
+        if !is_safe {
+            return Err(Error::Shape(
+                "it shares memory with its gradient or state; clone it".into(),
+            ));
+        }
+        // SAFETY: no two of these tensors overlap. As with torch's own operations, Python code must
+        // not touch them from another thread during the step.
+        unsafe { one.update(scale) }
+    };
+    batch.iter().map(|one| update(one).map_err(|error| one.request.blame(error))).collect()
+}
+
+impl Request<'_> {
+    fn blame(&self, error: Error) -> PyErr {
+        PyValueError::new_err(format!("cannot step {}: {error}", self.name))
+    }
+}
+
+impl<'a> Borrowed<'a> {
+    fn new(request: &'a Request) -> Result<Self> {
+        let state =
+            request.state.iter().map(|(key, capsule)| Ok((key.as_str(), Tensor::new(capsule)?)));
+        let (weights, gradient) = (Tensor::new(&request.weights)?, Tensor::new(&request.gradient)?);
+        if weights.sizes != gradient.sizes {
+            return Err(Error::Shape(format!("its gradient has shape {:?}", gradient.sizes)));
+        }
+        Ok(Self { request, weights, gradient, state: state.collect::<Result<_>>()? })
+    }
+
+    /// # Safety
+    /// While the update lives, nothing else may use the weights or state or write the gradient.
+    unsafe fn update(&self, scale: f64) -> Result<Update<'a>> {
+        let Self { request, weights, gradient, .. } = self;
+        // SAFETY: the caller's promise covers every tensor, and each is borrowed once.
+        let (parameter, state) = unsafe {
+            let parameter = Parameter::new(
+                request.id,
+                request.shape.into(),
+                weights.floats_mut()?,
+                gradient.floats()?,
+            );
+            (parameter, self.state()?)
+        };
+        let parameter =
+            parameter.with_strides(&weights.sizes, &weights.strides, &gradient.strides)?;
+        Update::new(request.method.get().0, parameter.with_gradient_scale(scale), state)
+    }
+
+    /// # Safety
+    /// Nothing else may use the state's tensors while the result lives.
+    unsafe fn state(&self) -> Result<StateMut<'a>> {
+        let no_count = || Error::Shape("its state has no `step`".into());
+        let (_, steps) = self.state.iter().find(|(key, _)| *key == "step").ok_or_else(no_count)?;
+        // SAFETY: the caller's promise covers every tensor, and each is borrowed once.
+        unsafe {
+            let mut state = StateMut::new(steps.slice_mut()?.first_mut().ok_or_else(no_count)?);
+            for (key, tensor) in &self.state {
+                match *key {
+                    "codes" => state.codes = tensor.slice_mut()?,
+                    "scales" | "relative_scales" => state.scales = tensor.slice_mut()?,
+                    "residual" => state.residual = tensor.slice_mut()?,
+                    "rows" => state.rows = tensor.slice_mut()?,
+                    "columns" => state.columns = tensor.slice_mut()?,
+                    "variance" => state.variance = tensor.slice_mut()?,
+                    _ => {}
+                }
+            }
+            Ok(state)
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! Avalanche4Bit, by OpenBlade: Adafactor's factored second moment, with momentum in four bits.
+
+mod matrix;
+mod statistics;
+mod vector;
+
+use super::momentum::Momentum;
+use super::noise::Noise;
+use super::span::Cuts;
+use super::weights::{Descent, Weights};
+use super::{
+    Outcome, Parameter, Shape, StateMut, StateSizes, bias_correction, check_decay, check_rate,
+    require,
+};
+use crate::{Cpu, Result};
+
+const MAX_BLOCK: usize = 1 << 16;
+
+/// Which equations a step follows.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Rule {
+    /// Adam's momentum and Adafactor's variance. The momentum is divided by the root of its
+    /// column's variance before it is rounded, so an outlier column cannot drown its neighbours.
+    #[default]
+    Corrected,
+    /// The published equations, whose first steps are too large and whose steps grow with a spike.
+    Original,
+}
+
+/// Avalanche4Bit's settings. The rate and the decay mean what they do in AdamW.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub struct Avalanche {
+    /// The learning rate.
+    pub lr: f64,
+    /// The decay of the momentum, of which 0 keeps none, and that of the squared gradients.
+    pub betas: (f64, f64),
+    /// The floor on the variance. It is also added to the variance's root.
+    pub eps: f64,
+    /// Decoupled weight decay.
+    pub weight_decay: f64,
+    /// Keeps what rounding leaves of the momentum, in two more bytes a value.
+    pub lossless: bool,
+    /// Rounds the momentum stochastically. Rounded to nearest, small momentum never decays.
+    pub stochastic_rounding: bool,
+    /// The values that share a scale: an even number, and fastest if it divides by 16.
+    pub block_size: usize,
+    /// Which equations to follow.
+    pub rule: Rule,
+    /// Decides all stochastic rounding.
+    pub seed: u64,
+}
+
+impl Default for Avalanche {
+    fn default() -> Self {
+        Self {
+            lr: 1e-3,
+            betas: (0.9, 0.999),
+            eps: 1e-30,
+            weight_decay: 0.01,
+            lossless: false,
+            stochastic_rounding: true,
+            block_size: 32,
+            rule: Rule::Corrected,
+            seed: 0,
+        }
+    }
+}
+
+impl Avalanche {
+    pub(super) fn check(&self) -> Result<()> {
+        let (eps, block) = (self.eps, self.block_size);
+        check_rate("lr", self.lr)?;
+        check_decay("betas[0]", self.betas.0)?;
+        check_decay("betas[1]", self.betas.1)?;
+        require(eps > 0.0 && eps <= f32::MAX.into(), "eps", eps, "finite and above 0")?;
+        check_rate("weight_decay", self.weight_decay)?;
+        let is_block = (2..=MAX_BLOCK).contains(&block) && block % 2 == 0;
+        require(is_block, "block_size", block, "even and from 2 to 65536")
+    }
+
+    pub(super) fn state_sizes(&self, shape: Shape) -> StateSizes {
+        let remembered = if self.betas.0 > 0.0 { shape.len() } else { 0 };
+        let sizes = Momentum::sizes(remembered, self.block_size, self.lossless);
+        match shape {
+            Shape::Vector(variance) => StateSizes { variance, ..sizes },
+            Shape::Matrices { count, rows, columns } => {
+                StateSizes { rows: count * rows, columns: count * columns, ..sizes }
+            }
+        }
+    }
+
+    pub(super) fn step(&self, cpu: &Cpu, parameter: Parameter, state: StateMut) -> Outcome {
+        let Parameter { id, shape, weights, weight_strides, gradient, gradient_scale } = parameter;
+        let StateMut { steps, codes, scales, residual, rows, columns, variance, .. } = state;
+        let number = steps.saturating_add(1);
+        let cuts = Cuts::new(shape.len(), self.block_size);
+        let [momentum_noise, noise] = Noise::for_step(self.seed, id, number);
+        let descent = Descent { decay: (self.lr * self.weight_decay) as f32, noise };
+        let step = Step {
+            cpu,
+            settings: self,
+            terms: Terms::new(self, number, gradient_scale),
+            cuts,
+            gradient,
+            weights: Weights::new(weights, weight_strides, cuts, descent),
+            noise: self.stochastic_rounding.then_some(momentum_noise),
+        };
+        let momentum = Momentum { block: self.block_size, codes, scales, residual };
+        let outcome = match shape {
+            _ if shape.len() == 0 => Outcome::Stepped,
+            Shape::Vector(_) => vector::step(&step, momentum, variance),
+            Shape::Matrices { rows: height, columns: width, .. } => {
+                matrix::step(&step, momentum, (height, width), rows, columns)
+            }
+        };
+        if outcome == Outcome::Stepped {
+            *steps = number;
+        }
+        outcome
+    }
+}
+
+/// What the vector and matrix forms of a step share.
+struct Step<'a> {
+    cpu: &'a Cpu,
+    settings: &'a Avalanche,
+    terms: Terms,
+    cuts: Cuts,
+    gradient: super::gradient::Gradient<'a>,
+    weights: Weights<'a>,
+    noise: Option<Noise>,
+}
+
+/// The constants of one step.
+#[derive(Debug, Clone, Copy)]
+struct Terms {
+    /// The old momentum's share of the new.
+    keep: f32,
+    /// The raw gradient's share of the new momentum.
+    gain: f32,
+    gradient_scale: f64,
+    momentum_correction: f64,
+    variance_correction: f64,
+    /// The reciprocal of the floor on the variance's root.
+    ceiling: f32,
+    /// `eps`, or zero where adding it to that floor would change nothing.
+    eps: f32,
+}
+
+impl Terms {
+    fn new(settings: &Avalanche, number: u64, gradient_scale: f64) -> Self {
+        let Avalanche { betas: (beta1, beta2), eps, rule, .. } = *settings;
+        let gain = if rule == Rule::Original && number == 1 { 1.0 } else { 1.0 - beta1 };
+        Self {
+            keep: beta1 as f32,
+            gain: (gain / gradient_scale) as f32,
+            gradient_scale,
+            momentum_correction: bias_correction(beta1, number),
+            variance_correction: bias_correction(beta2, number),
+            ceiling: root(eps as f32).recip(),
+            eps: if eps.sqrt() < f64::from(f32::EPSILON) / 4.0 { 0.0 } else { eps as f32 },
+        }
+    }
+
+    /// 1 / (√max(v̂, eps) + eps), given 1 / √v̂.
+    #[inline(always)]
+    fn damp<const ADDS_EPS: bool>(&self, inverse_root: f32) -> f32 {
+        let floored = if inverse_root < self.ceiling { inverse_root } else { self.ceiling };
+        if ADDS_EPS { floored / (1.0 + self.eps * floored) } else { floored }
+    }
+}
+
+/// A square root that is safe to divide by.
+#[inline(always)]
+fn root(variance: f32) -> f32 {
+    if variance > f32::MIN_POSITIVE { variance } else { f32::MIN_POSITIVE }.sqrt()
+}

@@ -1,0 +1,144 @@
+//! Optimizer steps on plain slices.
+//!
+//! ```
+//! use halfbyte::Cpu;
+//! use halfbyte::optim::{Avalanche, Outcome, Parameter, Shape, State, Update, step};
+//!
+//! let cpu = Cpu::from_env(None)?;
+//! let (method, shape) = (Avalanche::default(), Shape::matrix(4, 8));
+//! let (mut weights, gradient) = ([1.0f32; 32], [0.5f32; 32]);
+//! let mut state = State::new(method, shape)?;
+//!
+//! let parameter = Parameter::new(0, shape, &mut weights[..], &gradient[..]);
+//! let outcomes = step(&cpu, vec![Update::new(method, parameter, state.as_mut())?]);
+//! assert_eq!(outcomes, [Outcome::Stepped]);
+//! assert!((weights[0] - 0.99899).abs() < 1e-6);
+//! # Ok::<(), halfbyte::Error>(())
+//! ```
+//!
+//! A step works through a parameter in spans that stay in the L1 cache. Each span's gradient and
+//! momentum are widened to `f32`, so a rule is written once for every type and layout. No product is
+//! fused with a sum, so a step gives the same bits on every instruction set.
+
+mod avalanche;
+mod gradient;
+mod momentum;
+mod noise;
+mod parameter;
+mod span;
+mod state;
+mod strides;
+mod weights;
+
+pub use avalanche::{Avalanche, Rule};
+pub use parameter::{Parameter, Shape};
+pub use state::{State, StateMut, StateSizes};
+
+use crate::{Cpu, Error, Result};
+
+/// An update rule with its settings.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub enum Method {
+    /// A factored second moment and 4-bit momentum.
+    Avalanche(Avalanche),
+}
+
+impl From<Avalanche> for Method {
+    fn from(settings: Avalanche) -> Self {
+        Self::Avalanche(settings)
+    }
+}
+
+impl Method {
+    /// Refuses settings that are out of range.
+    pub fn check(&self) -> Result<()> {
+        match self {
+            Self::Avalanche(settings) => settings.check(),
+        }
+    }
+
+    /// The buffers that a parameter of this shape needs.
+    pub fn state_sizes(&self, shape: Shape) -> Result<StateSizes> {
+        self.check()?;
+        shape.check()?;
+        Ok(match self {
+            Self::Avalanche(settings) => settings.state_sizes(shape),
+        })
+    }
+}
+
+/// One parameter's step, checked and ready to take.
+#[derive(Debug)]
+pub struct Update<'a> {
+    method: Method,
+    parameter: Parameter<'a>,
+    state: StateMut<'a>,
+}
+
+impl<'a> Update<'a> {
+    /// Checks the settings and every size. Nothing changes until [`step`].
+    pub fn new(
+        method: impl Into<Method>,
+        parameter: Parameter<'a>,
+        state: StateMut<'a>,
+    ) -> Result<Self> {
+        let method = method.into();
+        state.check(method.state_sizes(parameter.shape)?)?;
+        parameter.check()?;
+        Ok(Self { method, parameter, state })
+    }
+
+    fn take(self, cpu: &Cpu) -> Outcome {
+        match self.method {
+            Method::Avalanche(settings) => settings.step(cpu, self.parameter, self.state),
+        }
+    }
+}
+
+/// What a step did to one parameter.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The weights and the state moved on.
+    Stepped,
+    /// Neither changed, because the gradient holds a NaN, an infinity, or values too large to
+    /// square.
+    BadGradient,
+}
+
+/// Takes every update, and returns their outcomes in order.
+#[must_use = "a bad gradient is skipped, and the user should hear of it"]
+pub fn step(cpu: &Cpu, updates: Vec<Update>) -> Vec<Outcome> {
+    // A parameter is fastest on one thread, in whose cache it stays between passes. Only one that
+    // would keep the other threads waiting is shared out.
+    let len = |update: &Update| update.parameter.shape.len();
+    let limit = updates.iter().map(len).sum::<usize>() / (16 * cpu.threads());
+    let mut outcomes = vec![Outcome::Stepped; updates.len()];
+    let (large, small): (Vec<_>, Vec<_>) =
+        updates.into_iter().zip(&mut outcomes).partition(|(update, _)| len(update) > limit);
+    let take = |(update, outcome): (Update, &mut Outcome)| *outcome = update.take(cpu);
+    large.into_iter().for_each(take);
+    cpu.pool.map(small, take);
+    outcomes
+}
+
+fn require(valid: bool, name: &str, value: impl std::fmt::Debug, range: &str) -> Result<()> {
+    if valid {
+        return Ok(());
+    }
+    Err(Error::Setting(format!("{name} is {value:?}, but must be {range}")))
+}
+
+fn check_rate(name: &str, value: f64) -> Result<()> {
+    require((0.0..=f32::MAX.into()).contains(&value), name, value, "finite and at least 0")
+}
+
+fn check_decay(name: &str, value: f64) -> Result<()> {
+    require((0.0..1.0).contains(&value), name, value, "at least 0 and below 1")
+}
+
+/// Turns a moving average of `steps` values that started at zero into a mean, as a divisor.
+fn bias_correction(decay: f64, steps: u64) -> f64 {
+    1.0 - decay.powf(steps as f64)
+}

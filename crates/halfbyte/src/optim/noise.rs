@@ -1,0 +1,68 @@
+//! Random numbers for stochastic rounding, as a function of the seed and the place.
+//!
+//! Value `i` of a span gets the top 16 bits of `offset + i · stride`, with both drawn afresh for
+//! each span and step. Any two values' numbers are then as good as independent, which is all that
+//! the mean and variance of the rounding errors depend on, at one addition per vector.
+
+use crate::cpu::simd::{IntVector, LANES, Simd};
+
+pub(super) const NOISE_BITS: u32 = 16;
+
+/// A source of independent sources.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Noise(u64);
+
+impl Noise {
+    /// The sources for one step of one parameter: for its momentum, and for its weights.
+    pub(super) fn for_step(seed: u64, parameter: u64, step: u64) -> [Self; 2] {
+        let source = Self(0).branch(seed).branch(parameter).branch(step);
+        [source.branch(0), source.branch(1)]
+    }
+
+    /// The source for the span that starts at `index`.
+    #[inline(always)]
+    pub(super) fn at(self, index: usize) -> Self {
+        self.branch(index as u64)
+    }
+
+    /// Output `key` of a SplitMix64 generator.
+    #[inline(always)]
+    fn branch(self, key: u64) -> Self {
+        let x = self.0.wrapping_add(key.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        Self(x ^ x >> 31)
+    }
+
+    #[inline(always)]
+    fn word(self, i: usize) -> i32 {
+        (self.0 as i32).wrapping_add(((self.0 >> 32) as i32).wrapping_mul(i as i32))
+    }
+
+    /// The number for value `i` of a span.
+    pub(super) fn get(self, i: usize) -> i32 {
+        (self.word(i) as u32 >> (32 - NOISE_BITS)) as i32
+    }
+
+    #[inline(always)]
+    pub(super) fn lanes<S: Simd>(self, simd: S) -> NoiseLanes<S> {
+        let words: [i32; LANES] = std::array::from_fn(|i| self.word(i));
+        let stride = simd.splat_int(self.word(LANES).wrapping_sub(self.word(0)));
+        NoiseLanes { words: simd.load_ints(&words), stride }
+    }
+}
+
+/// A span's numbers, a vector at a time.
+pub(super) struct NoiseLanes<S: Simd> {
+    words: S::I32,
+    stride: S::I32,
+}
+
+impl<S: Simd> NoiseLanes<S> {
+    #[inline(always)]
+    pub(super) fn draw(&mut self) -> S::I32 {
+        let words = self.words;
+        self.words = words + self.stride;
+        words.shift_right(32 - NOISE_BITS)
+    }
+}

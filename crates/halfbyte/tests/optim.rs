@@ -1,0 +1,191 @@
+//! Optimizer steps: every kernel set, thread count and layout gives the same bits.
+
+mod common;
+
+use common::{cpus, normal};
+use fastrand::Rng;
+use half::{bf16, f16};
+use halfbyte::format::{Floats, FloatsMut};
+use halfbyte::optim::{Avalanche, Method, Outcome, Parameter, Rule, Shape, State, Update, step};
+use halfbyte::{Cpu, Error};
+
+/// Values in one of the three types.
+#[derive(Debug, Clone, PartialEq)]
+enum Values {
+    F32(Vec<f32>),
+    F16(Vec<f16>),
+    Bf16(Vec<bf16>),
+}
+
+impl Values {
+    fn new(kind: usize, values: &[f32]) -> Self {
+        match kind {
+            0 => Self::F32(values.into()),
+            1 => Self::F16(values.iter().copied().map(f16::from_f32).collect()),
+            _ => Self::Bf16(values.iter().copied().map(bf16::from_f32).collect()),
+        }
+    }
+
+    fn view(&self) -> Floats<'_> {
+        match self {
+            Self::F32(values) => values[..].into(),
+            Self::F16(values) => values[..].into(),
+            Self::Bf16(values) => values[..].into(),
+        }
+    }
+
+    fn view_mut(&mut self) -> FloatsMut<'_> {
+        match self {
+            Self::F32(values) => (&mut values[..]).into(),
+            Self::F16(values) => (&mut values[..]).into(),
+            Self::Bf16(values) => (&mut values[..]).into(),
+        }
+    }
+}
+
+fn random_method(rng: &mut Rng) -> Method {
+    let mut settings = Avalanche::default();
+    settings.lr = 0.05;
+    settings.betas.0 = [0.9, 0.9, 0.5, 0.0][rng.usize(..4)];
+    settings.eps = [1e-30, 1e-3][rng.usize(..2)];
+    settings.block_size = [32, 32, 32, 16, 2, 6, 48, 4096][rng.usize(..8)];
+    settings.rule = [Rule::Corrected, Rule::Original][rng.usize(..2)];
+    (settings.lossless, settings.stochastic_rounding) = (rng.bool(), rng.bool());
+    settings.seed = rng.u64(..);
+    settings.into()
+}
+
+fn take(cpu: &Cpu, method: Method, parameter: Parameter, state: &mut State) -> Outcome {
+    step(cpu, vec![Update::new(method, parameter, state.as_mut()).unwrap()])[0]
+}
+
+#[test]
+fn kernels_and_threads_change_no_bit() {
+    let (cpus, mut rng) = (cpus(), Rng::with_seed(1));
+    for case in 0..120 {
+        let limit = if case % 10 == 0 { 330 } else { 40 };
+        let [count, rows, columns] = [4, limit, limit].map(|limit| rng.usize(1..limit));
+        let len = count * rows * columns;
+        let shape = if case % 3 == 0 {
+            Shape::Vector(len)
+        } else {
+            Shape::Matrices { count, rows, columns }
+        };
+        let method = random_method(&mut rng);
+        let start = Values::new(rng.usize(..3), &normal(&mut rng, len));
+        let gradients = [(); 3].map(|()| Values::new(rng.usize(..3), &normal(&mut rng, len)));
+        let run = |cpu| {
+            let (mut weights, mut state) = (start.clone(), State::new(method, shape).unwrap());
+            for gradient in &gradients {
+                let parameter = Parameter::new(7, shape, weights.view_mut(), gradient.view());
+                assert_eq!(take(cpu, method, parameter, &mut state), Outcome::Stepped);
+            }
+            (weights, state)
+        };
+        let expected = run(&cpus[0]);
+        assert!(expected.0 != start && expected.1.steps == 3);
+        for cpu in &cpus[1..] {
+            assert!(run(cpu) == expected, "{shape:?}, {method:?}, {:?}", cpu.kernels());
+        }
+    }
+}
+
+#[test]
+fn strides_change_no_bit() {
+    let (cpu, mut rng) = (cpus().pop().unwrap(), Rng::with_seed(2));
+    for case in 0..40 {
+        let limit = if case == 0 { 70 } else { 12 };
+        let sizes = [(); 3].map(|()| rng.usize(limit / 2..limit));
+        let (len, shape) = (sizes.iter().product(), Shape::matrix(sizes[0], sizes[1] * sizes[2]));
+        // The axes lie in reverse order, with a gap after every value.
+        let strides = [2, 2 * sizes[0], 2 * sizes[0] * sizes[1]];
+        let spread = |values: &[f32]| {
+            let mut spread = vec![-1.0; 2 * len];
+            for (i, &value) in values.iter().enumerate() {
+                let index = [i / sizes[2] / sizes[1], i / sizes[2] % sizes[1], i % sizes[2]];
+                spread[index.iter().zip(strides).map(|(i, stride)| i * stride).sum::<usize>()] =
+                    value;
+            }
+            spread
+        };
+        let (method, kind) = (random_method(&mut rng), rng.usize(..3));
+        let (start, gradient) = (normal(&mut rng, len), normal(&mut rng, len));
+        let (mut plain, mut strided) =
+            (Values::new(kind, &start), Values::new(kind, &spread(&start)));
+        let [mut plain_state, mut state] = [(); 2].map(|()| State::new(method, shape).unwrap());
+        take(
+            &cpu,
+            method,
+            Parameter::new(0, shape, plain.view_mut(), &gradient[..]),
+            &mut plain_state,
+        );
+        let gradient = spread(&gradient);
+        let parameter = Parameter::new(0, shape, strided.view_mut(), &gradient[..]);
+        take(&cpu, method, parameter.with_strides(&sizes, &strides, &strides).unwrap(), &mut state);
+        assert!(state == plain_state && strided.view().to_f32() == spread(&plain.view().to_f32()));
+    }
+}
+
+#[test]
+fn sixteen_bit_weights_move_by_the_right_amount_on_average() {
+    const LEN: usize = 20_000;
+    let cpu = cpus().pop().unwrap();
+    // The last two are f16 subnormals.
+    for (start, lr) in [(1.0, 1e-4), (-1.0, 1e-4), (300.0, 0.03), (0.0, 1e-8), (-4e-5, 2e-8)] {
+        for kind in [1, 2] {
+            let mut settings = Avalanche::default();
+            (settings.lr, settings.weight_decay) = (lr, 0.0);
+            let (shape, mut weights) = (Shape::Vector(LEN), Values::new(kind, &[start; LEN]));
+            let before = f64::from(weights.view().to_f32()[0]);
+            let mut state = State::new(settings, shape).unwrap();
+            for _ in 0..100 {
+                let parameter = Parameter::new(0, shape, weights.view_mut(), &[1.0f32; LEN][..]);
+                take(&cpu, settings.into(), parameter, &mut state);
+            }
+            let after =
+                weights.view().to_f32().into_iter().map(f64::from).sum::<f64>() / LEN as f64;
+            assert!(((before - after) / (100.0 * lr) - 1.0).abs() < 0.03, "{start} became {after}");
+        }
+    }
+}
+
+#[test]
+fn a_bad_gradient_changes_nothing() {
+    let method = Avalanche::default().into();
+    for cpu in cpus() {
+        for shape in [Shape::Vector(70), Shape::matrix(2, 35)] {
+            for (place, bad) in [(0, f32::NAN), (69, f32::NEG_INFINITY), (40, 1e25)] {
+                let (mut weights, mut gradient) = ([1.0f32; 70], [0.5; 70]);
+                let mut state = State::new(method, shape).unwrap();
+                take(
+                    &cpu,
+                    method,
+                    Parameter::new(0, shape, &mut weights[..], &gradient[..]),
+                    &mut state,
+                );
+                let before = (weights, state.clone());
+                gradient[place] = bad;
+                let parameter = Parameter::new(0, shape, &mut weights[..], &gradient[..]);
+                assert_eq!(take(&cpu, method, parameter, &mut state), Outcome::BadGradient);
+                assert_eq!((weights, state), before);
+            }
+        }
+    }
+}
+
+#[test]
+fn sizes_that_do_not_fit_are_refused() {
+    let (method, shape) = (Avalanche::default(), Shape::matrix(4, 6));
+    let refused = |state_shape, len: usize, strides: [usize; 2]| {
+        let (mut weights, mut state) = (vec![0f32; len], State::new(method, state_shape).unwrap());
+        let parameter = Parameter::new(0, shape, &mut weights[..], &[0f32; 24][..]);
+        let parameter = parameter.with_strides(&[4, 6], &strides, &[6, 1]).unwrap();
+        matches!(Update::new(method, parameter, state.as_mut()), Err(Error::Shape(_)))
+    };
+    assert!(!refused(shape, 24, [1, 4]));
+    assert!(refused(Shape::matrix(6, 4), 24, [6, 1]));
+    assert!(refused(shape, 23, [6, 1]));
+    assert!(refused(shape, 24, [1, 5]));
+    assert!(refused(shape, 24, [0, 1]));
+    assert!(State::new(method, Shape::matrix(usize::MAX, 3)).is_err());
+}

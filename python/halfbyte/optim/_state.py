@@ -1,0 +1,67 @@
+"""A parameter's state: its step count and the buffers that its method asks for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from halfbyte._native import Method
+from halfbyte.optim._parameters import Member
+
+State = dict[str, torch.Tensor]
+
+_MOMENTUM = {"codes", "scales", "relative_scales", "residual"}
+
+
+def _layout(method: Method, member: Member) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+    buffers = method.buffers(member.sides).items()
+    return {"step": (torch.int64, ())} | {
+        key: (getattr(torch, kind), (n,)) for key, (kind, n) in buffers
+    }
+
+
+def _only_momentum_differs(present: set[str], wanted: set[str]) -> bool:
+    """Whether a scheduler has moved beta1 to or from zero, or nothing has changed."""
+    changed = present ^ wanted
+    return not changed or ("codes" in changed and changed <= _MOMENTUM)
+
+
+def fitted(state: State, method: Method, member: Member) -> State:
+    """The state to step from. New buffers are zeros, and `state` itself is left as it is."""
+    if len(state) > 1 and state.keys() - {"step"} == method.buffers(member.sides).keys():
+        return state
+    layout = _layout(method, member)
+    if state and not _only_momentum_differs(set(state), set(layout)):
+        raise ValueError(
+            f"cannot step {member.name}: its state does not fit the group's settings; "
+            "restore them, or call reset_states()"
+        )
+    return {
+        key: state[key] if key in state else torch.zeros(shape, dtype=dtype, device="cpu")
+        for key, (dtype, shape) in layout.items()
+    }
+
+
+def restored(saved: Mapping[str, Any], method: Method, member: Member) -> State:
+    """A checked copy of a saved state."""
+    layout = _layout(method, member)
+
+    def refuse(problem: str) -> ValueError:
+        return ValueError(
+            f"the saved state does not fit {member.name} of shape {tuple(member.tensor.shape)}: "
+            f"{problem}; load the state that was saved with this model"
+        )
+
+    if not _only_momentum_differs(set(saved), set(layout)):
+        raise refuse(f"it holds {sorted(saved)}, not {sorted(layout)}")
+    state = {}
+    for key, (dtype, shape) in layout.items():
+        if key not in saved:
+            continue
+        value = saved[key]
+        if not isinstance(value, torch.Tensor) or (value.dtype, value.shape) != (dtype, shape):
+            raise refuse(f"`{key}` is not a {dtype} tensor of shape {shape}")
+        if key not in ("codes", "residual") and not (value.isfinite() & (value >= 0)).all():
+            raise refuse(f"`{key}` holds negative, NaN or infinite values")
+        state[key] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return state

@@ -1,0 +1,54 @@
+"""The installed package, its command, and the examples."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from support import ENGLISH, ROOT, halfbyte, programs
+
+WITHOUT_TORCH = """
+import sys
+sys.modules["torch"] = None
+import halfbyte
+try:
+    halfbyte.optim
+except ImportError as error:
+    print(error)
+"""
+
+
+def test_the_package_imports_without_torch_and_names_the_extra():
+    assert "halfbyte[torch]" in subprocess.check_output(
+        [sys.executable, "-c", WITHOUT_TORCH], text=True
+    )
+
+
+def test_the_installed_command_is_the_program(llama):
+    script = Path(sys.executable).with_name("halfbyte")
+    for code, arguments in [(0, ["run", llama, "Hi"]), (1, ["run", llama / "x", "Hi"]), (2, ["x"])]:
+        result = subprocess.run([script, *arguments], capture_output=True, text=True)
+        expected = halfbyte(*arguments, code=code)
+        assert (result.returncode, result.stdout, result.stderr) == (
+            code,
+            expected.stdout,
+            expected.stderr,
+        )
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
+
+
+def test_the_rust_example_learns():
+    first, *_, last = losses(subprocess.check_output([programs()["train"]], text=True))
+    assert last < first / 100
+
+
+def test_the_fine_tuning_example_learns_and_its_output_quantizes(llama, out):
+    options = ["--model", llama, "-o", out, "--steps", "40", "--lr", "0.01", "--context", "64"]
+    command = [sys.executable, ROOT / "examples" / "finetune.py", ENGLISH, *options]
+    first, *_, last = losses(subprocess.check_output(command, text=True))
+    assert last < first - 1
+    halfbyte("quantize", out, "-o", out.with_name("quantized"))
+    halfbyte("run", out.with_name("quantized"), "Hi", "--max-tokens", 3)
