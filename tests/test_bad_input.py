@@ -78,6 +78,7 @@ def test_faulty_shards(tmp_path, refused_by_all):
     edit_json(index, weight_map=homes | {"ghost": shard})
     refused_by_all(model, "`ghost`", shard)
     edit_json(index, weight_map=homes)
+    refused_by_all(model / shard, "only one shard")
     (model / shard).unlink()
     refused_by_all(model, shard)
 
@@ -131,6 +132,11 @@ def test_weights_that_are_not_finite(module, value, llama, refused_by_all):
     refused_by_all(llama, f"`{module}.weight`", "NaN or infinite")
 
 
+def test_a_missing_tensor(llama, refused_by_all):
+    edit_tensors(llama, lambda tensors: tensors.pop("model.norm.weight"))
+    refused_by_all(llama, "`model.norm.weight` is missing")
+
+
 def test_activations_that_overflow(llama):
     edit_tensors(llama, lambda tensors: tensors["model.norm.weight"].fill_(3e38))
     refused("run", llama, "Hi", naming=["overflowed"])
@@ -179,6 +185,13 @@ def test_existing_output_is_safe(llama, out):
     refused("quantize", llama, "-o", ".", "--force", cwd=out, naming=["current folder"])
     for holder in [llama, llama.parent]:
         refused("quantize", llama, "-o", holder, "--force", naming=["source"])
+    for detour in [out.parent / "absent" / ".." / "out", out / "absent" / ".."]:
+        refused("quantize", llama, "-o", detour, naming=["does not exist"])
+    refused("quantize", llama, "-o", out / "notes" / "x", naming=["inside a file"])
+    refused("quantize", llama, "-o", llama / "tokenizer.json", "--force", naming=["source"])
+    (llama / "linked").symlink_to(out / "notes")
+    refused("quantize", llama, "-o", out, "--force", naming=["source"])
+    (llama / "linked").unlink()
     refused("quantize", llama, "-o", out, "--force", "--skip", "*", naming=["--skip"])
     assert contents(out) == {"notes": b"mine"}
     halfbyte("quantize", llama, "-o", out, "--force")

@@ -157,6 +157,13 @@ def test_eval_of_a_quantized_folder(llama, out):
     assert result.stdout.splitlines()[1].split()[:2] == ["nvfp4", "4.50"]
 
 
+def test_skip_spares_the_embeddings_and_the_head(llama):
+    options = ["eval", llama, "--text", ENGLISH, "--windows", 1, "--format", "q8_0"]
+    skips = [[], ["--skip", "lm_head"], ["--skip", "lm_head", "--skip", "embed_tokens"]]
+    neither, head, both = (results(*options, *skip)[0]["kl"] for skip in skips)
+    assert neither > head > both
+
+
 def test_bench_reports_the_real_cache(llama):
     options = ["--prompt-tokens", 40, "--tokens", 28, "--depth", 100, "--threads", 3]
     [result] = results("bench", llama, *options, env={"HALFBYTE_KERNELS": "scalar"})

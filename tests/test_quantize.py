@@ -11,6 +11,7 @@ from support import (
     GPT2,
     SMOL,
     contents,
+    edit_json,
     edit_tensors,
     english_tokens,
     halfbyte,
@@ -71,6 +72,7 @@ def test_transformers_reads_each_architecture(kind, tied, tmp_path, out):
         ("bert", "AutoModelForMaskedLM", {}),
         ("bert", "AutoModelForSequenceClassification", {}),
         ("llama", "AutoModelForSequenceClassification", {}),
+        ("electra", "AutoModelForMaskedLM", {}),
         ("gpt_neox", "AutoModelForCausalLM", {}),
         ("phi3", "AutoModelForCausalLM", {"pad_token_id": 0}),
         ("opt", "AutoModelForCausalLM", {"ffn_dim": 96, "word_embed_proj_dim": 32}),
@@ -93,6 +95,38 @@ def test_models_that_the_decoder_does_not_run(kind, auto, settings, tmp_path, ou
     tokens = random_tokens(20)
     expected, actual = their_logits(original, tokens), their_logits(load(out, auto), tokens)
     assert (actual - expected).norm() < 0.2 * expected.norm()
+
+
+def test_t5_loads_when_it_is_decoded(tmp_path, out):
+    torch.manual_seed(0)
+    config = transformers.T5Config(vocab_size=400, d_model=64, d_kv=16, d_ff=96, num_layers=2, num_heads=4)
+    original = transformers.T5ForConditionalGeneration(config).eval()
+    original.save_pretrained(tmp_path / "model")
+    halfbyte("quantize", tmp_path / "model", "-o", out)
+    tokens = random_tokens(20)[None]
+    expected, actual = (
+        model(tokens, decoder_input_ids=tokens).logits
+        for model in [original, load_decoded(out, auto=transformers.AutoModelForSeq2SeqLM)]
+    )
+    assert 0 < (actual - expected).norm() < 0.3 * expected.norm()
+
+
+def test_experts_are_quantized_with_a_warning_about_transformers(tmp_path, out):
+    model = save_model(tmp_path / "model", "mixtral", num_local_experts=2)
+    result = halfbyte("quantize", model, "-o", out)
+    assert "do not load this mixture of experts in transformers" in result.stderr
+    assert "gate.weight: a router gate" in result.stdout
+    expert = "model.layers.0.block_sparse_moe.experts.1.w3"
+    weight = load_file(model / "model.safetensors")[f"{expert}.weight"]
+    assert (decode(load_file(out / "model.safetensors"), expert) - weight).norm() < 0.1 * weight.norm()
+
+
+def test_pythons_special_floats_survive_in_a_config(llama, out):
+    extra = {"limits": [-torch.inf, torch.inf], "note": '\\"NaN" \\'}
+    edit_json(llama / "config.json", **extra)
+    halfbyte("quantize", llama, "-o", out)
+    config = transformers.AutoConfig.from_pretrained(out)
+    assert {key: getattr(config, key) for key in extra} == extra
 
 
 def test_the_standard_recipe_matches_torchao(llama, out):

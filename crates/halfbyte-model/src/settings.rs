@@ -16,9 +16,13 @@ pub(crate) struct Settings {
 
 impl Settings {
     pub(crate) fn read(path: &Path) -> Result<Self> {
-        let values = serde_json::from_str(&read_text(path)?).map_err(|error| {
-            Error::malformed(path, format!("not a valid JSON object ({error}); correct the file"))
-        })?;
+        let values =
+            serde_json::from_str(&tag_special_floats(&read_text(path)?)).map_err(|error| {
+                Error::malformed(
+                    path,
+                    format!("not a valid JSON object ({error}); correct the file"),
+                )
+            })?;
         Ok(Self { path: path.into(), prefix: String::new(), values })
     }
 
@@ -94,4 +98,24 @@ impl Settings {
         }
         format!("`{}{key}` is {value}", self.prefix)
     }
+}
+
+/// Python writes `Infinity` and `NaN` bare, which is not JSON. transformers 5 reads this form too.
+fn tag_special_floats(text: &str) -> String {
+    let (mut tagged, mut rest, mut in_string) = (String::new(), text, false);
+    while let Some(character) = rest.chars().next() {
+        let special =
+            ["Infinity", "-Infinity", "NaN"].into_iter().find(|word| rest.starts_with(word));
+        if let Some(word) = special.filter(|_| !in_string) {
+            tagged.push_str(&format!(r#"{{"__float__":"{word}"}}"#));
+            rest = &rest[word.len()..];
+            continue;
+        }
+        in_string ^= character == '"';
+        let is_escape = rest.starts_with("\\\"") || rest.starts_with("\\\\");
+        let (taken, left) = rest.split_at(if is_escape { 2 } else { character.len_utf8() });
+        tagged.push_str(taken);
+        rest = left;
+    }
+    tagged
 }

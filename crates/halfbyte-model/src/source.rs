@@ -3,6 +3,7 @@
 use crate::hub::Repository;
 use crate::settings::Settings;
 use crate::{Error, Observer, Result};
+use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
@@ -66,6 +67,13 @@ impl Source {
             Place::Folder(folder) => folder,
             Place::Hub(repository) => repository.snapshot(),
         }
+    }
+
+    /// The names in the folder, except hidden ones.
+    pub(crate) fn listing(&self) -> BTreeSet<String> {
+        let entries = std::fs::read_dir(self.folder()).into_iter().flatten().flatten();
+        let names = entries.map(|entry| entry.file_name().to_string_lossy().into_owned());
+        names.filter(|name| !name.starts_with('.')).collect()
     }
 
     /// The path of one of the model's files, if it has that file.

@@ -1,17 +1,17 @@
 //! The `ignore` list of compressed-tensors. Its reader takes every `nn.Linear` that the list misses
 //! for a quantized one, and fills it with garbage without an error.
 
-/// Heads that are usually tied to the embeddings, and so absent from the checkpoint.
-const TIED_HEADS: &str =
-    r"(lm_head|lm_head\.decoder|predictions\.decoder|vocab_projector|proj_out|output_projection)";
+/// Everything outside the numbered blocks. That takes in heads which the checkpoint lacks, because
+/// they are tied or are added on loading.
+const OUTSIDE_BLOCKS: &str = r"re:(?!(.*\.)?\d+\.)";
 
 pub(super) fn ignore_list(quantized: &[&str], dense: &[&str]) -> Vec<String> {
     let mut list: Vec<String> = dense.iter().chain(&["lm_head"]).map(|&name| name.into()).collect();
     // Outside the plain decoders, transformers adds, drops and reorders prefixes as it loads.
     if !quantized.iter().all(|name| name.starts_with("model.layers.")) {
         let endings = dense.iter().filter_map(|name| distinctive_ending(name, quantized));
-        let endings = endings.map(|ending| ending.replace('.', r"\.")).chain([TIED_HEADS.into()]);
-        list.extend(endings.map(|ending| format!(r"re:(.*\.)?{ending}$")));
+        list.extend(endings.map(|ending| format!(r"re:(.*\.)?{}$", ending.replace('.', r"\."))));
+        list.push(OUTSIDE_BLOCKS.into());
     }
     list.sort();
     list.dedup();

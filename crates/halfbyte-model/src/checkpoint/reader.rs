@@ -25,9 +25,11 @@ pub(crate) struct Checkpoint {
 
 impl Checkpoint {
     pub(crate) fn open(source: &Source) -> Result<Self> {
-        let single =
-            source.weights.clone().map_or_else(|| source.file(SINGLE_FILE), |p| Ok(Some(p)));
-        if let Some(path) = single? {
+        if let Some(path) = &source.weights {
+            refuse_lone_shard(source, path)?;
+        }
+        let named = source.weights.clone().map(Ok);
+        if let Some(path) = named.or_else(|| source.file(SINGLE_FILE).transpose()).transpose()? {
             return Ok(Self { tensors: read_header(&path)?, path });
         }
         let Some(index) = source.settings(INDEX_FILE)? else {
@@ -41,6 +43,17 @@ impl Checkpoint {
     pub(crate) fn bytes(&self) -> u64 {
         self.tensors.values().map(|tensor| tensor.bytes as u64).sum()
     }
+}
+
+fn refuse_lone_shard(source: &Source, path: &Path) -> Result<()> {
+    let index = source.settings(INDEX_FILE)?.unwrap_or_default();
+    let homes: BTreeMap<String, String> = index.get("weight_map")?.unwrap_or_default();
+    let shards: BTreeSet<_> = homes.values().collect();
+    if shards.len() > 1 && shards.iter().any(|shard| path.ends_with(shard)) {
+        let path = path.display();
+        return Err(Error::Input(format!("{path} is only one shard of a model; name its folder")));
+    }
+    Ok(())
 }
 
 fn read_shards(source: &Source, index: &Settings) -> Result<BTreeMap<String, Tensor>> {

@@ -109,6 +109,10 @@ impl Tensor {
                 Dtype::BF16 => Some((Floats::Bf16(bytemuck::cast_slice(piece)), 2)),
                 _ => None,
             };
+            let mut doubles = piece.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes));
+            if self.dtype == Dtype::F64 && !doubles.all(f64::is_finite) {
+                return Err(self.blame(halfbyte::Error::NonFinite { row: 0, column: 0 }));
+            }
             if let Some((floats, size)) = floats {
                 let own = Matrix::new(floats, 1, piece.len() / size)?.max_magnitude(cpu);
                 largest = largest.max(own.map_err(|error| self.blame(error))?);

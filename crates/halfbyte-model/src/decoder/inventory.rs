@@ -69,11 +69,11 @@ fn landmarks(family: Family) -> [&'static str; 3] {
     }
 }
 
-/// What the base model's names start with, if the checkpoint holds its first and last tensors.
+/// What the base model's names start with, if the checkpoint holds its first or last tensor.
 fn base_prefix(family: Family, checkpoint: &Checkpoint) -> Option<&'static str> {
     let [base, ends @ ..] = landmarks(family);
     [base, ""].into_iter().find(|prefix| {
-        ends.iter().all(|end| checkpoint.tensors.contains_key(&format!("{prefix}{end}.weight")))
+        ends.iter().any(|end| checkpoint.tensors.contains_key(&format!("{prefix}{end}.weight")))
     })
 }
 

@@ -34,8 +34,8 @@ impl Model {
         let quantizes = storage.is_none() && format != Format::None;
         let plan = quantizes.then(|| Plan::new(source, &checkpoint, recipe)).transpose()?;
 
-        let narrow = format != Format::None && sizes.hidden.is_multiple_of(Q8_0::BLOCK);
-        if format != Format::None && !narrow {
+        let narrows = format != Format::None && sizes.hidden.is_multiple_of(Q8_0::BLOCK);
+        if format != Format::None && !narrows {
             source.observer.notice(&format!(
                 "not quantizing the embeddings and head: their width {} does not divide by {}",
                 sizes.hidden,
@@ -54,6 +54,10 @@ impl Model {
 
         let name =
             if quantizes { format!("loading as {}", format.name()) } else { "loading".into() };
+        let is_narrow =
+            |name: &str| narrows && !plan.as_ref().is_some_and(|plan| plan.spares(name));
+        let narrow_head = is_narrow("lm_head.weight");
+        let narrow_embedding = is_narrow(&stored.embedding.name) && (narrow_head || head.is_some());
         let task = Task::start(&*source.observer, name, checkpoint.bytes());
         let mut loader = Loader { cpu, plan, epsilon, task };
         let blocks = stored.blocks.iter().zip(attention);
@@ -62,9 +66,9 @@ impl Model {
                 .map(|(block, attention)| loader.block(block, attention))
                 .collect::<Result<_>>()?,
             final_norm: loader.norm(&stored.final_norm)?,
-            embedding: loader.table(&stored.embedding, narrow)?,
+            embedding: loader.table(&stored.embedding, narrow_embedding)?,
             positions: stored.positions.map(|table| loader.table(&table, false)).transpose()?,
-            head: head.map(|table| loader.table(&table, narrow)).transpose()?,
+            head: head.map(|table| loader.table(&table, narrow_head)).transpose()?,
             sizes,
             rope,
             format,

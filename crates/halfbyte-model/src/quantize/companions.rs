@@ -19,6 +19,11 @@ const NAMES: &[&str] = &[
     "tokenizer.model",
     "spiece.model",
     "sentencepiece.bpe.model",
+    "sentencepiece.model",
+    "spm.model",
+    "source.spm",
+    "target.spm",
+    "bpe.codes",
     "tekken.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -28,12 +33,13 @@ const NAMES: &[&str] = &[
     "normalizer.json",
     "LICENSE",
     "LICENSE.txt",
+    "LICENSE.md",
     "NOTICE",
 ];
 
 /// Copies the tokenizer, processor and licence files and any custom code, and names what it leaves.
 pub(super) fn copy(source: &Source, writer: &Writer) -> Result<()> {
-    let present = listing(source);
+    let present = source.listing();
     let mut names: BTreeSet<_> = NAMES.iter().map(|&name| name.to_owned()).collect();
     let classes = source.config.raw("auto_map").and_then(Value::as_object);
     for class in classes.into_iter().flat_map(|map| map.values()).filter_map(Value::as_str) {
@@ -58,14 +64,8 @@ pub(super) fn copy(source: &Source, writer: &Writer) -> Result<()> {
     let is_rewritten = |name: &str| name == CONFIG || name.contains(".safetensors");
     let left: Vec<_> =
         present.difference(&names).filter(|name| !is_rewritten(name)).map(String::as_str).collect();
-    if !left.is_empty() && source.weights.is_none() {
+    if !left.is_empty() {
         source.observer.notice(&format!("not copying {}", left.join(", ")));
     }
     Ok(())
-}
-
-fn listing(source: &Source) -> BTreeSet<String> {
-    let entries = std::fs::read_dir(source.folder()).into_iter().flatten().flatten();
-    let names = entries.map(|entry| entry.file_name().to_string_lossy().into_owned());
-    names.filter(|name| !name.starts_with('.')).collect()
 }

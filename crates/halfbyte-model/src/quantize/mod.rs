@@ -8,6 +8,7 @@ pub(crate) use plan::Plan;
 
 use crate::checkpoint::{Checkpoint, Entry, Storage, Tensor, Writer};
 use crate::decoder::check_consistency;
+use crate::error::IoContext;
 use crate::observer::Task;
 use crate::source::CONFIG;
 use crate::staging::Staging;
@@ -43,11 +44,22 @@ impl Output {
         if self.path.extension().is_some_and(|end| end == "gguf" || end == "safetensors") {
             return refuse("names a single file, but the output is a folder; choose another name");
         }
-        let Ok(path) = self.path.canonicalize() else {
-            return Ok(self.path.clone());
+        let given = std::path::absolute(&self.path).writing(&self.path)?;
+        let Ok(path) = given.canonicalize() else {
+            let mut missing = given.ancestors().take_while(|path| !path.exists());
+            // Once the missing folders were made, `..` could lead to something that exists.
+            if missing.any(|path| path.ends_with("..")) {
+                return refuse("goes through a folder that does not exist; choose another output");
+            }
+            if given.ancestors().any(Path::is_file) {
+                return refuse("lies inside a file; choose another output");
+            }
+            return Ok(given);
         };
         let holds = |inner: &Path| inner.canonicalize().is_ok_and(|inner| inner.starts_with(&path));
-        if holds(source.folder()) || holds(&source.config.path) {
+        // The source's files may be links to somewhere else.
+        let mut files = source.listing().into_iter().map(|name| source.folder().join(name));
+        if holds(source.folder()) || files.any(|file| file.is_file() && holds(&file)) {
             return refuse("holds the source model; choose another output");
         }
         if holds(Path::new(".")) {
@@ -106,6 +118,14 @@ pub fn quantize(cpu: &Cpu, source: &Source, recipe: &Recipe, output: &Output) ->
     check_consistency(&source.config, &checkpoint)?;
     let plan = Plan::new(source, &checkpoint, recipe)?;
     let storage = choose_storage(source, &plan, output.layout)?;
+    if storage.layout == Layout::CompressedTensors
+        && plan.targets.keys().any(|name| name.contains(".experts."))
+    {
+        source.observer.notice(
+            "do not load this mixture of experts in transformers 5.27: it ignores the global scale \
+             of NVFP4 experts and gives wrong output without an error",
+        );
+    }
 
     let entries = |tensor: &Tensor| match plan.targets.get(&tensor.name) {
         Some(target) => storage.entries(tensor.module(), target.shape),

@@ -74,6 +74,7 @@ pub(crate) struct Plan {
     pub(super) targets: BTreeMap<String, Target>,
     pub(super) skipped: BTreeMap<String, Reason>,
     groups: BTreeMap<String, Group>,
+    patterns: Vec<Pattern>,
 }
 
 impl Plan {
@@ -101,8 +102,14 @@ impl Plan {
         for target in targets.values() {
             groups.entry(target.group.clone()).or_default().members.push(target.tensor.clone());
         }
-        let plan =
-            Self { format, rule: recipe.scale.unwrap_or_default(), targets, skipped, groups };
+        let plan = Self {
+            format,
+            rule: recipe.scale.unwrap_or_default(),
+            targets,
+            skipped,
+            groups,
+            patterns,
+        };
         plan.announce(source);
         if plan.targets.is_empty() {
             return Err(Error::Input(format!(
@@ -126,6 +133,11 @@ impl Plan {
             };
             source.observer.notice(&format!("not quantizing {}{more}: {reason}", names[0]));
         }
+    }
+
+    /// Whether `--skip` names this tensor.
+    pub(crate) fn spares(&self, name: &str) -> bool {
+        self.patterns.iter().any(|pattern| matches(pattern, name))
     }
 
     /// The quantized form of the tensor `name`, unless it is skipped.
@@ -197,8 +209,8 @@ fn skip_patterns(
     let parse = |glob: &String| {
         let pattern = Pattern::new(glob)
             .map_err(|error| Error::Input(format!("--skip {glob} is not a glob: {}", error.msg)))?;
-        // Naming the head is harmless even where it is tied, and so not stored.
-        let mut names = checkpoint.tensors.keys().map(String::as_str).chain(["lm_head"]);
+        // A tied head is not stored.
+        let mut names = checkpoint.tensors.keys().map(String::as_str).chain(["lm_head.weight"]);
         if names.any(|name| matches(&pattern, name)) {
             return Ok(pattern);
         }

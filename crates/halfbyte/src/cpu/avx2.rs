@@ -112,6 +112,17 @@ impl Simd for Avx2 {
             let shifts = Ints([_mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28); 2]);
             Ints(both!(_mm256_srlv_epi32, words, shifts)) & self.splat_int(15)
         }
+        fn load_levels(self, bytes: &[u8; LANES / 2]) -> Floats {
+            let [low, high] = bytemuck::cast_ref::<_, [[u8; 4]; 2]>(bytes);
+            let (low, high) = (i32::from_le_bytes(*low), i32::from_le_bytes(*high));
+            let words = Ints([_mm256_set1_epi32(low), _mm256_set1_epi32(high)]);
+            let shifts = Ints([_mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28); 2]);
+            let nibbles = Ints(both!(_mm256_srlv_epi32, words, shifts)) & self.splat_int(15);
+            nibbles.to_floats() - self.splat(8.0)
+        }
+        fn prefetch(self, address: usize) -> () {
+            _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address))
+        }
         fn lookup(self, table: &[f32; 8], indices: Ints) -> Floats {
             let table = Floats([cast(*table); 2]);
             Floats(both!(_mm256_permutevar8x32_ps, table, indices))
@@ -246,11 +257,15 @@ impl IntVector for Ints {
             cast(_mm256_permute4x64_epi64::<0xd8>(_mm256_packus_epi32(self.0[0], self.0[1])))
         }
         fn to_nibbles(self) -> u64 {
-            let [front, back] = cast::<_, [__m128i; 2]>(_mm256_packs_epi32(self.0[0], self.0[1]));
-            let pairs = _mm_maddubs_epi16(_mm_packs_epi16(front, back), _mm_set1_epi16(0x1001));
-            // Packing leaves lanes 0–3, 8–11, 4–7 and 12–15.
-            let order = _mm_set1_epi64x(i64::from_le_bytes([0, 2, 8, 10, 4, 6, 12, 14]));
-            _mm_cvtsi128_si64(_mm_shuffle_epi8(pairs, order)) as u64
+            let words = _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(self.0[0]), self.0[1]);
+            // Each byte now pairs with the one four places on, and a 64-bit shift joins them.
+            let [front, back] = cast::<_, [__m128i; 2]>(_mm256_or_si256(words, _mm256_srli_epi64::<28>(words)));
+            let bytes = _mm_castps_si128(_mm_shuffle_ps::<0x88>(_mm_castsi128_ps(front), _mm_castsi128_ps(back)));
+            let order = _mm_set1_epi64x(i64::from_le_bytes([0, 4, 8, 12, 2, 6, 10, 14]));
+            _mm_cvtsi128_si64(_mm_shuffle_epi8(bytes, order)) as u64
+        }
+        fn add_u16(self, other: Self) -> Self {
+            Self(both!(_mm256_add_epi16, self, other))
         }
         fn to_i8(self) -> [i8; LANES] {
             let [front, back] = cast::<_, [__m128i; 2]>(_mm256_packs_epi32(self.0[0], self.0[1]));

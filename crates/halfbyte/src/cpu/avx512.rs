@@ -75,6 +75,11 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
+    fn prefetch(self, address: usize) {
+        self.0.prefetch(address);
+    }
+
+    #[inline(always)]
     fn load_ints(self, values: &[i32; LANES]) -> Ints {
         Ints(cast(*values))
     }
@@ -99,6 +104,15 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             let halves = [_mm256_set1_epi32(word as i32), _mm256_set1_epi32((word >> 32) as i32)];
             let shifts = cast([[0, 4, 8, 12, 16, 20, 24, 28]; 2]);
             Ints(_mm512_srlv_epi32(cast(halves), shifts)) & self.splat_int(15)
+        }
+        fn load_levels(self, bytes: &[u8; LANES / 2]) -> Floats {
+            let [low, high] = bytemuck::cast_ref::<_, [[u8; 4]; 2]>(bytes);
+            let (low, high) = (i32::from_le_bytes(*low), i32::from_le_bytes(*high));
+            let words = _mm512_inserti64x4::<1>(_mm512_set1_epi32(low), _mm256_set1_epi32(high));
+            let nibbles = _mm512_srlv_epi32(words, cast([[0, 4, 8, 12, 16, 20, 24, 28]; 2]));
+            // The lookup reads only the low four bits.
+            let levels: [f32; LANES] = std::array::from_fn(|code| code as f32 - 8.0);
+            Floats(_mm512_permutexvar_ps(nibbles, cast(levels)))
         }
         fn lookup(self, table: &[f32; 8], indices: Ints) -> Floats {
             Floats(_mm512_permutexvar_ps(indices.0, cast([*table; 2])))
@@ -214,8 +228,13 @@ impl IntVector for Ints {
             cast(_mm512_cvtepi32_epi16(self.0))
         }
         fn to_nibbles(self) -> u64 {
-            let pairs = _mm512_or_si512(self.0, _mm512_srli_epi64::<28>(self.0));
+            // Each pair of lanes gives its two bytes to one word, which a product makes one byte.
+            let pick = _mm512_broadcast_i32x4(cast::<[i8; 16], _>([2, 6, -1, -1, -1, -1, -1, -1, 10, 14, -1, -1, -1, -1, -1, -1]));
+            let pairs = _mm512_maddubs_epi16(_mm512_shuffle_epi8(self.0, pick), _mm512_set1_epi16(0x1001));
             _mm_cvtsi128_si64(_mm512_cvtepi64_epi8(pairs)) as u64
+        }
+        fn add_u16(self, other: Self) -> Self {
+            Self(_mm512_add_epi16(self.0, other.0))
         }
         fn to_i8(self) -> [i8; LANES] {
             cast(_mm512_cvtsepi32_epi8(self.0))

@@ -63,6 +63,10 @@ impl Simd for Portable {
     fn load_nibbles(self, word: u64) -> Self::I32 {
         Lanes(from_fn(|i| (word >> (4 * i) & 15) as i32))
     }
+    fn load_levels(self, bytes: &[u8; LANES / 2]) -> Self::F32 {
+        (self.load_nibbles(u64::from_le_bytes(*bytes)) - self.splat_int(8)).to_floats()
+    }
+    fn prefetch(self, _: usize) {}
     fn lookup(self, table: &[f32; 8], indices: Self::I32) -> Self::F32 {
         Lanes(indices.0.map(|index| table[index as usize % 8]))
     }
@@ -74,6 +78,9 @@ impl FloatVector for Lanes<f32> {
     fn mul_add(self, factor: Self, addend: Self) -> Self {
         // Without hardware support a fused operation would be a library call.
         self * factor + addend
+    }
+    fn fused_mul_add(self, factor: Self, addend: Self) -> Self {
+        Lanes(from_fn(|i| self.0[i].mul_add(factor.0[i], addend.0[i])))
     }
     fn min(self, other: Self) -> Self {
         self.zip(other, |a, b| if a < b { a } else { b })
@@ -145,7 +152,10 @@ impl IntVector for Lanes<i32> {
         self.0.map(|value| value as u16)
     }
     fn to_nibbles(self) -> u64 {
-        self.0.iter().rev().fold(0, |word, &value| word << 4 | value as u64)
+        self.0.iter().rev().fold(0, |word, &value| word << 4 | value as u64 >> 16)
+    }
+    fn add_u16(self, other: Self) -> Self {
+        self.zip(other, |a, b| (a + b) & 0xffff)
     }
     fn to_i8(self) -> [i8; LANES] {
         self.0.map(|value| value.clamp(-128, 127) as i8)

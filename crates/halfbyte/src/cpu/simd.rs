@@ -26,6 +26,10 @@ pub(crate) trait Simd: Copy {
     fn load_i16(self, values: &[i16; LANES]) -> Self::I32;
     /// Lane `i` gets bits `4i..4i + 4` of `word`.
     fn load_nibbles(self, word: u64) -> Self::I32;
+    /// The nibbles, the low one of each byte first, minus 8.
+    fn load_levels(self, bytes: &[u8; LANES / 2]) -> Self::F32;
+    /// Asks for the cache line at `address`, which need not be valid.
+    fn prefetch(self, address: usize);
     /// Lane `i` gets the entry that the low three bits of `indices[i]` name.
     fn lookup(self, table: &[f32; 8], indices: Self::I32) -> Self::F32;
 }
@@ -37,6 +41,11 @@ pub(crate) trait FloatVector:
 
     /// `self * factor + addend`, rounded once or twice as the instruction set prefers.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// Always rounded once, which is slow without hardware for it.
+    #[inline(always)]
+    fn fused_mul_add(self, factor: Self, addend: Self) -> Self {
+        self.mul_add(factor, addend)
+    }
     /// The smaller value, or `other` if either is NaN.
     fn min(self, other: Self) -> Self;
     /// The larger value, or `other` if either is NaN.
@@ -54,6 +63,38 @@ pub(crate) trait FloatVector:
     fn to_bits(self) -> Self::Ints;
     fn to_array(self) -> [f32; LANES];
     fn to_f16(self) -> [f16; LANES];
+}
+
+/// An `f32` or a vector of them, for a formula that serves both.
+pub(crate) trait Number:
+    Copy + Add<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
+    /// The smaller value, or `limit` if either is NaN.
+    fn at_most(self, limit: Self) -> Self;
+    /// `self * factor + addend`, rounded once on every processor.
+    fn fma(self, factor: Self, addend: Self) -> Self;
+}
+
+impl Number for f32 {
+    #[inline(always)]
+    fn at_most(self, limit: Self) -> Self {
+        if self < limit { self } else { limit }
+    }
+    #[inline(always)]
+    fn fma(self, factor: Self, addend: Self) -> Self {
+        self.mul_add(factor, addend)
+    }
+}
+
+impl<V: FloatVector> Number for V {
+    #[inline(always)]
+    fn at_most(self, limit: Self) -> Self {
+        self.min(limit)
+    }
+    #[inline(always)]
+    fn fma(self, factor: Self, addend: Self) -> Self {
+        self.fused_mul_add(factor, addend)
+    }
 }
 
 /// Addition and subtraction wrap.
@@ -77,8 +118,11 @@ pub(crate) trait IntVector:
     fn to_i8(self) -> [i8; LANES];
     /// The values must fit.
     fn to_u16(self) -> [u16; LANES];
-    /// The inverse of [`Simd::load_nibbles`]. The values must fit.
+    /// Packs bits 16 to 19 of each lane as [`Simd::load_nibbles`] reads them. No higher bit may be
+    /// set.
     fn to_nibbles(self) -> u64;
+    /// Adds the low halves of the lanes without a carry. The high halves must be zero.
+    fn add_u16(self, other: Self) -> Self;
 }
 
 /// Loads up to sixteen values and fills the other lanes with `fill`.

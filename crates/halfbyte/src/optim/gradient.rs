@@ -1,6 +1,6 @@
 //! Reads a gradient of any type and layout as `f32`.
 
-use super::span::{Buffers, Cuts};
+use super::span::{Buffers, Cuts, Lookahead};
 use super::strides::Strides;
 use crate::Cpu;
 use crate::cpu::dispatch;
@@ -34,6 +34,15 @@ impl Gradient<'_> {
             _ => self.gather(range, buffer),
         }
         buffer
+    }
+
+    pub(super) fn contiguous(&self) -> Option<Floats<'_>> {
+        matches!(self.strides, Strides::Contiguous).then_some(self.values)
+    }
+
+    #[inline(always)]
+    pub(super) fn lookahead(&self, index: usize) -> Lookahead {
+        with_floats!(self.values, |values| Lookahead::new(values).skip(index))
     }
 
     fn gather(&self, range: Range<usize>, buffer: &mut [f32]) {

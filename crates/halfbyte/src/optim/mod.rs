@@ -17,8 +17,8 @@
 //! ```
 //!
 //! A step works through a parameter in spans that stay in the L1 cache. Each span's gradient and
-//! momentum are widened to `f32`, so a rule is written once for every type and layout. No product is
-//! fused with a sum, so a step gives the same bits on every instruction set.
+//! momentum are widened to `f32`, so a rule is written once for every type and layout. Every
+//! operation rounds alike everywhere, so a step gives the same bits on every instruction set.
 
 mod avalanche;
 mod gradient;

@@ -1,12 +1,13 @@
 //! Momentum packed in blocks of 4-bit codes. Blocks that are not whole vectors take the scalar
 //! reference, which gives the same bytes.
 
-use super::noise::{NOISE_BITS, Noise, NoiseLanes};
-use super::span::Cuts;
+use super::noise::{NOISE_BITS, Noise};
+use super::span::{Cuts, Lookahead};
 use super::state::StateSizes;
-use crate::cpu::simd::{FloatVector, IntVector, LANES, Simd};
+use crate::cpu::simd::{FloatVector, IntVector, LANES, Number, Simd};
 use crate::format::float::Float;
 
+pub(super) const DEFAULT_BLOCK: usize = 2 * LANES;
 const TOP: f32 = 7.0;
 const ZERO_CODE: i32 = 8;
 const RESIDUAL_UNITS: f32 = i16::MAX as f32;
@@ -47,20 +48,46 @@ impl Momentum<'_> {
         })
     }
 
+    /// The blocks from `index` on, if they are of the default kind.
+    #[inline(always)]
+    pub(super) fn plain_blocks(
+        &self,
+        index: usize,
+    ) -> impl Iterator<Item = (&[[u8; LANES / 2]; 2], &f32)> {
+        let words = self.codes[index / 2..].as_chunks().0.as_chunks().0;
+        words.iter().zip(&self.scales[index / DEFAULT_BLOCK..])
+    }
+
+    /// Whether there is momentum, in blocks of the default size and without residuals.
+    pub(super) fn is_plain(&self) -> bool {
+        self.block == DEFAULT_BLOCK && self.residual.is_empty() && !self.codes.is_empty()
+    }
+
+    fn is_scalar<S: Simd>(&self) -> bool {
+        S::IS_SCALAR || !self.block.is_multiple_of(LANES)
+    }
+
     /// Fills `values`, which are whole blocks, from index `start` on.
     #[inline(always)]
-    pub(super) fn decode<S: Simd>(&self, simd: S, start: usize, values: &mut [f32]) {
-        match self.block {
+    pub(super) fn decode<S: Simd>(
+        &self,
+        simd: S,
+        start: usize,
+        values: &mut [f32],
+        ahead: Lookahead,
+    ) {
+        match (self.block, self.residual.is_empty()) {
             _ if self.codes.is_empty() => values.fill(0.0),
-            _ if S::IS_SCALAR || !self.block.is_multiple_of(LANES) => {
-                self.decode_scalar(start, values)
-            }
+            _ if self.is_scalar::<S>() => self.decode_scalar(start, values),
             // The default size gets loops of a known length.
-            32 if self.residual.is_empty() => self.decode_lanes::<S, false>(simd, 2, start, values),
-            block if self.residual.is_empty() => {
-                self.decode_lanes::<S, false>(simd, block / LANES, start, values)
+            (DEFAULT_BLOCK, true) => self.decode_lanes::<S, false>(simd, 2, start, values, ahead),
+            (DEFAULT_BLOCK, false) => self.decode_lanes::<S, true>(simd, 2, start, values, ahead),
+            (block, true) => {
+                self.decode_lanes::<S, false>(simd, block / LANES, start, values, ahead)
             }
-            block => self.decode_lanes::<S, true>(simd, block / LANES, start, values),
+            (block, false) => {
+                self.decode_lanes::<S, true>(simd, block / LANES, start, values, ahead)
+            }
         }
     }
 
@@ -73,18 +100,22 @@ impl Momentum<'_> {
         start: usize,
         values: &[f32],
         noise: Option<Noise>,
+        ahead: Lookahead,
     ) {
-        match (self.block, noise) {
+        match (self.block, self.residual.is_empty()) {
             _ if self.codes.is_empty() => {}
-            _ if S::IS_SCALAR || !self.block.is_multiple_of(LANES) => {
-                self.encode_scalar(start, values, noise)
+            _ if self.is_scalar::<S>() => self.encode_scalar(start, values, noise),
+            (DEFAULT_BLOCK, true) => {
+                self.encode_lanes::<S, false>(simd, 2, start, values, noise, ahead)
             }
-            (32, Some(_)) if self.residual.is_empty() => {
-                self.encode_lanes(simd, 2, start, values, noise, false)
+            (DEFAULT_BLOCK, false) => {
+                self.encode_lanes::<S, true>(simd, 2, start, values, noise, ahead)
             }
-            (block, _) => {
-                let lossless = !self.residual.is_empty();
-                self.encode_lanes(simd, block / LANES, start, values, noise, lossless);
+            (block, true) => {
+                self.encode_lanes::<S, false>(simd, block / LANES, start, values, noise, ahead)
+            }
+            (block, false) => {
+                self.encode_lanes::<S, true>(simd, block / LANES, start, values, noise, ahead)
             }
         }
     }
@@ -106,7 +137,8 @@ impl Momentum<'_> {
                 let exact = value * inverse;
                 let code = match noise {
                     Some(noise) => {
-                        ((exact * FIXED_ONE + FIXED_ZERO) as i32 + noise.get(index - start))
+                        (value.fma(inverse * FIXED_ONE, FIXED_ZERO) as i32
+                            + noise.get(index - start))
                             >> NOISE_BITS
                     }
                     None => exact.round_ties_even() as i32 + ZERO_CODE,
@@ -128,20 +160,19 @@ impl Momentum<'_> {
         vectors: usize,
         start: usize,
         values: &mut [f32],
+        mut ahead: Lookahead,
     ) {
         let words = self.codes[start / 2..].as_chunks().0.chunks_exact(vectors);
         let scales = &self.scales[start / (vectors * LANES)..];
         let mut residual = self.residual.as_chunks().0.iter().skip(start / LANES);
-        for ((block, words), &scale) in
-            values.as_chunks_mut().0.chunks_exact_mut(vectors).zip(words).zip(scales)
-        {
-            for (values, &word) in block.iter_mut().zip(words) {
-                let mut levels = (simd.load_nibbles(u64::from_le_bytes(word))
-                    - simd.splat_int(ZERO_CODE))
-                .to_floats();
+        let blocks = values.as_chunks_mut().0.chunks_exact_mut(vectors);
+        for ((block, words), &scale) in blocks.zip(words).zip(scales) {
+            for (values, word) in block.iter_mut().zip(words) {
+                ahead.request(simd);
+                let mut levels = simd.load_levels(word);
                 if LOSSLESS && let Some(rests) = residual.next() {
-                    levels = levels
-                        + simd.load_i16(rests).to_floats() * simd.splat(RESIDUAL_UNITS.recip());
+                    let rests = simd.load_i16(rests).to_floats();
+                    levels = levels + rests * simd.splat(RESIDUAL_UNITS.recip());
                 }
                 *values = (levels * simd.splat(scale)).to_array();
             }
@@ -149,33 +180,45 @@ impl Momentum<'_> {
     }
 
     #[inline(always)]
-    fn encode_lanes<S: Simd>(
+    fn encode_lanes<S: Simd, const LOSSLESS: bool>(
         &mut self,
         simd: S,
         vectors: usize,
         start: usize,
         values: &[f32],
         noise: Option<Noise>,
-        lossless: bool,
+        mut ahead: Lookahead,
     ) {
         let (is_stochastic, mut noise) = (noise.is_some(), noise.unwrap_or_default().lanes(simd));
-        let values = values.as_chunks::<LANES>().0;
-        let mut words = self.codes[start / 2..].as_chunks_mut().0.chunks_exact_mut(vectors);
-        let mut residual = self.residual.as_chunks_mut::<LANES>().0.iter_mut().skip(start / LANES);
+        let groups = values.as_chunks::<LANES>().0.chunks(LANES * vectors);
+        let words = self.codes[start / 2..].as_chunks_mut().0.chunks_mut(LANES * vectors);
         let scales = self.scales[start / (vectors * LANES)..].chunks_mut(LANES);
-        for (blocks, scales) in values.chunks(LANES * vectors).zip(scales) {
-            let (own_scales, inverses) = scales_for(simd, blocks, vectors);
-            for (i, (block, words)) in blocks.chunks_exact(vectors).zip(&mut words).enumerate() {
-                scales[i] = own_scales[i];
+        let mut residual = self.residual.as_chunks_mut::<LANES>().0.iter_mut().skip(start / LANES);
+        for ((group, words), scales) in groups.zip(words).zip(scales) {
+            let (own_scales, inverses) = scales_for(simd, group, vectors);
+            match <&mut [f32; LANES]>::try_from(&mut *scales) {
+                Ok(all) if group.len() == LANES * vectors => *all = own_scales,
+                _ => scales[..group.len() / vectors]
+                    .copy_from_slice(&own_scales[..group.len() / vectors]),
+            }
+            let blocks = group.chunks_exact(vectors).zip(words.chunks_exact_mut(vectors));
+            for ((block, words), &inverse) in blocks.zip(&inverses) {
                 for (values, word) in block.iter().zip(words) {
-                    let exact = simd.load(values) * simd.splat(inverses[i]);
-                    let codes = round(simd, exact, is_stochastic.then_some(&mut noise));
-                    *word = codes.to_nibbles().to_le_bytes();
-                    if lossless && let Some(rests) = residual.next() {
-                        let rest = exact - (codes - simd.splat_int(ZERO_CODE)).to_floats();
-                        let rest =
-                            (rest * simd.splat(RESIDUAL_UNITS) + simd.splat(ROUNDER)).to_bits();
-                        *rests = bytemuck::cast((rest & simd.splat_int(0xffff)).to_u16());
+                    ahead.request(simd);
+                    let (values, inverse) = (simd.load(values), simd.splat(inverse));
+                    let exact = values * inverse * simd.splat(FIXED_ONE.recip());
+                    let fixed = if is_stochastic {
+                        values.fma(inverse, simd.splat(FIXED_ZERO)).truncate() + noise.draw()
+                    } else {
+                        let rounded = exact + simd.splat(ROUNDER + ZERO_CODE as f32);
+                        (rounded.to_bits() & simd.splat_int(15)).shift_left(NOISE_BITS)
+                    };
+                    *word = fixed.to_nibbles().to_le_bytes();
+                    if LOSSLESS && let Some(rests) = residual.next() {
+                        let levels = fixed.shift_right(NOISE_BITS) - simd.splat_int(ZERO_CODE);
+                        let rest = exact - levels.to_floats();
+                        let rest = rest * simd.splat(RESIDUAL_UNITS) + simd.splat(ROUNDER);
+                        *rests = bytemuck::cast((rest.to_bits() & simd.splat_int(0xffff)).to_u16());
                     }
                 }
             }
@@ -187,23 +230,12 @@ impl Momentum<'_> {
 const FIXED_ONE: f32 = (1 << NOISE_BITS) as f32;
 const FIXED_ZERO: f32 = ZERO_CODE as f32 * FIXED_ONE + 0.5;
 
-#[inline(always)]
-fn round<S: Simd>(simd: S, exact: S::F32, noise: Option<&mut NoiseLanes<S>>) -> S::I32 {
-    match noise {
-        Some(noise) => {
-            let fixed = (exact * simd.splat(FIXED_ONE) + simd.splat(FIXED_ZERO)).truncate();
-            (fixed + noise.draw()).shift_right(NOISE_BITS)
-        }
-        None => (exact + simd.splat(ROUNDER + ZERO_CODE as f32)).to_bits() & simd.splat_int(15),
-    }
-}
-
 /// A block's scale, and the factor that turns its values into codes.
 fn scale_for(largest: f32) -> (f32, f32) {
     if NEGLIGIBLE < largest { (largest / TOP, TOP / largest) } else { (ZERO_SCALE, 0.0) }
 }
 
-/// [`scale_for`] on up to sixteen blocks at once.
+/// [`scale_for`] on up to sixteen blocks at once, with factors that give fixed-point codes.
 #[inline(always)]
 fn scales_for<S: Simd>(
     simd: S,
@@ -220,5 +252,8 @@ fn scales_for<S: Simd>(
     let largest = S::F32::largest_of_each(maxima);
     let (top, matters) = (simd.splat(TOP), simd.splat(NEGLIGIBLE).less_than(largest));
     let scales = matters.select((largest / top).to_bits(), simd.splat(ZERO_SCALE).to_bits());
-    (scales.as_floats().to_array(), (matters & (top / largest).to_bits()).as_floats().to_array())
+    (
+        scales.as_floats().to_array(),
+        (matters & (top / largest * simd.splat(FIXED_ONE)).to_bits()).as_floats().to_array(),
+    )
 }

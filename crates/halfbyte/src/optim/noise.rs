@@ -1,6 +1,6 @@
 //! Random numbers for stochastic rounding, as a function of the seed and the place.
 //!
-//! Value `i` of a span gets the top 16 bits of `offset + i · stride`, with both drawn afresh for
+//! Value `i` of a span gets `offset + i · stride` modulo 2¹⁶, with both drawn afresh for
 //! each span and step. Any two values' numbers are then as good as independent, which is all that
 //! the mean and variance of the rounding errors depend on, at one addition per vector.
 
@@ -34,35 +34,38 @@ impl Noise {
         Self(x ^ x >> 31)
     }
 
+    /// The number for value `i` of a span.
     #[inline(always)]
-    fn word(self, i: usize) -> i32 {
-        (self.0 as i32).wrapping_add(((self.0 >> 32) as i32).wrapping_mul(i as i32))
+    pub(super) fn get(self, i: usize) -> i32 {
+        (self.0 as u16).wrapping_add(self.stride().wrapping_mul(i as u16)).into()
     }
 
-    /// The number for value `i` of a span.
-    pub(super) fn get(self, i: usize) -> i32 {
-        (self.word(i) as u32 >> (32 - NOISE_BITS)) as i32
+    #[inline(always)]
+    fn stride(self) -> u16 {
+        (self.0 >> 32) as u16
     }
 
     #[inline(always)]
     pub(super) fn lanes<S: Simd>(self, simd: S) -> NoiseLanes<S> {
-        let words: [i32; LANES] = std::array::from_fn(|i| self.word(i));
-        let stride = simd.splat_int(self.word(LANES).wrapping_sub(self.word(0)));
-        NoiseLanes { words: simd.load_ints(&words), stride }
+        let numbers = simd.load_ints(&std::array::from_fn(|i| self.get(i)));
+        NoiseLanes {
+            numbers,
+            stride: simd.splat_int(self.stride().wrapping_mul(LANES as u16).into()),
+        }
     }
 }
 
 /// A span's numbers, a vector at a time.
 pub(super) struct NoiseLanes<S: Simd> {
-    words: S::I32,
+    numbers: S::I32,
     stride: S::I32,
 }
 
 impl<S: Simd> NoiseLanes<S> {
     #[inline(always)]
     pub(super) fn draw(&mut self) -> S::I32 {
-        let words = self.words;
-        self.words = words + self.stride;
-        words.shift_right(32 - NOISE_BITS)
+        let numbers = self.numbers;
+        self.numbers = numbers.add_u16(self.stride);
+        numbers
     }
 }

@@ -1,8 +1,9 @@
 //! The pieces in which a parameter is processed.
 
-use crate::cpu::simd::{FloatVector, LANES, Simd, load_partial};
+use crate::cpu::simd::{FloatVector, LANES, Number, Simd};
+use crate::format::float::Float;
 use bytemuck::{Pod, Zeroable};
-use std::ops::Range;
+use std::ops::{Deref, DerefMut, Range};
 
 /// Several buffers of this many values fit in L1 with room to spare.
 const SPAN_VALUES: usize = 1024;
@@ -13,6 +14,7 @@ const SPANS_PER_TASK: usize = 32;
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Cuts {
     len: usize,
+    block: usize,
     pub(super) span: usize,
     pub(super) task: usize,
 }
@@ -20,7 +22,13 @@ pub(super) struct Cuts {
 impl Cuts {
     pub(super) fn new(len: usize, block: usize) -> Self {
         let span = SPAN_VALUES.next_multiple_of(block);
-        Self { len, span, task: span * SPANS_PER_TASK }
+        Self { len, block, span, task: span * SPANS_PER_TASK }
+    }
+
+    /// The length of a span of `len` values, with its last block filled up.
+    #[inline(always)]
+    pub(super) fn padded(self, len: usize) -> usize {
+        if len == self.span { len } else { len.next_multiple_of(self.block) }
     }
 
     pub(super) fn tasks(self) -> impl Iterator<Item = Range<usize>> {
@@ -48,40 +56,88 @@ pub(super) fn pieces(range: Range<usize>, period: usize) -> impl Iterator<Item =
 #[repr(C, align(64))]
 struct Line([f32; LANES]);
 
-/// Working memory for `N` spans, each starting on a cache line.
-pub(super) struct Buffers<const N: usize>(Vec<Line>);
+/// Values that start on a cache line, so that no vector straddles two.
+pub(super) struct Aligned {
+    lines: Vec<Line>,
+    len: usize,
+}
+
+impl Aligned {
+    pub(super) fn zeroed(len: usize) -> Self {
+        Self { lines: vec![Line::zeroed(); len.div_ceil(LANES)], len }
+    }
+}
+
+impl Deref for Aligned {
+    type Target = [f32];
+
+    #[inline(always)]
+    fn deref(&self) -> &[f32] {
+        &bytemuck::cast_slice(&self.lines)[..self.len]
+    }
+}
+
+impl DerefMut for Aligned {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [f32] {
+        &mut bytemuck::cast_slice_mut(&mut self.lines)[..self.len]
+    }
+}
+
+/// Working memory for `N` spans.
+pub(super) struct Buffers<const N: usize>([Aligned; N]);
 
 impl<const N: usize> Buffers<N> {
     pub(super) fn new(cuts: Cuts) -> Self {
-        Self(vec![Line::zeroed(); N * cuts.span.div_ceil(LANES)])
+        Self(std::array::from_fn(|_| Aligned::zeroed(cuts.span)))
     }
 
     /// Each buffer's first `len` values.
     #[inline(always)]
     pub(super) fn get(&mut self, len: usize) -> [&mut [f32]; N] {
-        let lines = self.0.len() / N;
-        let mut buffers = self.0.chunks_mut(lines).map(bytemuck::cast_slice_mut);
-        std::array::from_fn(|_| &mut buffers.next().unwrap_or_default()[..len])
+        self.0.each_mut().map(|buffer| &mut buffer[..len])
+    }
+}
+
+/// Memory that a later stage will read. A stage that only computes requests it a vector at a time,
+/// so that the memory bus never idles.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Lookahead {
+    address: usize,
+    value_bytes: usize,
+}
+
+impl Lookahead {
+    pub(super) fn new<T>(values: &[T]) -> Self {
+        Self { address: values.as_ptr().addr(), value_bytes: size_of::<T>() }
+    }
+
+    #[inline(always)]
+    pub(super) fn skip(self, values: usize) -> Self {
+        Self { address: self.address.wrapping_add(values * self.value_bytes), ..self }
+    }
+
+    #[inline(always)]
+    pub(super) fn request<S: Simd>(&mut self, simd: S) {
+        simd.prefetch(self.address);
+        *self = self.skip(LANES);
     }
 }
 
 #[inline(always)]
-pub(super) fn sum_of_squares<S: Simd>(simd: S, values: &[f32]) -> f32 {
+pub(super) fn sum_of_squares<S: Simd, T: Float>(simd: S, values: &[T]) -> f32 {
     // Four running sums hide the latency of the additions.
     let (body, tail) = values.as_chunks::<LANES>();
     let (fours, rest) = body.as_chunks::<4>();
     let mut sums = [simd.splat(0.0); 4];
     for four in fours {
         for (sum, values) in sums.iter_mut().zip(four) {
-            *sum = *sum + simd.load(values) * simd.load(values);
+            *sum = T::load(simd, values).fma(T::load(simd, values), *sum);
         }
     }
     for values in rest {
-        sums[0] = sums[0] + simd.load(values) * simd.load(values);
+        sums[0] = T::load(simd, values).fma(T::load(simd, values), sums[0]);
     }
-    if !tail.is_empty() {
-        let last = load_partial(simd, tail, 0.0);
-        sums[1] = sums[1] + last * last;
-    }
-    ((sums[0] + sums[1]) + (sums[2] + sums[3])).sum()
+    let last: f32 = tail.iter().map(|value| value.widen() * value.widen()).sum();
+    ((sums[0] + sums[1]) + (sums[2] + sums[3])).sum() + last
 }

@@ -4,14 +4,14 @@
 //! counts on average.
 
 use super::noise::{NOISE_BITS, Noise};
-use super::span::Cuts;
+use super::span::{Cuts, Lookahead};
 use super::strides::Strides;
-use crate::cpu::simd::{FloatVector, IntVector, LANES, Simd};
+use crate::cpu::simd::{FloatVector, IntVector, LANES, Number, Simd};
 use crate::format::FloatsMut;
 use crate::format::float::Float;
 use half::{bf16, f16};
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// What every weight of a step shares.
 #[derive(Debug, Clone, Copy)]
@@ -26,7 +26,8 @@ pub(super) struct Weights<'a> {
     parts: Vec<Mutex<FloatsMut<'a>>>,
     strides: Strides,
     task: usize,
-    descent: Descent,
+    pub(super) descent: Descent,
+    pub(super) lookahead: Lookahead,
 }
 
 impl<'a> Weights<'a> {
@@ -37,20 +38,29 @@ impl<'a> Weights<'a> {
         descent: Descent,
     ) -> Self {
         let task = if matches!(strides, Strides::Contiguous) { cuts.task } else { usize::MAX };
-        let parts = match values {
+        let (lookahead, parts) = match values {
             FloatsMut::F32(values) => share(values, task),
             FloatsMut::F16(values) => share(values, task),
             FloatsMut::Bf16(values) => share(values, task),
         };
-        Self { parts, strides, task, descent }
+        Self { parts, strides, task, descent, lookahead }
+    }
+
+    /// The weights of the task that starts at `index`, if they are contiguous.
+    pub(super) fn of_task(&self, index: usize) -> Option<MutexGuard<'_, FloatsMut<'a>>> {
+        matches!(self.strides, Strides::Contiguous).then(|| self.lock(index))
+    }
+
+    fn lock(&self, index: usize) -> MutexGuard<'_, FloatsMut<'a>> {
+        self.parts[index / self.task].lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Decays the weights of `span` and subtracts `update` from them.
     #[inline(always)]
     pub(super) fn descend<S: Simd>(&self, simd: S, span: Range<usize>, update: &[f32]) {
-        let (part, start) = (span.start / self.task, span.start % self.task);
+        let start = span.start % self.task;
         let descent = Descent { noise: self.descent.noise.at(span.start), ..self.descent };
-        match &mut *self.parts[part].lock().unwrap_or_else(PoisonError::into_inner) {
+        match &mut *self.lock(span.start) {
             FloatsMut::F32(values) => self.descend_part(simd, values, start, update, descent),
             FloatsMut::F16(values) => self.descend_part(simd, values, start, update, descent),
             FloatsMut::Bf16(values) => self.descend_part(simd, values, start, update, descent),
@@ -77,11 +87,11 @@ impl<'a> Weights<'a> {
     }
 }
 
-fn share<'a, T>(values: &'a mut [T], len: usize) -> Vec<Mutex<FloatsMut<'a>>>
+fn share<'a, T>(values: &'a mut [T], len: usize) -> (Lookahead, Vec<Mutex<FloatsMut<'a>>>)
 where
     &'a mut [T]: Into<FloatsMut<'a>>,
 {
-    values.chunks_mut(len).map(|part| Mutex::new(part.into())).collect()
+    (Lookahead::new(values), values.chunks_mut(len).map(|part| Mutex::new(part.into())).collect())
 }
 
 #[inline(always)]
@@ -102,7 +112,7 @@ fn descend<S: Simd, T: Weight>(simd: S, values: &mut [T], update: &[f32], descen
 }
 
 #[inline(always)]
-fn descend_lanes<S: Simd, T: Weight>(
+pub(super) fn descend_lanes<S: Simd, T: Weight>(
     simd: S,
     values: &[T; LANES],
     update: &[f32; LANES],
@@ -111,10 +121,10 @@ fn descend_lanes<S: Simd, T: Weight>(
 ) -> [T; LANES] {
     let weights = T::load(simd, values);
     // A factor of 1 − decay would round a small decay away.
-    T::round(simd, weights - (weights * decay + simd.load(update)), noise)
+    T::round(simd, weights - weights.fma(decay, simd.load(update)), noise)
 }
 
-trait Weight: Float {
+pub(super) trait Weight: Float {
     /// Rounds up with a probability that keeps the expected value.
     fn round<S: Simd>(simd: S, values: S::F32, noise: S::I32) -> [Self; LANES];
 }

@@ -1,9 +1,12 @@
 //! Avalanche4Bit, by OpenBlade: Adafactor's factored second moment, with momentum in four bits.
 
+mod factors;
+mod fused;
 mod matrix;
 mod statistics;
 mod vector;
 
+use self::matrix::Stack;
 use super::momentum::Momentum;
 use super::noise::Noise;
 use super::span::Cuts;
@@ -12,7 +15,9 @@ use super::{
     Outcome, Parameter, Shape, StateMut, StateSizes, bias_correction, check_decay, check_rate,
     require,
 };
+use crate::cpu::simd::Simd;
 use crate::{Cpu, Result};
+use std::ops::Range;
 
 const MAX_BLOCK: usize = 1 << 16;
 
@@ -112,7 +117,7 @@ impl Avalanche {
             _ if shape.len() == 0 => Outcome::Stepped,
             Shape::Vector(_) => vector::step(&step, momentum, variance),
             Shape::Matrices { rows: height, columns: width, .. } => {
-                matrix::step(&step, momentum, (height, width), rows, columns)
+                matrix::step(&step, momentum, Stack { height, width, rows, columns })
             }
         };
         if outcome == Outcome::Stepped {
@@ -133,6 +138,25 @@ struct Step<'a> {
     noise: Option<Noise>,
 }
 
+impl Step<'_> {
+    /// Stores a span's new momentum at `start` of its task's part, and moves its weights.
+    #[inline(always)]
+    fn finish<S: Simd>(
+        &self,
+        simd: S,
+        momentum: &mut Momentum,
+        start: usize,
+        span: Range<usize>,
+        stored: &mut [f32],
+        update: &[f32],
+    ) {
+        stored[span.len()..].fill(0.0);
+        let noise = self.noise.map(|noise| noise.at(span.start));
+        momentum.encode(simd, start, stored, noise, self.weights.lookahead.skip(span.start));
+        self.weights.descend(simd, span.clone(), &update[..span.len()]);
+    }
+}
+
 /// The constants of one step.
 #[derive(Debug, Clone, Copy)]
 struct Terms {
@@ -140,6 +164,8 @@ struct Terms {
     keep: f32,
     /// The raw gradient's share of the new momentum.
     gain: f32,
+    /// The old and the fresh statistics' shares of the new.
+    variance_shares: (f32, f32),
     gradient_scale: f64,
     momentum_correction: f64,
     variance_correction: f64,
@@ -156,6 +182,7 @@ impl Terms {
         Self {
             keep: beta1 as f32,
             gain: (gain / gradient_scale) as f32,
+            variance_shares: (beta2 as f32, (1.0 - beta2) as f32),
             gradient_scale,
             momentum_correction: bias_correction(beta1, number),
             variance_correction: bias_correction(beta2, number),
@@ -164,11 +191,15 @@ impl Terms {
         }
     }
 
-    /// 1 / (√max(v̂, eps) + eps), given 1 / √v̂.
     #[inline(always)]
-    fn damp<const ADDS_EPS: bool>(&self, inverse_root: f32) -> f32 {
-        let floored = if inverse_root < self.ceiling { inverse_root } else { self.ceiling };
-        if ADDS_EPS { floored / (1.0 + self.eps * floored) } else { floored }
+    fn average(&self, old: f32, fresh: f32) -> f32 {
+        self.variance_shares.0 * old + self.variance_shares.1 * fresh
+    }
+
+    /// 1/(x + eps), given 1/x.
+    #[inline(always)]
+    fn add_eps(&self, inverse: f32) -> f32 {
+        inverse / (1.0 + self.eps * inverse)
     }
 }
 

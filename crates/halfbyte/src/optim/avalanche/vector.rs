@@ -2,6 +2,7 @@
 
 use super::{Rule, Step, root};
 use crate::cpu::dispatch;
+use crate::cpu::simd::Number;
 use crate::optim::Outcome;
 use crate::optim::momentum::Momentum;
 use crate::optim::span::Buffers;
@@ -11,7 +12,6 @@ pub(super) fn step(step: &Step, mut momentum: Momentum, variance: &mut [f32]) ->
     if !step.gradient.is_usable(cpu, cuts, terms.gradient_scale) {
         return Outcome::BadGradient;
     }
-    let (decay, gain) = (settings.betas.1 as f32, (1.0 - settings.betas.1) as f32);
     let (unscale, correction) =
         (terms.gradient_scale.recip() as f32, terms.variance_correction.sqrt() as f32);
     let rate = (settings.lr / terms.momentum_correction) as f32;
@@ -23,22 +23,21 @@ pub(super) fn step(step: &Step, mut momentum: Momentum, variance: &mut [f32]) ->
         dispatch!(cpu.kernels(), |simd| {
             for (span, variance) in cuts.spans(task.clone()).zip(variance.chunks_mut(cuts.span)) {
                 let (start, len) = (span.start - task.start, span.len());
-                let [gradient, stored, update] = buffers.get(len.next_multiple_of(momentum.block));
+                let [gradient, stored, update] = buffers.get(cuts.padded(len));
                 let gradient = step.gradient.read(simd, span.clone(), &mut gradient[..len]);
-                momentum.decode(simd, start, stored);
+                momentum.decode(simd, start, stored, step.gradient.lookahead(span.end));
                 for ((&g, v), (stored, update)) in
                     gradient.iter().zip(variance).zip(stored.iter_mut().zip(&mut *update))
                 {
                     let old_unit = if is_scaled { root(*v) } else { 1.0 };
                     let m = terms.keep * old_unit * *stored + terms.gain * g;
-                    *v = decay * *v + gain * (g * unscale) * (g * unscale);
+                    *v = terms.average(*v, (g * unscale) * (g * unscale));
                     let inverse = 1.0 / root(*v);
-                    *update = m * terms.damp::<true>(inverse * correction) * rate;
+                    *update =
+                        m * terms.add_eps((inverse * correction).at_most(terms.ceiling)) * rate;
                     *stored = if is_scaled { m * inverse } else { m };
                 }
-                stored[len..].fill(0.0);
-                momentum.encode(simd, start, stored, step.noise.map(|noise| noise.at(span.start)));
-                step.weights.descend(simd, span, &update[..len]);
+                step.finish(simd, &mut momentum, start, span, stored, update);
             }
         });
     });

@@ -1,0 +1,157 @@
+//! The factored second moment, and the update that it gives.
+
+use super::matrix::Stack;
+use super::statistics::Statistics;
+use super::{Rule, Step, Terms, root};
+use crate::cpu::simd::{Number, Simd};
+use crate::optim::span::{Aligned, pieces};
+use std::ops::Range;
+
+/// Factors for all matrices of a stack, one after another. 1/√v̂ is `rows[i] · columns[j]`.
+pub(super) struct Factors {
+    pub(super) height: usize,
+    pub(super) width: usize,
+    rows: Vec<f32>,
+    columns: Aligned,
+    /// Turns a column's stored momentum into its share of the new momentum.
+    keep: Aligned,
+    /// Whether the momentum is stored times `columns`.
+    is_scaled: bool,
+    /// Each matrix's sum of squared updates, were there no `eps`.
+    pub(super) energies: Vec<f64>,
+}
+
+/// The factors that turn stored momentum into its share of the new momentum.
+pub(super) fn keep_factors(step: &Step, columns: &[f32]) -> Aligned {
+    let (mut factors, is_scaled) =
+        (Aligned::zeroed(columns.len()), step.settings.rule == Rule::Corrected);
+    for (factor, &variance) in factors.iter_mut().zip(columns) {
+        *factor = step.terms.keep * if is_scaled { root(variance) } else { 1.0 };
+    }
+    factors
+}
+
+impl Factors {
+    /// Adds the `fresh` statistics to the moving averages of `stack`.
+    pub(super) fn advance(step: &Step, fresh: Statistics, keep: Aligned, stack: Stack) -> Self {
+        let Step { terms, settings, .. } = step;
+        let (height, width, is_scaled) =
+            (stack.height, stack.width, settings.rule == Rule::Corrected);
+        // The fresh means are overwritten with the factors.
+        let Statistics { mut rows, mut columns, column_energies } = fresh;
+        for (average, value) in stack.columns.iter_mut().zip(&mut *columns) {
+            *average = terms.average(*average, *value);
+            *value = 1.0 / root(*average);
+        }
+        let mean =
+            |values: &[f32]| values.iter().copied().map(f64::from).sum::<f64>() / height as f64;
+        let mut energies = Vec::new();
+        for (matrix, (averages, values)) in
+            stack.rows.chunks_mut(height).zip(rows.chunks_mut(height)).enumerate()
+        {
+            for (average, &value) in averages.iter_mut().zip(&*values) {
+                *average = terms.average(*average, value);
+            }
+            let divisor = if is_scaled { mean(averages) } else { mean(values).max(settings.eps) };
+            let shared = f64::from(root(divisor as f32)) * terms.variance_correction.sqrt();
+            for (value, &average) in values.iter_mut().zip(&*averages) {
+                *value = shared as f32 / root(average);
+            }
+            let own =
+                columns[matrix * width..][..width].iter().zip(&column_energies[matrix * width..]);
+            energies.push(
+                own.map(|(&factor, energy)| (shared * f64::from(factor)).powi(2) * energy).sum(),
+            );
+        }
+        Self { height, width, rows, columns, keep, is_scaled, energies }
+    }
+
+    /// Whether `eps` changes any update.
+    pub(super) fn are_damped(&self, terms: &Terms) -> bool {
+        let largest = |factors: &[f32]| factors.iter().copied().fold(0.0, f32::max);
+        terms.eps > 0.0 || largest(&self.rows) * largest(&self.columns) > terms.ceiling
+    }
+
+    /// The part of a row that `piece` covers. `rates` has an entry per matrix.
+    #[inline(always)]
+    pub(super) fn run(
+        &self,
+        terms: &Terms,
+        rates: &[f32],
+        row: usize,
+        piece: &Range<usize>,
+    ) -> Run<'_> {
+        let matrix = if rates.len() == 1 { 0 } else { row / self.height };
+        let column = matrix * self.width + piece.start - row * self.width;
+        let columns = column..column + piece.len();
+        Run {
+            constants: Constants {
+                gain: terms.gain,
+                ceiling: terms.ceiling,
+                row: self.rows[row],
+                rate: rates[matrix],
+            },
+            columns: &self.columns[columns.clone()],
+            keep: &self.keep[columns],
+        }
+    }
+
+    /// Computes the update of `span`, and advances its `stored` momentum.
+    #[inline(always)]
+    pub(super) fn update(
+        &self,
+        terms: &Terms,
+        rates: &[f32],
+        span: Range<usize>,
+        gradient: &[f32],
+        stored: &mut [f32],
+        update: &mut [f32],
+    ) {
+        for (row, piece) in (span.start / self.width..).zip(pieces(span.clone(), self.width)) {
+            let (run, start) = (self.run(terms, rates, row, &piece), piece.start - span.start);
+            let inputs = gradient[start..].iter().zip(run.columns.iter().zip(run.keep));
+            let outputs = stored[start..].iter_mut().zip(&mut update[start..]);
+            for ((stored, update), (&g, (&column, &keep))) in outputs.zip(inputs) {
+                let (m, inverse) = run.constants.advance(*stored, g, keep, column);
+                let inverse = if terms.eps > 0.0 { terms.add_eps(inverse) } else { inverse };
+                *update = m * inverse * run.constants.rate;
+                *stored = if self.is_scaled { m * column } else { m };
+            }
+        }
+    }
+}
+
+/// Consecutive values of one row.
+pub(super) struct Run<'a> {
+    pub(super) constants: Constants<f32>,
+    pub(super) columns: &'a [f32],
+    pub(super) keep: &'a [f32],
+}
+
+/// What the values of a row share.
+pub(super) struct Constants<V> {
+    gain: V,
+    ceiling: V,
+    row: V,
+    pub(super) rate: V,
+}
+
+impl<V: Number> Constants<V> {
+    /// The new momentum, and 1/√max(v̂, eps).
+    #[inline(always)]
+    pub(super) fn advance(&self, stored: V, gradient: V, keep: V, column: V) -> (V, V) {
+        (keep.fma(stored, self.gain * gradient), (self.row * column).at_most(self.ceiling))
+    }
+}
+
+impl Constants<f32> {
+    #[inline(always)]
+    pub(super) fn splat<S: Simd>(&self, simd: S) -> Constants<S::F32> {
+        Constants {
+            gain: simd.splat(self.gain),
+            ceiling: simd.splat(self.ceiling),
+            row: simd.splat(self.row),
+            rate: simd.splat(self.rate),
+        }
+    }
+}
