@@ -8,7 +8,7 @@ use halfbyte::optim::{self, Avalanche, Outcome, Parameter, Rule, Shape, StateMut
 use halfbyte::{Error, Result};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
+use pyo3::types::{PyCapsule, PyInt};
 use std::collections::BTreeMap;
 
 /// An update rule with checked settings.
@@ -48,8 +48,11 @@ impl Method {
     }
 
     /// The key, torch type and length of each buffer in a parameter's state.
-    fn buffers(&self, shape: Sides) -> PyResult<BTreeMap<&'static str, (&'static str, usize)>> {
-        let sizes = self.0.state_sizes(shape.into()).map_err(to_python)?;
+    fn buffers(
+        &self,
+        #[pyo3(from_py_with = shape)] shape: Shape,
+    ) -> PyResult<BTreeMap<&'static str, (&'static str, usize)>> {
+        let sizes = self.0.state_sizes(shape).map_err(to_python)?;
         // Scales that mean different things have different keys, so they cannot be confused.
         let is_relative =
             matches!(self.0, optim::Method::Avalanche(a) if a.rule == Rule::Corrected);
@@ -71,19 +74,13 @@ impl Method {
     }
 }
 
-#[derive(Clone, Copy, FromPyObject)]
-enum Sides {
-    Matrices(usize, usize, usize),
-    Vector(usize),
-}
-
-impl From<Sides> for Shape {
-    fn from(sides: Sides) -> Self {
-        match sides {
-            Sides::Matrices(count, rows, columns) => Self::Matrices { count, rows, columns },
-            Sides::Vector(len) => Self::Vector(len),
-        }
+/// A vector's length, or the count, rows and columns of some matrices.
+fn shape(sides: &Bound<PyAny>) -> PyResult<Shape> {
+    if sides.is_instance_of::<PyInt>() {
+        return sides.extract().map(Shape::Vector);
     }
+    let (count, rows, columns) = sides.extract()?;
+    Ok(Shape::Matrices { count, rows, columns })
 }
 
 /// One parameter's part of a step, as Python passes it.
@@ -92,7 +89,8 @@ pub(crate) struct Request<'py> {
     name: String,
     id: u64,
     method: Bound<'py, Method>,
-    shape: Sides,
+    #[pyo3(from_py_with = shape)]
+    shape: Shape,
     weights: Bound<'py, PyCapsule>,
     gradient: Bound<'py, PyCapsule>,
     state: Vec<(String, Bound<'py, PyCapsule>)>,
@@ -177,7 +175,7 @@ impl<'a> Borrowed<'a> {
         let (parameter, state) = unsafe {
             let parameter = Parameter::new(
                 request.id,
-                request.shape.into(),
+                request.shape,
                 weights.floats_mut()?,
                 gradient.floats()?,
             );

@@ -45,13 +45,15 @@ impl Values {
 
 fn random_method(rng: &mut Rng) -> Method {
     let mut settings = Avalanche::default();
-    settings.lr = 0.05;
+    (settings.lr, settings.seed) = (0.05, rng.u64(..));
+    if rng.usize(..3) == 0 {
+        return settings.into();
+    }
     settings.betas.0 = [0.9, 0.9, 0.5, 0.0][rng.usize(..4)];
     settings.eps = [1e-30, 1e-3][rng.usize(..2)];
     settings.block_size = [32, 32, 32, 16, 2, 6, 48, 4096][rng.usize(..8)];
     settings.rule = [Rule::Corrected, Rule::Original][rng.usize(..2)];
     (settings.lossless, settings.stochastic_rounding) = (rng.bool(), rng.bool());
-    settings.seed = rng.u64(..);
     settings.into()
 }
 
@@ -62,9 +64,11 @@ fn take(cpu: &Cpu, method: Method, parameter: Parameter, state: &mut State) -> O
 #[test]
 fn kernels_and_threads_change_no_bit() {
     let (cpus, mut rng) = (cpus(), Rng::with_seed(1));
-    for case in 0..120 {
+    for case in 0..200 {
         let limit = if case % 10 == 0 { 330 } else { 40 };
         let [count, rows, columns] = [4, limit, limit].map(|limit| rng.usize(1..limit));
+        // Rows of whole blocks take the fused form.
+        let columns = if case % 2 == 0 { columns.next_multiple_of(32) } else { columns };
         let len = count * rows * columns;
         let shape = if case % 3 == 0 {
             Shape::Vector(len)
@@ -72,8 +76,10 @@ fn kernels_and_threads_change_no_bit() {
             Shape::Matrices { count, rows, columns }
         };
         let method = random_method(&mut rng);
-        let start = Values::new(rng.usize(..3), &normal(&mut rng, len));
-        let gradients = [(); 3].map(|()| Values::new(rng.usize(..3), &normal(&mut rng, len)));
+        let kind = rng.usize(..3);
+        let start = Values::new(kind, &normal(&mut rng, len));
+        let gradients =
+            [kind, rng.usize(..3), kind].map(|kind| Values::new(kind, &normal(&mut rng, len)));
         let run = |cpu| {
             let (mut weights, mut state) = (start.clone(), State::new(method, shape).unwrap());
             for gradient in &gradients {

@@ -121,7 +121,7 @@ impl Simd for Avx2 {
             nibbles.to_floats() - self.splat(8.0)
         }
         fn prefetch(self, address: usize) -> () {
-            _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address))
+            _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address))
         }
         fn lookup(self, table: &[f32; 8], indices: Ints) -> Floats {
             let table = Floats([cast(*table); 2]);

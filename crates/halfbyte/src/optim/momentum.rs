@@ -6,6 +6,7 @@ use super::span::{Cuts, Lookahead};
 use super::state::StateSizes;
 use crate::cpu::simd::{FloatVector, IntVector, LANES, Number, Simd};
 use crate::format::float::Float;
+use std::ops::Range;
 
 pub(super) const DEFAULT_BLOCK: usize = 2 * LANES;
 const TOP: f32 = 7.0;
@@ -48,14 +49,11 @@ impl Momentum<'_> {
         })
     }
 
-    /// The blocks from `index` on, if they are of the default kind.
+    /// The codes and scales of `range`, which is whole blocks of the default kind.
     #[inline(always)]
-    pub(super) fn plain_blocks(
-        &self,
-        index: usize,
-    ) -> impl Iterator<Item = (&[[u8; LANES / 2]; 2], &f32)> {
-        let words = self.codes[index / 2..].as_chunks().0.as_chunks().0;
-        words.iter().zip(&self.scales[index / DEFAULT_BLOCK..])
+    pub(super) fn plain_blocks(&self, range: Range<usize>) -> (&[[[u8; LANES / 2]; 2]], &[f32]) {
+        let (first, count) = (range.start / DEFAULT_BLOCK, range.len() / DEFAULT_BLOCK);
+        (&self.codes.as_chunks().0.as_chunks().0[first..][..count], &self.scales[first..][..count])
     }
 
     /// Whether there is momentum, in blocks of the default size and without residuals.
@@ -195,7 +193,11 @@ impl Momentum<'_> {
         let scales = self.scales[start / (vectors * LANES)..].chunks_mut(LANES);
         let mut residual = self.residual.as_chunks_mut::<LANES>().0.iter_mut().skip(start / LANES);
         for ((group, words), scales) in groups.zip(words).zip(scales) {
-            let (own_scales, inverses) = scales_for(simd, group, vectors);
+            // Told that the group is whole, the compiler keeps its maxima in registers.
+            let (own_scales, inverses) = match group.get(..LANES * vectors) {
+                Some(whole) => scales_for(simd, whole, vectors),
+                None => scales_for(simd, group, vectors),
+            };
             match <&mut [f32; LANES]>::try_from(&mut *scales) {
                 Ok(all) if group.len() == LANES * vectors => *all = own_scales,
                 _ => scales[..group.len() / vectors]

@@ -5,9 +5,9 @@ use crate::format::float::Float;
 use bytemuck::{Pod, Zeroable};
 use std::ops::{Deref, DerefMut, Range};
 
-/// Several buffers of this many values fit in L1 with room to spare.
-const SPAN_VALUES: usize = 1024;
-const SPANS_PER_TASK: usize = 32;
+/// Several buffers of this many values fit in L1.
+const SPAN_VALUES: usize = 2048;
+const SPANS_PER_TASK: usize = 16;
 
 /// How a parameter is cut up. It depends on nothing but the block size, since sums and random
 /// numbers follow the cuts.

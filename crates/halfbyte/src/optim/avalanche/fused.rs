@@ -17,6 +17,8 @@ use std::ops::Range;
 /// How far ahead of their use values are requested from memory.
 const AHEAD: usize = 1024;
 
+type Block<T> = [[T; LANES]; 2];
+
 fn usual_gradient<'a>(step: &'a Step, momentum: &Momentum, width: usize) -> Option<Floats<'a>> {
     let has_vectors = step.cpu.kernels().0 != InstructionSet::Scalar;
     let is_usual = has_vectors && momentum.is_plain() && width.is_multiple_of(DEFAULT_BLOCK);
@@ -24,12 +26,12 @@ fn usual_gradient<'a>(step: &'a Step, momentum: &Momentum, width: usize) -> Opti
 }
 
 #[inline(always)]
-fn blocks<T>(values: &[T]) -> &[[[T; LANES]; 2]] {
+fn blocks<T>(values: &[T]) -> &[Block<T>] {
     values.as_chunks().0.as_chunks().0
 }
 
 #[inline(always)]
-fn blocks_mut<T>(values: &mut [T]) -> &mut [[[T; LANES]; 2]] {
+fn blocks_mut<T>(values: &mut [T]) -> &mut [Block<T>] {
     values.as_chunks_mut().0.as_chunks_mut().0
 }
 
@@ -42,48 +44,51 @@ pub(super) fn measure(
     band: &mut Band,
 ) -> bool {
     let Some(gradient) = usual_gradient(pass.step, pass.momentum, keep.len()) else { return false };
+    let range = top * keep.len()..(top + means.len()) * keep.len();
     with_floats!(gradient, |gradient| dispatch!(pass.step.cpu.kernels(), |simd| {
-        let (width, end) = (keep.len(), top + means.len());
-        let rows = gradient[top * width..].chunks(width);
-        let mut next = pass.row(top, sum_of_squares(simd, &gradient[top * width..][..width]));
-        for ((row, mean), values) in (top..).zip(&mut *means).zip(rows) {
-            let factor;
-            (*mean, factor) = next;
-            // Started a row early, the factor's root and division finish while this row is added.
-            if row + 1 < end {
-                next = pass
-                    .row(row + 1, sum_of_squares(simd, &gradient[(row + 1) * width..][..width]));
-            }
-            add_row(simd, pass, keep, row * width, values, factor, band);
-        }
+        measure_rows(simd, pass, blocks(keep), top, &gradient[range], means, band);
     }));
     true
 }
 
 #[inline(always)]
-fn add_row<S: Simd, T: Float>(
+fn measure_rows<S: Simd, T: Float>(
     simd: S,
     pass: &Pass,
-    keep: &[f32],
-    start: usize,
+    keep: &[Block<f32>],
+    top: usize,
     gradient: &[T],
-    factor: f32,
+    means: &mut [f32],
     band: &mut Band,
 ) {
-    let (gain, factor) = (simd.splat(pass.step.terms.gain), simd.splat(factor));
-    let mut ahead = pass.step.gradient.lookahead(start + 2 * keep.len() + AHEAD);
-    let sums = blocks_mut(&mut band.squares).iter_mut().zip(blocks_mut(&mut band.energies));
-    let inputs = pass.momentum.plain_blocks(start).zip(blocks(gradient).iter().zip(blocks(keep)));
-    for ((squares, energies), ((words, &scale), (gradient, keep))) in sums.zip(inputs) {
-        for half in 0..2 {
-            ahead.request(simd);
-            let (g, stored) = (
-                T::load(simd, &gradient[half]),
-                simd.load_levels(&words[half]) * simd.splat(scale),
-            );
-            let x = simd.load(&keep[half]).fma(stored, gain * g) * factor;
-            squares[half] = g.fma(g, simd.load(&squares[half])).to_array();
-            energies[half] = x.fma(x, simd.load(&energies[half])).to_array();
+    let (count, width) = (keep.len(), keep.len() * DEFAULT_BLOCK);
+    let (squares, energies) =
+        (&mut blocks_mut(&mut band.squares)[..count], &mut blocks_mut(&mut band.energies)[..count]);
+    let (words, scales) = pass.momentum.plain_blocks(top * width..top * width + gradient.len());
+    let rows = blocks(gradient)
+        .chunks_exact(count)
+        .zip(words.chunks_exact(count).zip(scales.chunks_exact(count)));
+    let (gain, mut later) =
+        (simd.splat(pass.step.terms.gain), gradient[width..].chunks_exact(width));
+    let mut ahead = pass.step.gradient.lookahead((top + 2) * width + AHEAD);
+    let mut next = pass.row(top, sum_of_squares(simd, &gradient[..width]));
+    for ((row, mean), (gradient, (words, scales))) in (top..).zip(means).zip(rows) {
+        let factor = simd.splat(next.1);
+        *mean = next.0;
+        // Started a row early, the factor's root and division finish while this row is added.
+        if let Some(values) = later.next() {
+            next = pass.row(row + 1, sum_of_squares(simd, values));
+        }
+        for b in 0..count {
+            let scale = simd.splat(scales[b]);
+            for half in 0..2 {
+                ahead.request(simd);
+                let (g, stored) =
+                    (T::load(simd, &gradient[b][half]), simd.load_levels(&words[b][half]) * scale);
+                let x = simd.load(&keep[b][half]).fma(stored, gain * g) * factor;
+                squares[b][half] = g.fma(g, simd.load(&squares[b][half])).to_array();
+                energies[b][half] = x.fma(x, simd.load(&energies[b][half])).to_array();
+            }
         }
     }
 }
@@ -137,13 +142,7 @@ impl Task<'_, '_> {
                     stored,
                 );
                 let noise = step.noise.map(|noise| noise.at(span.start));
-                momentum.encode(
-                    simd,
-                    start,
-                    stored,
-                    noise,
-                    step.weights.lookahead.skip(span.end + AHEAD),
-                );
+                momentum.encode(simd, start, stored, noise, step.weights.lookahead.skip(span.end));
             }
         });
     }
@@ -162,33 +161,33 @@ impl Task<'_, '_> {
         let (step, descent) = (self.step, self.step.weights.descent);
         let (decay, mut noise) =
             (simd.splat(descent.decay), descent.noise.at(span.start).lanes(simd));
-        let (mut ahead, mut start) = (step.gradient.lookahead(span.start + AHEAD), span.start);
-        while start < span.end {
+        let own = span.start - self.range.start;
+        let (words, scales) = momentum.plain_blocks(own..own + span.len());
+        let (count, gradient) = (scales.len(), &blocks(&gradient[span.clone()])[..scales.len()]);
+        let (weights, stored) =
+            (&mut blocks_mut(weights)[..count], &mut blocks_mut(stored)[..count]);
+        let (mut ahead, mut b) = (step.gradient.lookahead(span.start + AHEAD), 0);
+        while b < count {
             let row_end = (*row + 1) * self.factors.width;
-            let (piece, offset) = (start..span.end.min(row_end), start - span.start);
+            let piece = span.start + b * DEFAULT_BLOCK..span.end.min(row_end);
             let run = self.factors.run(&step.terms, self.rates, *row, &piece);
             let constants = run.constants.splat(simd);
-            let outputs = blocks_mut(&mut weights[offset..])
-                .iter_mut()
-                .zip(blocks_mut(&mut stored[offset..]));
-            let inputs =
-                momentum.plain_blocks(start - self.range.start).zip(blocks(&gradient[start..]));
-            let factors = blocks(run.columns).iter().zip(blocks(run.keep));
-            for (((weights, stored), ((words, &scale), gradient)), (columns, keep)) in
-                outputs.zip(inputs).zip(factors)
-            {
+            for (columns, keep) in blocks(run.columns).iter().zip(blocks(run.keep)) {
+                let scale = simd.splat(scales[b]);
                 for half in 0..2 {
                     ahead.request(simd);
-                    let old = simd.load_levels(&words[half]) * simd.splat(scale);
-                    let (g, column) = (T::load(simd, &gradient[half]), simd.load(&columns[half]));
+                    let old = simd.load_levels(&words[b][half]) * scale;
+                    let (g, column) =
+                        (T::load(simd, &gradient[b][half]), simd.load(&columns[half]));
                     let (m, inverse) = constants.advance(old, g, simd.load(&keep[half]), column);
                     let update = (m * inverse * constants.rate).to_array();
-                    weights[half] =
-                        descend_lanes(simd, &weights[half], &update, decay, noise.draw());
-                    stored[half] = (m * column).to_array();
+                    weights[b][half] =
+                        descend_lanes(simd, &weights[b][half], &update, decay, noise.draw());
+                    stored[b][half] = (m * column).to_array();
                 }
+                b += 1;
             }
-            (start, *row) = (piece.end, *row + usize::from(piece.end == row_end));
+            *row += usize::from(piece.end == row_end);
         }
     }
 }
