@@ -14,11 +14,17 @@ import torch
 from harness import SMALL, print_table
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from halfbyte.optim import Avalanche4Bit
+from halfbyte.optim import Avalanche4Bit, Muon
 
 OPTIMIZERS: dict[str, Callable[[torch.nn.Module, float], torch.optim.Optimizer]] = {
     "AdamW": lambda model, lr: torch.optim.AdamW(model.parameters(), lr, fused=True),
     "Avalanche4Bit": Avalanche4Bit,
+    "Muon": functools.partial(Muon, adam_lr=3e-3),
+    "Muon, 8 bits": functools.partial(Muon, adam_lr=3e-3, momentum_bits=8),
+    "Muon, 4 bits": functools.partial(Muon, adam_lr=3e-3, momentum_bits=4),
+    "Muon, 4 bits + Avalanche4Bit": functools.partial(
+        Muon, adam_lr=3e-3, momentum_bits=4, aux="avalanche"
+    ),
 }
 SCRATCH_RATES, TUNING_RATES = (5e-4, 1e-3, 2e-3), (1e-4, 2e-4, 4e-4)
 
@@ -46,7 +52,8 @@ TASKS = {
         context=64,
         validation_rows=1024,
         seeds=(0, 1),
-        rates={"AdamW": SCRATCH_RATES, "Avalanche4Bit": SCRATCH_RATES},
+        rates={"AdamW": SCRATCH_RATES, "Avalanche4Bit": SCRATCH_RATES}
+        | {name: (0.02,) for name in OPTIMIZERS if name.startswith("Muon")},
     ),
     "finetune": Task(
         title="Fine-tuning SmolLM2-135M-Instruct",

@@ -22,12 +22,15 @@ from training import (
     train,
 )
 
-from halfbyte.optim import Avalanche4Bit
+from halfbyte.optim import Avalanche4Bit, Muon
 
 OPTIMIZERS = {
     "avalanche": Avalanche4Bit,
     "avalanche-lossless": functools.partial(Avalanche4Bit, lossless=True, block_size=64),
     "avalanche-original": functools.partial(Avalanche4Bit, rule="original"),
+    "muon": Muon,
+    "muon-8": functools.partial(Muon, momentum_bits=8),
+    "muon-4-avalanche": functools.partial(Muon, momentum_bits=4, aux="avalanche"),
 }
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -55,10 +58,11 @@ def test_resuming_is_exact_on_any_threads_and_kernels(build, dtype, monkeypatch)
     monkeypatch.setenv("HALFBYTE_THREADS", "1")
     unbroken = train(build(parameters(dtype=dtype), seed=5), 10)
     monkeypatch.setenv("HALFBYTE_THREADS", "4")
-    first = train(build(parameters(dtype=dtype), seed=5), 5)
+    tensors = parameters(dtype=dtype)
+    first = train(build(tensors, seed=5), 5)
     saved = through_a_file(first.state_dict())
     monkeypatch.setenv("HALFBYTE_KERNELS", "scalar")
-    second = build(copy.deepcopy(tensors_of(first)), lr=0.5)
+    second = build(copy.deepcopy(tensors), lr=0.5)
     second.load_state_dict(saved)
     assert_identical(snapshot(train(second, range(5, 10))), snapshot(unbroken))
     assert_identical(saved["state"], first.state_dict()["state"])
@@ -95,9 +99,18 @@ def test_torchs_generator_is_neither_used_nor_needed(build):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
-def test_small_steps_on_16_bit_weights_add_up(dtype):
+@pytest.mark.parametrize(
+    ("kind", "group"),
+    [
+        (Avalanche4Bit, {"lr": 1e-4}),
+        (Muon, {"lr": 1e-4, "use_muon": False}),
+        # The step is this over 64, times the 0.696 that five iterations make of 1.
+        (Muon, {"lr": 64e-4 / 0.696}),
+    ],
+)
+def test_small_steps_on_16_bit_weights_add_up(kind, group, dtype):
     weights = torch.nn.Parameter(torch.ones(64, 64, dtype=dtype))
-    optimizer = Avalanche4Bit([weights], lr=1e-4, weight_decay=0)
+    optimizer = kind([{"params": [weights], **group}], weight_decay=0)
     weights.grad = torch.ones_like(weights)
     for _ in range(1000):
         optimizer.step()
@@ -117,7 +130,7 @@ def test_memory_layouts_change_nothing(build):
     assert [p.is_contiguous() for p in odd] == [False, False, False, True]
     optimizer = build(odd)
     for step in range(3):
-        give_gradients(odd, step)
+        give_gradients(tensors_of(optimizer), step)
         odd[3].grad = odd[3].grad.T.contiguous().T
         optimizer.step()
     assert_identical(snapshot(optimizer), snapshot(train(build(plain), 3)))
@@ -133,9 +146,15 @@ def test_parameters_that_share_memory_take_turns(build):
 
 
 def test_the_arguments_of_step(build):
-    expected = snapshot(train(build(parameters(), lr=0.25), 3))
-    assert_identical(snapshot(train(build(parameters(), lr=torch.tensor(0.25)), 3)), expected)
-    optimizer = train(build(parameters(), lr=0.125), 3, size=1024.0, lr=0.25, scale=1024.0)
+    def at_rate(lr):
+        optimizer = build(parameters())
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        return optimizer
+
+    expected = snapshot(train(at_rate(0.25), 3))
+    assert_identical(snapshot(train(at_rate(torch.tensor(0.25)), 3)), expected)
+    optimizer = train(at_rate(0.125), 3, size=1024.0, lr=0.25, scale=1024.0)
     torch.testing.assert_close(snapshot(optimizer), expected)
     assert optimizer.param_groups[0]["lr"] == 0.125
     for arguments in [{"scale": 0}, {"scale": float("inf")}, {"lr": -1}]:
@@ -145,7 +164,7 @@ def test_the_arguments_of_step(build):
 
 def test_a_closure_clipping_and_accumulation(build):
     torch.manual_seed(0)
-    model, inputs = torch.nn.Linear(16, 4), normal((64, 16), 0)
+    model, inputs = torch.nn.Linear(16, 4, bias=False), normal((64, 16), 0)
     optimizer = build(model, lr=0.01)
 
     def closure():
@@ -203,10 +222,11 @@ def test_frozen_and_late_parameters_count_their_own_steps(build):
 
 
 def test_reset_states_starts_afresh(build):
-    optimizer = train(build(parameters()), 3)
+    tensors = parameters()
+    optimizer = train(build(tensors), 3)
     optimizer.reset_states()
     assert optimizer.state_nbytes() == 0
-    fresh = build(copy.deepcopy(tensors_of(optimizer)))
+    fresh = build(copy.deepcopy(tensors))
     assert_identical(snapshot(train(optimizer, 2)), snapshot(train(fresh, 2)))
 
 
@@ -357,6 +377,7 @@ def test_a_state_that_does_not_fit_is_refused(build):
         ("NaN", saved(change=spoil(lambda buffer: buffer * torch.nan))),
         ("float32", saved(change=spoil(torch.Tensor.bfloat16))),
         ("does not fit", saved(change=lambda state: state["state"][3].pop("step"))),
+        ("does not fit", saved(change=lambda state: state["state"][3].popitem())),
         ("upgrade", saved(change=lambda state: state["param_groups"][0].update(format_version=99))),
         ("not saved by", train(torch.optim.AdamW(parameters()), 1).state_dict()),
         ("not saved by", {"weight": torch.ones(1)}),

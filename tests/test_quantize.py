@@ -99,7 +99,9 @@ def test_models_that_the_decoder_does_not_run(kind, auto, settings, tmp_path, ou
 
 def test_t5_loads_when_it_is_decoded(tmp_path, out):
     torch.manual_seed(0)
-    config = transformers.T5Config(vocab_size=400, d_model=64, d_kv=16, d_ff=96, num_layers=2, num_heads=4)
+    config = transformers.T5Config(
+        vocab_size=400, d_model=64, d_kv=16, d_ff=96, num_layers=2, num_heads=4
+    )
     original = transformers.T5ForConditionalGeneration(config).eval()
     original.save_pretrained(tmp_path / "model")
     halfbyte("quantize", tmp_path / "model", "-o", out)
@@ -118,7 +120,9 @@ def test_experts_are_quantized_with_a_warning_about_transformers(tmp_path, out):
     assert "gate.weight: a router gate" in result.stdout
     expert = "model.layers.0.block_sparse_moe.experts.1.w3"
     weight = load_file(model / "model.safetensors")[f"{expert}.weight"]
-    assert (decode(load_file(out / "model.safetensors"), expert) - weight).norm() < 0.1 * weight.norm()
+    assert (
+        decode(load_file(out / "model.safetensors"), expert) - weight
+    ).norm() < 0.1 * weight.norm()
 
 
 def test_pythons_special_floats_survive_in_a_config(llama, out):

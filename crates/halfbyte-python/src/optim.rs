@@ -2,86 +2,14 @@
 #![allow(unsafe_code)]
 
 use crate::cpu::Cpu;
+use crate::method::{Method, coefficients, shape};
 use crate::tensor::{Tensor, are_separate};
 use crate::to_python;
-use halfbyte::optim::{self, Avalanche, Outcome, Parameter, Rule, Shape, StateMut, Update};
+use halfbyte::optim::{self, Outcome, Parameter, Shape, StateMut, Update};
 use halfbyte::{Error, Result};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyInt};
-use std::collections::BTreeMap;
-
-/// An update rule with checked settings.
-#[pyclass(frozen, module = "halfbyte._native")]
-pub(crate) struct Method(optim::Method);
-
-/// The keys of a parameter group that Avalanche4Bit reads.
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-struct AvalancheSettings {
-    lr: f64,
-    betas: (f64, f64),
-    eps: f64,
-    weight_decay: f64,
-    lossless: bool,
-    stochastic_rounding: bool,
-    block_size: usize,
-    rule: String,
-    seed: u64,
-}
-
-#[pymethods]
-impl Method {
-    #[staticmethod]
-    fn avalanche(given: AvalancheSettings) -> PyResult<Self> {
-        let mut settings = Avalanche::default();
-        settings.lr = given.lr;
-        settings.betas = given.betas;
-        settings.eps = given.eps;
-        settings.weight_decay = given.weight_decay;
-        settings.lossless = given.lossless;
-        settings.stochastic_rounding = given.stochastic_rounding;
-        settings.block_size = given.block_size;
-        settings.rule = if given.rule == "original" { Rule::Original } else { Rule::Corrected };
-        settings.seed = given.seed;
-        Self::checked(settings.into())
-    }
-
-    /// The key, torch type and length of each buffer in a parameter's state.
-    fn buffers(
-        &self,
-        #[pyo3(from_py_with = shape)] shape: Shape,
-    ) -> PyResult<BTreeMap<&'static str, (&'static str, usize)>> {
-        let sizes = self.0.state_sizes(shape).map_err(to_python)?;
-        // Scales that mean different things have different keys, so they cannot be confused.
-        let is_relative =
-            matches!(self.0, optim::Method::Avalanche(a) if a.rule == Rule::Corrected);
-        let buffers = [
-            ("codes", ("uint8", sizes.codes)),
-            (if is_relative { "relative_scales" } else { "scales" }, ("float32", sizes.scales)),
-            ("residual", ("int16", sizes.residual)),
-            ("rows", ("float32", sizes.rows)),
-            ("columns", ("float32", sizes.columns)),
-            ("variance", ("float32", sizes.variance)),
-        ];
-        Ok(buffers.into_iter().filter(|(_, (_, len))| *len > 0).collect())
-    }
-}
-
-impl Method {
-    fn checked(method: optim::Method) -> PyResult<Self> {
-        method.check().map(|()| Self(method)).map_err(to_python)
-    }
-}
-
-/// A vector's length, or the count, rows and columns of some matrices.
-fn shape(sides: &Bound<PyAny>) -> PyResult<Shape> {
-    if sides.is_instance_of::<PyInt>() {
-        return sides.extract().map(Shape::Vector);
-    }
-    let (count, rows, columns) = sides.extract()?;
-    Ok(Shape::Matrices { count, rows, columns })
-}
+use pyo3::types::PyCapsule;
 
 /// One parameter's part of a step, as Python passes it.
 #[derive(FromPyObject)]
@@ -125,6 +53,23 @@ pub(crate) fn step(
     // Parameters that share memory take turns.
     borrowed.chunks(1).try_for_each(|one| prepare(one, scale).map(drop))?;
     Ok(borrowed.chunks(1).map(run).collect::<PyResult<Vec<Vec<_>>>>()?.concat())
+}
+
+/// Orthogonalizes contiguous `f32` matrices in place.
+#[pyfunction]
+pub(crate) fn newton_schulz(
+    py: Python,
+    cpu: &Cpu,
+    matrices: Bound<PyCapsule>,
+    #[pyo3(from_py_with = shape)] shape: Shape,
+    steps: usize,
+    #[pyo3(from_py_with = coefficients)] coefficients: optim::Coefficients,
+) -> PyResult<()> {
+    // SAFETY: the caller passes a copy that nothing else can reach.
+    let values = Tensor::new(&matrices).and_then(|tensor| unsafe { tensor.slice_mut() });
+    let values = values.map_err(to_python)?;
+    py.detach(|| optim::newton_schulz(&cpu.0, values, shape, steps, coefficients))
+        .map_err(to_python)
 }
 
 fn is_unshared(batch: &[Borrowed]) -> bool {
@@ -183,7 +128,7 @@ impl<'a> Borrowed<'a> {
         };
         let parameter =
             parameter.with_strides(&weights.sizes, &weights.strides, &gradient.strides)?;
-        Update::new(request.method.get().0, parameter.with_gradient_scale(scale), state)
+        Update::new(request.method.get().0.clone(), parameter.with_gradient_scale(scale), state)
     }
 
     /// # Safety
@@ -196,6 +141,7 @@ impl<'a> Borrowed<'a> {
             let mut state = StateMut::new(steps.slice_mut()?.first_mut().ok_or_else(no_count)?);
             for (key, tensor) in &self.state {
                 match *key {
+                    "momentum" => state.momentum = tensor.slice_mut()?,
                     "codes" => state.codes = tensor.slice_mut()?,
                     "scales" | "relative_scales" => state.scales = tensor.slice_mut()?,
                     "residual" => state.residual = tensor.slice_mut()?,

@@ -2,11 +2,14 @@
 
 mod common;
 
-use common::{cpus, normal};
+use common::{assert_close, cpus, normal};
 use fastrand::Rng;
 use half::{bf16, f16};
 use halfbyte::format::{Floats, FloatsMut};
-use halfbyte::optim::{Avalanche, Method, Outcome, Parameter, Rule, Shape, State, Update, step};
+use halfbyte::optim::{
+    AdamW, Avalanche, Coefficients, Method, Muon, Outcome, Parameter, Rule, Shape, State, Update,
+    newton_schulz, step,
+};
 use halfbyte::{Cpu, Error};
 
 /// Values in one of the three types.
@@ -43,7 +46,29 @@ impl Values {
     }
 }
 
-fn random_method(rng: &mut Rng) -> Method {
+fn random_method(rng: &mut Rng, shape: Shape) -> Method {
+    match (rng.usize(..8), shape) {
+        (0, _) => AdamW::default().into(),
+        (1 | 2, Shape::Matrices { rows, columns, .. }) if rows.max(columns) < 200 => {
+            random_muon(rng, rows, columns)
+        }
+        _ => random_avalanche(rng),
+    }
+}
+
+fn random_muon(rng: &mut Rng, rows: usize, columns: usize) -> Method {
+    let mut settings = Muon::default();
+    settings.momentum_bits = [32, 8, 4][rng.usize(..3)];
+    (settings.nesterov, settings.transposed) = (rng.bool(), rng.bool());
+    let outputs = if settings.transposed { columns } else { rows };
+    if outputs > 1 && rng.bool() {
+        let first = rng.usize(1..outputs);
+        settings.split = vec![first, outputs - first];
+    }
+    settings.into()
+}
+
+fn random_avalanche(rng: &mut Rng) -> Method {
     let mut settings = Avalanche::default();
     (settings.lr, settings.seed) = (0.05, rng.u64(..));
     if rng.usize(..3) == 0 {
@@ -57,8 +82,8 @@ fn random_method(rng: &mut Rng) -> Method {
     settings.into()
 }
 
-fn take(cpu: &Cpu, method: Method, parameter: Parameter, state: &mut State) -> Outcome {
-    step(cpu, vec![Update::new(method, parameter, state.as_mut()).unwrap()])[0]
+fn take(cpu: &Cpu, method: &Method, parameter: Parameter, state: &mut State) -> Outcome {
+    step(cpu, vec![Update::new(method.clone(), parameter, state.as_mut()).unwrap()])[0]
 }
 
 #[test]
@@ -75,16 +100,17 @@ fn kernels_and_threads_change_no_bit() {
         } else {
             Shape::Matrices { count, rows, columns }
         };
-        let method = random_method(&mut rng);
+        let method = random_method(&mut rng, shape);
         let kind = rng.usize(..3);
         let start = Values::new(kind, &normal(&mut rng, len));
         let gradients =
             [kind, rng.usize(..3), kind].map(|kind| Values::new(kind, &normal(&mut rng, len)));
         let run = |cpu| {
-            let (mut weights, mut state) = (start.clone(), State::new(method, shape).unwrap());
+            let (mut weights, mut state) =
+                (start.clone(), State::new(method.clone(), shape).unwrap());
             for gradient in &gradients {
                 let parameter = Parameter::new(7, shape, weights.view_mut(), gradient.view());
-                assert_eq!(take(cpu, method, parameter, &mut state), Outcome::Stepped);
+                assert_eq!(take(cpu, &method, parameter, &mut state), Outcome::Stepped);
             }
             (weights, state)
         };
@@ -114,20 +140,26 @@ fn strides_change_no_bit() {
             }
             spread
         };
-        let (method, kind) = (random_method(&mut rng), rng.usize(..3));
+        let (method, kind) = (random_method(&mut rng, shape), rng.usize(..3));
         let (start, gradient) = (normal(&mut rng, len), normal(&mut rng, len));
         let (mut plain, mut strided) =
             (Values::new(kind, &start), Values::new(kind, &spread(&start)));
-        let [mut plain_state, mut state] = [(); 2].map(|()| State::new(method, shape).unwrap());
+        let [mut plain_state, mut state] =
+            [(); 2].map(|()| State::new(method.clone(), shape).unwrap());
         take(
             &cpu,
-            method,
+            &method,
             Parameter::new(0, shape, plain.view_mut(), &gradient[..]),
             &mut plain_state,
         );
         let gradient = spread(&gradient);
         let parameter = Parameter::new(0, shape, strided.view_mut(), &gradient[..]);
-        take(&cpu, method, parameter.with_strides(&sizes, &strides, &strides).unwrap(), &mut state);
+        take(
+            &cpu,
+            &method,
+            parameter.with_strides(&sizes, &strides, &strides).unwrap(),
+            &mut state,
+        );
         assert!(state == plain_state && strided.view().to_f32() == spread(&plain.view().to_f32()));
     }
 }
@@ -146,7 +178,7 @@ fn sixteen_bit_weights_move_by_the_right_amount_on_average() {
             let mut state = State::new(settings, shape).unwrap();
             for _ in 0..100 {
                 let parameter = Parameter::new(0, shape, weights.view_mut(), &[1.0f32; LEN][..]);
-                take(&cpu, settings.into(), parameter, &mut state);
+                take(&cpu, &settings.into(), parameter, &mut state);
             }
             let after =
                 weights.view().to_f32().into_iter().map(f64::from).sum::<f64>() / LEN as f64;
@@ -157,22 +189,27 @@ fn sixteen_bit_weights_move_by_the_right_amount_on_average() {
 
 #[test]
 fn a_bad_gradient_changes_nothing() {
-    let method = Avalanche::default().into();
+    let cases: [(Method, _); 4] = [
+        (Avalanche::default().into(), Shape::Vector(70)),
+        (Avalanche::default().into(), Shape::matrix(2, 35)),
+        (AdamW::default().into(), Shape::Vector(70)),
+        (Muon::default().into(), Shape::Matrices { count: 2, rows: 5, columns: 7 }),
+    ];
     for cpu in cpus() {
-        for shape in [Shape::Vector(70), Shape::matrix(2, 35)] {
+        for (method, shape) in cases.clone() {
             for (place, bad) in [(0, f32::NAN), (69, f32::NEG_INFINITY), (40, 1e25)] {
                 let (mut weights, mut gradient) = ([1.0f32; 70], [0.5; 70]);
-                let mut state = State::new(method, shape).unwrap();
+                let mut state = State::new(method.clone(), shape).unwrap();
                 take(
                     &cpu,
-                    method,
+                    &method,
                     Parameter::new(0, shape, &mut weights[..], &gradient[..]),
                     &mut state,
                 );
                 let before = (weights, state.clone());
                 gradient[place] = bad;
                 let parameter = Parameter::new(0, shape, &mut weights[..], &gradient[..]);
-                assert_eq!(take(&cpu, method, parameter, &mut state), Outcome::BadGradient);
+                assert_eq!(take(&cpu, &method, parameter, &mut state), Outcome::BadGradient);
                 assert_eq!((weights, state), before);
             }
         }
@@ -194,4 +231,50 @@ fn sizes_that_do_not_fit_are_refused() {
     assert!(refused(shape, 24, [1, 5]));
     assert!(refused(shape, 24, [0, 1]));
     assert!(State::new(method, Shape::matrix(usize::MAX, 3)).is_err());
+}
+
+/// Five steps in `f64`, straight from the definition.
+fn reference_newton_schulz(values: &[f32], columns: usize) -> Vec<f64> {
+    type Rows = Vec<Vec<f64>>;
+    let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum();
+    let transpose =
+        |x: &Rows| (0..x[0].len()).map(|j| x.iter().map(|row| row[j]).collect()).collect();
+    let times_transposed = |a: &Rows, b: &Rows| {
+        a.iter().map(|a| b.iter().map(|b| dot(a, b)).collect()).collect::<Rows>()
+    };
+    let norm = values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt() + 1e-7;
+    let mut x: Rows = values
+        .chunks(columns)
+        .map(|row| row.iter().map(|&v| f64::from(v) / norm).collect())
+        .collect();
+    for _ in 0..5 {
+        let a = times_transposed(&x, &x);
+        let cubic = times_transposed(&a, &transpose(&x));
+        let quintic = times_transposed(&a, &transpose(&cubic));
+        let higher = cubic.iter().flatten().zip(quintic.iter().flatten());
+        for (x, (cubic, quintic)) in x.iter_mut().flatten().zip(higher) {
+            *x = 3.4445 * *x - 4.7750 * cubic + 2.0315 * quintic;
+        }
+    }
+    x.concat()
+}
+
+#[test]
+fn newton_schulz_matches_f64_for_any_shape() {
+    let (cpus, mut rng) = (cpus(), Rng::with_seed(3));
+    let edges = [(1, 1), (1, 50), (48, 48), (49, 17), (96, 144), (203, 197), (100, 260)];
+    for (rows, columns) in
+        edges.into_iter().chain([(); 25].map(|()| (rng.usize(1..70), rng.usize(1..70))))
+    {
+        let values = normal(&mut rng, rows * columns);
+        let results = cpus.iter().map(|cpu| {
+            let mut result = values.clone();
+            newton_schulz(cpu, &mut result, Shape::matrix(rows, columns), 5, Coefficients::Jordan)
+                .unwrap();
+            result
+        });
+        let (results, case) = (results.collect::<Vec<_>>(), format!("{rows} × {columns}"));
+        assert_close(&results[0], &reference_newton_schulz(&values, columns), 5e-5, &case);
+        assert!(results.iter().all(|result| *result == results[0]), "{case}");
+    }
 }

@@ -9,5 +9,7 @@ if importlib.util.find_spec("torch") is None:
     )
 
 from halfbyte.optim._avalanche import Avalanche4Bit
+from halfbyte.optim._muon import Muon
+from halfbyte.optim._newton_schulz import newton_schulz
 
-__all__ = ["Avalanche4Bit"]
+__all__ = ["Avalanche4Bit", "Muon", "newton_schulz"]

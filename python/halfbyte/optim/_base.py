@@ -55,20 +55,35 @@ class NativeOptimizer(torch.optim.Optimizer):
         _settings.choice("kind", group["kind"], _parameters.KINDS)
         return self._method(group)
 
+    def _specialized(self, method: _native.Method, group: Group, member: Member) -> _native.Method:
+        """The group's method, adjusted to one of its parameters."""
+        return method
+
     def _members(self, groups: list[Group]) -> Iterator[tuple[Member, _native.Method]]:
         for position, group in enumerate(groups):
             method = self._checked_method(group)
             for member in _parameters.members(group, position):
-                yield member, method
+                yield member, self._specialized(method, group, member)
+
+    def _divided(self, group: Group, model: nn.Module | None) -> list[Group]:
+        """The groups that a given one becomes."""
+        return [group]
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group. Its `params` may be tensors, named tensors or a module."""
         if not isinstance(param_group, dict):
             raise TypeError(f"a group must be a dict, not {type(param_group).__name__}")
-        group = _parameters.expand(param_group, len(self.param_groups))
-        self._checked_method(self.defaults | group)
-        # torch takes the names from `params`, and so finds none in an empty group.
-        super().add_param_group(group if group["params"] else group | {"param_names": []})
+        given, first = param_group["params"], len(self.param_groups)
+        expanded = _parameters.expand(param_group, first)
+        try:
+            for group in self._divided(expanded, given if isinstance(given, nn.Module) else None):
+                # torch takes the names from `params`, and so finds none in an empty group.
+                super().add_param_group(group if group["params"] else group | {"param_names": []})
+            for member, method in self._members(self.param_groups[first:]):
+                _state.layout(method, member)
+        except Exception:
+            del self.param_groups[first:]
+            raise
 
     @overload
     def step(self, closure: None = None, lr: Rate | None = None, scale: Rate = 1.0) -> None: ...

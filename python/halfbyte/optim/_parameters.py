@@ -15,7 +15,8 @@ Parameters = (
 # A vector's length, or the count, rows and columns of a stack of matrices.
 Sides = int | tuple[int, int, int]
 
-KINDS = (None, "conv", "stack")
+KINDS = (None, "conv", "stack", "transposed")
+UNNAMED = "parameter "
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _CONVOLUTIONS = (nn.Conv1d, nn.ConvTranspose1d)
 
@@ -25,6 +26,8 @@ class Member(NamedTuple):
 
     tensor: torch.Tensor
     name: str
+    index_in_group: int
+    kind: str | None
     sides: Sides
 
 
@@ -45,6 +48,8 @@ def expand(group: Group, position: int) -> Group:
         for index, entry in enumerate(given)
     ]
     tensors = [tensor for _, tensor in group["params"]]
+    if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
+        raise TypeError(f"group {position} holds something that is not a tensor")
     if len({id(tensor) for tensor in tensors}) < len(tensors):
         raise ValueError(f"group {position} lists a parameter twice; list tied weights once")
     return group
@@ -52,27 +57,34 @@ def expand(group: Group, position: int) -> Group:
 
 def _kinds(model: nn.Module) -> dict[int, str]:
     """The parameters, by index, whose shape alone would mislead."""
-    kernels = {
-        id(p) for m in model.modules() if isinstance(m, _CONVOLUTIONS) for p in m.parameters()
-    }
-    return {i: "conv" for i, p in enumerate(model.parameters()) if id(p) in kernels and p.ndim == 3}
+    kinds = {p: kind for m in model.modules() for p in m.parameters(False) if (kind := _kind(m, p))}
+    return {index: kinds[p] for index, p in enumerate(model.parameters()) if p in kinds}
+
+
+def _kind(owner: nn.Module, tensor: torch.Tensor) -> str | None:
+    if isinstance(owner, _CONVOLUTIONS):
+        return "conv" if tensor.ndim == 3 else None
+    # GPT-2's layers and some stacks of experts have a row per input.
+    is_conv1d = type(owner).__name__ == "Conv1D" and hasattr(owner, "nf") and tensor.ndim == 2
+    is_stack = getattr(owner, "is_transposed", False) is True and tensor.ndim == 3
+    return "transposed" if is_conv1d or is_stack else None
 
 
 def _name(names: list[str], position: int, index: int) -> str:
-    return names[index] if index < len(names) else f"parameter {index} of group {position}"
+    return names[index] if index < len(names) else f"{UNNAMED}{index} of group {position}"
 
 
 def members(group: Group, position: int) -> Iterator[Member]:
     names, kinds = group.get("param_names", []), group.get("param_kinds", {})
     for index, tensor in enumerate(group["params"]):
         kind = group["kind"] or kinds.get(index)
-        yield Member(tensor, _name(names, position, index), _sides(tensor.shape, kind))
+        yield Member(tensor, _name(names, position, index), index, kind, _sides(tensor.shape, kind))
 
 
 def _sides(shape: torch.Size, kind: str | None) -> Sides:
     if len(shape) < 2:
         return math.prod(shape)
-    if kind == "stack" or (kind is None and len(shape) == 3):
+    if kind in ("stack", "transposed") or (kind is None and len(shape) == 3):
         return math.prod(shape[:-2]), shape[-2], shape[-1]
     return 1, shape[0], math.prod(shape[1:])
 

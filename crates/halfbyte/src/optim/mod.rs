@@ -20,9 +20,11 @@
 //! momentum are widened to `f32`, so a rule is written once for every type and layout. Every
 //! operation rounds alike everywhere, so a step gives the same bits on every instruction set.
 
+mod adamw;
 mod avalanche;
 mod gradient;
 mod momentum;
+mod muon;
 mod noise;
 mod parameter;
 mod span;
@@ -30,31 +32,45 @@ mod state;
 mod strides;
 mod weights;
 
+pub use adamw::AdamW;
 pub use avalanche::{Avalanche, Rule};
+pub use muon::{Coefficients, Muon, RateAdjustment, newton_schulz};
 pub use parameter::{Parameter, Shape};
 pub use state::{State, StateMut, StateSizes};
 
 use crate::{Cpu, Error, Result};
+use muon::Workspaces;
 
 /// An update rule with its settings.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub enum Method {
     /// A factored second moment and 4-bit momentum.
     Avalanche(Avalanche),
+    /// Orthogonalized momentum, for matrices.
+    Muon(Muon),
+    /// Both moments in full.
+    AdamW(AdamW),
 }
 
-impl From<Avalanche> for Method {
-    fn from(settings: Avalanche) -> Self {
-        Self::Avalanche(settings)
-    }
+macro_rules! into_method {
+    ($($name:ident),+) => {$(
+        impl From<$name> for Method {
+            fn from(settings: $name) -> Self {
+                Self::$name(settings)
+            }
+        }
+    )+};
 }
+into_method!(Avalanche, Muon, AdamW);
 
 impl Method {
     /// Refuses settings that are out of range.
     pub fn check(&self) -> Result<()> {
         match self {
             Self::Avalanche(settings) => settings.check(),
+            Self::Muon(settings) => settings.check(),
+            Self::AdamW(settings) => settings.check(),
         }
     }
 
@@ -64,6 +80,8 @@ impl Method {
         shape.check()?;
         Ok(match self {
             Self::Avalanche(settings) => settings.state_sizes(shape),
+            Self::Muon(settings) => settings.state_sizes(shape)?,
+            Self::AdamW(_) => AdamW::state_sizes(shape),
         })
     }
 }
@@ -89,10 +107,19 @@ impl<'a> Update<'a> {
         Ok(Self { method, parameter, state })
     }
 
-    fn take(self, cpu: &Cpu) -> Outcome {
-        match self.method {
-            Method::Avalanche(settings) => settings.step(cpu, self.parameter, self.state),
+    fn take(self, cpu: &Cpu, workspaces: &Workspaces) -> Outcome {
+        let Self { method, parameter, mut state } = self;
+        let number = state.steps.saturating_add(1);
+        let outcome = match method {
+            _ if parameter.shape.len() == 0 => Outcome::Stepped,
+            Method::Avalanche(rule) => rule.step(cpu, parameter, number, &mut state),
+            Method::Muon(rule) => rule.step(cpu, parameter, number, &mut state, workspaces),
+            Method::AdamW(rule) => rule.step(cpu, parameter, number, &mut state),
+        };
+        if outcome == Outcome::Stepped {
+            *state.steps = number;
         }
+        outcome
     }
 }
 
@@ -117,7 +144,8 @@ pub fn step(cpu: &Cpu, updates: Vec<Update>) -> Vec<Outcome> {
     let mut outcomes = vec![Outcome::Stepped; updates.len()];
     let (large, small): (Vec<_>, Vec<_>) =
         updates.into_iter().zip(&mut outcomes).partition(|(update, _)| len(update) > limit);
-    let take = |(update, outcome): (Update, &mut Outcome)| *outcome = update.take(cpu);
+    let workspaces = Workspaces::default();
+    let take = |(update, outcome): (Update, &mut Outcome)| *outcome = update.take(cpu, &workspaces);
     large.into_iter().for_each(take);
     cpu.pool.map(small, take);
     outcomes
@@ -132,6 +160,10 @@ fn require(valid: bool, name: &str, value: impl std::fmt::Debug, range: &str) ->
 
 fn check_rate(name: &str, value: f64) -> Result<()> {
     require((0.0..=f32::MAX.into()).contains(&value), name, value, "finite and at least 0")
+}
+
+fn check_epsilon(eps: f64) -> Result<()> {
+    require(eps > 0.0 && eps <= f32::MAX.into(), "eps", eps, "finite and above 0")
 }
 
 fn check_decay(name: &str, value: f64) -> Result<()> {

@@ -13,11 +13,17 @@ const TOP: f32 = 7.0;
 const ZERO_CODE: i32 = 8;
 const RESIDUAL_UNITS: f32 = i16::MAX as f32;
 /// Adding this leaves the nearest integer in the low bits.
-const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+pub(super) const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 /// Momentum below this is dropped before it decays into subnormals, which are slow.
-const NEGLIGIBLE: f32 = 1e-30;
+pub(super) const NEGLIGIBLE: f32 = 1e-30;
 /// The scale that Avalanche4Bit's original gives a block of zeros.
 const ZERO_SCALE: f32 = 1e-12 / TOP;
+
+/// Drops a value that is negligible.
+#[inline(always)]
+pub(super) fn flush(value: f32) -> f32 {
+    if value.abs() > NEGLIGIBLE { value } else { 0.0 }
+}
 
 /// A run of whole blocks. With no buffers it stands for no momentum: it reads as zeros.
 #[derive(Debug)]

@@ -1,10 +1,13 @@
 //! A parameter and its gradient, as a step sees them.
 
 use super::gradient::Gradient;
+use super::noise::Noise;
 use super::require;
+use super::span::Cuts;
 use super::strides::Strides;
+use super::weights::{Descent, Weights};
 use crate::format::{Floats, FloatsMut};
-use crate::{Error, Result};
+use crate::{Cpu, Error, Result};
 
 /// How a parameter's values are grouped.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -99,6 +102,16 @@ impl<'a> Parameter<'a> {
         self
     }
 
+    /// Cuts the parameter up for step `number`, in which the weights lose the share `decay`.
+    pub(super) fn prepare(self, block: usize, decay: f64, seed: u64, number: u64) -> Prepared<'a> {
+        let Self { id, shape, weights, weight_strides, gradient, gradient_scale } = self;
+        let (cuts, [momentum_noise, noise]) =
+            (Cuts::new(shape.len(), block), Noise::for_step(seed, id, number));
+        let weights =
+            Weights::new(weights, weight_strides, cuts, Descent { decay: decay as f32, noise });
+        Prepared { cuts, gradient, gradient_scale, weights, momentum_noise }
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         let (len, scale) = (self.shape.len(), self.gradient_scale);
         require((1e-30..=1e30).contains(&scale), "scale", scale, "from 1e-30 to 1e30")?;
@@ -110,5 +123,20 @@ impl<'a> Parameter<'a> {
             ));
         }
         Ok(())
+    }
+}
+
+/// A parameter that threads can work on.
+pub(super) struct Prepared<'a> {
+    pub(super) cuts: Cuts,
+    pub(super) gradient: Gradient<'a>,
+    pub(super) gradient_scale: f64,
+    pub(super) weights: Weights<'a>,
+    pub(super) momentum_noise: Noise,
+}
+
+impl Prepared<'_> {
+    pub(super) fn has_usable_gradient(&self, cpu: &Cpu) -> bool {
+        self.gradient.is_usable(cpu, self.cuts, self.gradient_scale)
     }
 }

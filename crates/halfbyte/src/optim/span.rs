@@ -57,6 +57,7 @@ pub(super) fn pieces(range: Range<usize>, period: usize) -> impl Iterator<Item =
 struct Line([f32; LANES]);
 
 /// Values that start on a cache line, so that no vector straddles two.
+#[derive(Default)]
 pub(super) struct Aligned {
     lines: Vec<Line>,
     len: usize,
@@ -65,6 +66,15 @@ pub(super) struct Aligned {
 impl Aligned {
     pub(super) fn zeroed(len: usize) -> Self {
         Self { lines: vec![Line::zeroed(); len.div_ceil(LANES)], len }
+    }
+
+    /// Changes the length. The values are then arbitrary, and no memory is given back.
+    pub(super) fn resize(&mut self, len: usize) {
+        if len > self.lines.len() * LANES {
+            self.lines = Vec::new();
+            *self = Self::zeroed(len);
+        }
+        self.len = len;
     }
 }
 

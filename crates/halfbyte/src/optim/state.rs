@@ -65,7 +65,10 @@ macro_rules! state {
 }
 
 state! {
-    /// The momentum in whole blocks of 4-bit codes: −7 to 7 plus 8, the even one in the low nibble.
+    /// The momentum, where it is not rounded.
+    momentum: f32,
+    /// The momentum in whole blocks of codes. Four-bit ones are −7 to 7 plus 8, the even one in the
+    /// low nibble; eight-bit ones are signed.
     codes: u8,
     /// What a code of 1 stands for, in each block.
     scales: f32,

@@ -7,13 +7,15 @@ mod statistics;
 mod vector;
 
 use self::matrix::Stack;
+use super::gradient::Gradient;
 use super::momentum::Momentum;
 use super::noise::Noise;
+use super::parameter::Prepared;
 use super::span::Cuts;
-use super::weights::{Descent, Weights};
+use super::weights::Weights;
 use super::{
-    Outcome, Parameter, Shape, StateMut, StateSizes, bias_correction, check_decay, check_rate,
-    require,
+    Outcome, Parameter, Shape, StateMut, StateSizes, bias_correction, check_decay, check_epsilon,
+    check_rate, require,
 };
 use crate::cpu::simd::Simd;
 use crate::{Cpu, Result};
@@ -75,13 +77,13 @@ impl Default for Avalanche {
 
 impl Avalanche {
     pub(super) fn check(&self) -> Result<()> {
-        let (eps, block) = (self.eps, self.block_size);
+        let block = self.block_size;
         check_rate("lr", self.lr)?;
         check_decay("betas[0]", self.betas.0)?;
         check_decay("betas[1]", self.betas.1)?;
-        require(eps > 0.0 && eps <= f32::MAX.into(), "eps", eps, "finite and above 0")?;
+        check_epsilon(self.eps)?;
         check_rate("weight_decay", self.weight_decay)?;
-        let is_block = (2..=MAX_BLOCK).contains(&block) && block % 2 == 0;
+        let is_block = (2..=MAX_BLOCK).contains(&block) && block.is_multiple_of(2);
         require(is_block, "block_size", block, "even and from 2 to 65536")
     }
 
@@ -96,34 +98,30 @@ impl Avalanche {
         }
     }
 
-    pub(super) fn step(&self, cpu: &Cpu, parameter: Parameter, state: StateMut) -> Outcome {
-        let Parameter { id, shape, weights, weight_strides, gradient, gradient_scale } = parameter;
-        let StateMut { steps, codes, scales, residual, rows, columns, variance, .. } = state;
-        let number = steps.saturating_add(1);
-        let cuts = Cuts::new(shape.len(), self.block_size);
-        let [momentum_noise, noise] = Noise::for_step(self.seed, id, number);
-        let descent = Descent { decay: (self.lr * self.weight_decay) as f32, noise };
-        let step = Step {
-            cpu,
-            settings: self,
-            terms: Terms::new(self, number, gradient_scale),
-            cuts,
-            gradient,
-            weights: Weights::new(weights, weight_strides, cuts, descent),
-            noise: self.stochastic_rounding.then_some(momentum_noise),
-        };
-        let momentum = Momentum { block: self.block_size, codes, scales, residual };
-        let outcome = match shape {
-            _ if shape.len() == 0 => Outcome::Stepped,
+    pub(super) fn step(
+        &self,
+        cpu: &Cpu,
+        parameter: Parameter,
+        number: u64,
+        state: &mut StateMut,
+    ) -> Outcome {
+        let (shape, block) = (parameter.shape, self.block_size);
+        let parameter = parameter.prepare(block, self.lr * self.weight_decay, self.seed, number);
+        if matches!(shape, Shape::Vector(_)) && !parameter.has_usable_gradient(cpu) {
+            return Outcome::BadGradient;
+        }
+        let Prepared { cuts, gradient, gradient_scale, weights, momentum_noise } = parameter;
+        let terms = Terms::new(self, number, gradient_scale);
+        let noise = self.stochastic_rounding.then_some(momentum_noise);
+        let step = Step { cpu, settings: self, terms, cuts, gradient, weights, noise };
+        let StateMut { codes, scales, residual, rows, columns, variance, .. } = state;
+        let momentum = Momentum { block, codes, scales, residual };
+        match shape {
             Shape::Vector(_) => vector::step(&step, momentum, variance),
             Shape::Matrices { rows: height, columns: width, .. } => {
                 matrix::step(&step, momentum, Stack { height, width, rows, columns })
             }
-        };
-        if outcome == Outcome::Stepped {
-            *steps = number;
         }
-        outcome
     }
 }
 
@@ -133,7 +131,7 @@ struct Step<'a> {
     settings: &'a Avalanche,
     terms: Terms,
     cuts: Cuts,
-    gradient: super::gradient::Gradient<'a>,
+    gradient: Gradient<'a>,
     weights: Weights<'a>,
     noise: Option<Noise>,
 }

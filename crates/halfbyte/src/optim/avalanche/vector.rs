@@ -9,9 +9,6 @@ use crate::optim::span::Buffers;
 
 pub(super) fn step(step: &Step, mut momentum: Momentum, variance: &mut [f32]) -> Outcome {
     let &Step { cpu, cuts, terms, settings, .. } = step;
-    if !step.gradient.is_usable(cpu, cuts, terms.gradient_scale) {
-        return Outcome::BadGradient;
-    }
     let (unscale, correction) =
         (terms.gradient_scale.recip() as f32, terms.variance_correction.sqrt() as f32);
     let rate = (settings.lr / terms.momentum_correction) as f32;

@@ -1,0 +1,164 @@
+//! Matrices in the layout that their products read, so that no product packs its operands.
+
+use crate::cpu::simd::{FloatVector, LANES, Simd, load_partial};
+use crate::optim::span::Aligned;
+
+/// Columns in a panel. Both tile heights divide it.
+pub(super) const PANEL: usize = 48;
+pub(super) const PANEL_VECTORS: usize = PANEL / LANES;
+/// One row of a panel.
+pub(super) type Row = [[f32; LANES]; PANEL_VECTORS];
+
+/// A matrix as `[panel][row][column in the panel]`, padded with zeros to whole panels both ways.
+#[derive(Default)]
+pub(super) struct Panels {
+    pub(super) rows: usize,
+    pub(super) columns: usize,
+    values: Aligned,
+}
+
+/// A rectangle of a row-major matrix.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Region {
+    pub(super) start: usize,
+    pub(super) stride: usize,
+    pub(super) rows: usize,
+    pub(super) columns: usize,
+}
+
+impl Region {
+    pub(super) fn whole(rows: usize, columns: usize) -> Self {
+        Self { start: 0, stride: columns, rows, columns }
+    }
+
+    pub(super) fn row(self, row: usize) -> std::ops::Range<usize> {
+        let start = self.start + row * self.stride;
+        start..start + self.columns
+    }
+
+    /// The corners of its 16 × 16 squares.
+    fn squares(self) -> impl Iterator<Item = (usize, usize)> {
+        let lefts = (0..self.columns).step_by(LANES);
+        (0..self.rows)
+            .step_by(LANES)
+            .flat_map(move |top| lefts.clone().map(move |left| (top, left)))
+    }
+}
+
+impl Panels {
+    /// Makes room for a matrix, whose values are left for the caller to set.
+    pub(super) fn reshape(&mut self, rows: usize, columns: usize) {
+        if (rows, columns) == (self.rows, self.columns) {
+            return;
+        }
+        (self.rows, self.columns) = (rows, columns);
+        self.values.resize(self.height() * columns.next_multiple_of(PANEL));
+        if !rows.is_multiple_of(PANEL) || !columns.is_multiple_of(PANEL) {
+            self.values.fill(0.0);
+        }
+    }
+
+    /// The rows of a panel, padding included.
+    pub(super) fn height(&self) -> usize {
+        self.rows.next_multiple_of(PANEL)
+    }
+
+    #[inline(always)]
+    pub(super) fn panel(&self, panel: usize) -> &[Row] {
+        &self.values.as_chunks().0.as_chunks().0[panel * self.height()..][..self.height()]
+    }
+
+    pub(super) fn all_mut(&mut self) -> &mut [Row] {
+        self.values.as_chunks_mut().0.as_chunks_mut().0
+    }
+
+    #[inline(always)]
+    fn square<S: Simd>(&self, simd: S, top: usize, left: usize) -> [S::F32; LANES] {
+        let mut square = [simd.splat(0.0); LANES];
+        for (lanes, row) in square.iter_mut().zip(&self.panel(left / PANEL)[top..][..LANES]) {
+            *lanes = simd.load(&row[left % PANEL / LANES]);
+        }
+        square
+    }
+
+    #[inline(always)]
+    fn set_square<V: FloatVector>(&mut self, top: usize, left: usize, square: [V; LANES]) {
+        let start = left / PANEL * self.height() + top;
+        for (row, lanes) in self.all_mut()[start..][..LANES].iter_mut().zip(square) {
+            row[left % PANEL / LANES] = lanes.to_array();
+        }
+    }
+
+    /// Becomes `factor` times a region of `source`, transposed if that makes it tall.
+    #[inline(always)]
+    pub(super) fn read<S: Simd>(&mut self, simd: S, source: &[f32], region: Region, factor: f32) {
+        let Region { rows, columns, .. } = region;
+        self.reshape(rows.max(columns), rows.min(columns));
+        for (top, left) in region.squares() {
+            let mut square = [simd.splat(0.0); LANES];
+            for (lanes, row) in square.iter_mut().zip(top..rows) {
+                let values = &source[region.row(row)][left..];
+                *lanes = simd.splat(factor)
+                    * match values.first_chunk() {
+                        Some(values) => simd.load(values),
+                        None => load_partial(simd, values, 0.0),
+                    };
+            }
+            if rows < columns {
+                self.set_square(left, top, S::F32::transpose(square));
+            } else {
+                self.set_square(top, left, square);
+            }
+        }
+    }
+
+    /// The inverse of [`read`](Self::read).
+    #[inline(always)]
+    pub(super) fn write<S: Simd>(&self, simd: S, target: &mut [f32], region: Region, factor: f32) {
+        for (top, left) in region.squares() {
+            let square = if region.rows < region.columns {
+                S::F32::transpose(self.square(simd, left, top))
+            } else {
+                self.square(simd, top, left)
+            };
+            for (lanes, row) in square.into_iter().zip(top..region.rows) {
+                let (values, target) =
+                    ((lanes * simd.splat(factor)).to_array(), &mut target[region.row(row)][left..]);
+                match target.first_chunk_mut() {
+                    Some(whole) => *whole = values,
+                    None => target.copy_from_slice(&values[..region.columns - left]),
+                }
+            }
+        }
+    }
+
+    pub(super) fn values(&self) -> &[f32] {
+        &self.values
+    }
+
+    /// Completes a symmetric matrix of which the squares on and above the diagonal are set. Given
+    /// `x` and `[a, b, c]`, the matrix is x², and becomes a + bx + cx².
+    #[inline(always)]
+    pub(super) fn mirror<S: Simd>(&mut self, simd: S, polynomial: Option<(&Self, [f32; 3])>) {
+        for left in (0..self.columns).step_by(LANES) {
+            for top in (0..=left).step_by(LANES) {
+                let mut square = self.square(simd, top, left);
+                if let Some((x, [_, b, c])) = polynomial {
+                    for (lanes, x) in square.iter_mut().zip(x.square(simd, top, left)) {
+                        *lanes = *lanes * simd.splat(c) + x * simd.splat(b);
+                    }
+                    self.set_square(top, left, square);
+                }
+                if top < left {
+                    self.set_square(left, top, S::F32::transpose(square));
+                }
+            }
+        }
+        if let Some((_, [a, ..])) = polynomial {
+            for i in 0..self.rows {
+                let row = i / PANEL * self.height() + i;
+                self.all_mut()[row].as_flattened_mut()[i % PANEL] += a;
+            }
+        }
+    }
+}

@@ -1,0 +1,30 @@
+import math
+
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from halfbyte import _cpu, _native
+from halfbyte.optim._settings import choice, whole
+
+COEFFICIENTS = ("jordan", "polar_express")
+
+
+def newton_schulz(
+    matrix: torch.Tensor, steps: int = 5, *, coefficients: str = "jordan"
+) -> torch.Tensor:
+    """Moves the singular values of `matrix` toward 1, and keeps its singular vectors.
+
+    Leading dimensions are a batch. The work is done in f32 and without autograd; the result is a
+    new tensor of the input's type. With `"jordan"`, all but the smallest values end up between
+    about 0.7 and 1.2. With `"polar_express"` they converge to 1 as `steps` grows.
+    """
+    if matrix.ndim < 2 or not matrix.is_floating_point() or matrix.layout != torch.strided:
+        given = f"{matrix.dtype} of shape {tuple(matrix.shape)}"
+        raise ValueError(f"matrix must be dense, real and at least 2-D, not {given}")
+    if not matrix.is_cpu:
+        raise ValueError(f"matrix is on {matrix.device}; move it to the CPU")
+    result = matrix.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    sides = math.prod(matrix.shape[:-2]), matrix.shape[-2], matrix.shape[-1]
+    settings = whole("steps", steps), choice("coefficients", coefficients, COEFFICIENTS)
+    _native.newton_schulz(_cpu.current(), to_dlpack(result), sides, *settings)
+    return result.to(matrix.dtype)
