@@ -26,7 +26,7 @@ OPTIMIZERS: dict[str, Callable[[torch.nn.Module, float], torch.optim.Optimizer]]
         Muon, adam_lr=3e-3, momentum_bits=4, aux="avalanche"
     ),
 }
-SCRATCH_RATES, TUNING_RATES = (5e-4, 1e-3, 2e-3), (1e-4, 2e-4, 4e-4)
+SCRATCH_RATES, TUNING_RATES = (5e-4, 1e-3, 2e-3), (5e-5, 1e-4, 2e-4)
 
 
 @dataclass(frozen=True)

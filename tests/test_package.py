@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+import torch
 from support import ENGLISH, ROOT, halfbyte, programs
 
 WITHOUT_TORCH = """
@@ -52,3 +54,12 @@ def test_the_fine_tuning_example_learns_and_its_output_quantizes(llama, out):
     assert last < first - 1
     halfbyte("quantize", out, "-o", out.with_name("quantized"))
     halfbyte("run", out.with_name("quantized"), "Hi", "--max-tokens", 3)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/optimizers.md"])
+def test_the_snippets_in_the_docs_run(page):
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    scope = {"model": torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))}
+    with torch.enable_grad():
+        exec("\n".join(snippets), scope)
+    assert isinstance(scope["optimizer"], torch.optim.Optimizer)
