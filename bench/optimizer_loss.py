@@ -122,7 +122,9 @@ def train(task: Task, texts: list[Path], run: Run) -> Result:
         curve.append(loss.item())
     rows = held_out[: task.validation_rows * task.context].view(-1, task.context)
     with torch.no_grad():
-        losses = [model(batch, labels=batch).loss.item() for batch in rows.split(8)]
+        losses = [
+            model(batch, labels=batch).loss.item() for batch in rows.view(-1, 8, task.context)
+        ]
     return Result(curve, statistics.fmean(losses))
 
 

@@ -24,10 +24,12 @@ TEMPLATE = (
 
 @functools.cache
 def programs():
-    build = "cargo build --release --locked --bins --examples --message-format json"
+    # `cargo test` builds the program and the examples too, so after it this compiles nothing.
+    build = "cargo test --no-run --release --locked --message-format json"
     output = subprocess.check_output(build.split(), cwd=ROOT, text=True)
     artifacts = [json.loads(line) for line in output.splitlines()]
-    return {a["target"]["name"]: a["executable"] for a in artifacts if a.get("executable")}
+    built = [a for a in artifacts if a.get("executable") and not a["profile"]["test"]]
+    return {artifact["target"]["name"]: artifact["executable"] for artifact in built}
 
 
 def command(*arguments):

@@ -118,10 +118,12 @@ def test_a_module_tells_kernels_from_stacks():
     )
 
 
-def test_outlier_columns_do_not_drown_their_neighbours():
-    weights = torch.nn.Parameter(torch.zeros(64, 256))
+@pytest.mark.parametrize("width", [256, 48, 9])
+def test_loud_rows_and_columns_do_not_drown_their_neighbours(width):
+    weights = torch.nn.Parameter(torch.zeros(256, width))
     optimizer, reference = Avalanche4Bit([weights], 1.0), Reference(weights)
-    sizes = torch.ones(256).index_fill(0, torch.arange(0, 256, 20), 300.0)
+    sizes = torch.tensor([1.0, 1e-4]).repeat(128)[:, None].repeat(1, width)
+    sizes[:, ::20] *= 300
     for step in range(30):
         weights.zero_().grad = normal(weights.shape, step) * sizes
         optimizer.step()
@@ -139,6 +141,21 @@ def test_momentum_fades_when_gradients_stop(stochastic):
     weights.zero_()
     optimizer.step()
     assert weights.abs().max() < 1e-6
+
+
+def test_a_variance_that_falls_to_zero_keeps_everything_finite():
+    [weights] = parameters([(9, 13)])
+    optimizer = Avalanche4Bit([weights], betas=(0.9, 0.0))
+    for size in [1e15, 0.0, 1e-20, 0.0, 1.0]:
+        train(optimizer, 1, size)
+    assert all(tensor.isfinite().all() for tensor in [weights, *optimizer.state[weights].values()])
+
+
+def test_lazy_modules():
+    module = torch.nn.LazyLinear(4)
+    optimizer = Avalanche4Bit(module)
+    module(torch.ones(6))
+    assert train(optimizer, 1).state[module.weight]["columns"].shape == (6,)
 
 
 def test_stochastic_rounding_is_unbiased():

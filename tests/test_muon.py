@@ -272,6 +272,24 @@ def test_a_scheduler_carries_on_from_the_handoff(schedule):
 
 
 @pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda o: lr_scheduler.CosineAnnealingLR(o, 10, eta_min=2e-3),
+        lambda o: torch.optim.swa_utils.SWALR(o, 0.01, anneal_epochs=4),
+    ],
+)
+def test_a_schedules_floor_does_not_undo_the_handoff(schedule):
+    optimizer = Muon(parameters([(4, 4)]))
+    scheduler = schedule(optimizer)
+    for step in range(9):
+        if step == 2:
+            optimizer.handoff_to_adam(3e-4)
+        train(optimizer, 1)
+        scheduler.step()
+    assert optimizer.param_groups[0]["lr"] < 3e-4
+
+
+@pytest.mark.parametrize(
     "setting",
     [
         {"lr": -1},
@@ -292,6 +310,7 @@ def test_a_scheduler_carries_on_from_the_handoff(schedule):
         {"split_qkv": {"*": 3}},
         {"overrides": ["*"]},
         {"overrides": {"absent": {}}},
+        {"overrides": {"*": {}, "parameter*": {}}},
         {"split_qkv": {"absent": (1, 2)}},
     ],
     ids=str,

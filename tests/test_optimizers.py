@@ -5,6 +5,7 @@ import functools
 import io
 import pickle
 
+import numpy
 import pytest
 import torch
 import transformers
@@ -372,7 +373,7 @@ def test_a_state_that_does_not_fit_is_refused(build):
     optimizer = train(build(parameters()), 2)
     before, rate = snapshot(optimizer), optimizer.param_groups[0]["lr"]
     for words, state in [
-        ("does not fit", saved([*SHAPES[:-1], (260, 301)])),
+        ("does not fit", saved([*SHAPES[:-1], (260, 300)])),
         ("parameters", saved(SHAPES[:-1])),
         ("NaN", saved(change=spoil(lambda buffer: buffer * torch.nan))),
         ("float32", saved(change=spoil(torch.Tensor.bfloat16))),
@@ -386,6 +387,17 @@ def test_a_state_that_does_not_fit_is_refused(build):
             optimizer.load_state_dict(state)
         assert_identical(snapshot(optimizer), before)
         assert optimizer.param_groups[0]["lr"] == rate
+
+
+def test_named_parameters_in_another_order_are_refused(build):
+    named = list(zip("ab", parameters([(4, 4), (4, 4)]), strict=True))
+    with pytest.raises(ValueError, match="another order"):
+        build(named[::-1]).load_state_dict(train(build(named), 1).state_dict())
+
+
+def test_numpy_settings_are_saved_as_plain_numbers(build):
+    saved = through_a_file(train(build(parameters(), lr=numpy.float64(0.5)), 1).state_dict())
+    assert saved["param_groups"][0]["lr"] == 0.5
 
 
 def test_bad_parameter_lists(build):

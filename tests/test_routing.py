@@ -83,6 +83,34 @@ def test_routing_needs_no_familiar_names():
     assert hidden(Muon(nn.Linear(8, 8))) == {"weight"}
 
 
+def test_heads_are_found_wherever_they_stand():
+    def linear():
+        return nn.Linear(8, 8)
+
+    def stage(*layers):
+        return nn.Sequential(*layers)
+
+    for model, expected in [
+        (
+            nn.ModuleDict({"head": linear(), "body": stage(linear(), linear())}),
+            {"body.0", "body.1"},
+        ),
+        (nn.ModuleDict({"a": linear(), "policy_head": linear(), "value_head": linear()}), {"a"}),
+        (stage(stage(linear()), stage(linear()), stage(nn.LayerNorm(8), linear())), {"0.0", "1.0"}),
+        (stage(nn.Conv2d(3, 8, 3), linear(), nn.Conv2d(8, 10, 1)), {"0", "1"}),
+        (stage(nn.Embedding(8, 8), linear(), linear()), {"1"}),
+    ]:
+        assert hidden(Muon(model)) == {f"{name}.weight" for name in expected}
+
+
+def test_parts_of_a_model_must_say_their_rule():
+    first, second = nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False)
+    with pytest.raises(ValueError, match="use_muon"):
+        Muon([{"params": first}, {"params": second}])
+    optimizer = Muon([{"params": first, "use_muon": True}, {"params": second, "use_muon": False}])
+    assert optimizer.routing() == {"weight": "muon", "weight (group 1)": "adamw"}
+
+
 def test_without_the_module_names_and_shapes_decide():
     model = build("llama", **MLP)
     assert Muon(model.named_parameters()).routing() == Muon(model).routing()
@@ -168,6 +196,7 @@ def test_splits_that_would_be_wrong_are_refused():
     for model, setting, words in [
         (build("gpt_neox", intermediate_size=48), True, "interleaved"),
         (build("llama", **MLP), True, "no fused"),
+        (nn.ModuleDict({"in_proj_qkvz": nn.Linear(8, 24)}), True, "give their sizes"),
         (unequal, True, "give their sizes"),
         (unequal, {"qkv.*": (8, 4, 5)}, "qkv.weight.*16 outputs"),
     ]:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
 from torch import nn
-from torch.utils.dlpack import to_dlpack
 
 from halfbyte import _cpu, _native
 from halfbyte.optim import _parameters, _settings, _state
@@ -77,8 +76,7 @@ class NativeOptimizer(torch.optim.Optimizer):
         expanded = _parameters.expand(param_group, first)
         try:
             for group in self._divided(expanded, given if isinstance(given, nn.Module) else None):
-                # torch takes the names from `params`, and so finds none in an empty group.
-                super().add_param_group(group if group["params"] else group | {"param_names": []})
+                super().add_param_group(group)
             for member, method in self._members(self.param_groups[first:]):
                 _state.layout(method, member)
         except Exception:
@@ -110,8 +108,8 @@ class NativeOptimizer(torch.optim.Optimizer):
                 continue
             _parameters.check_steppable(member, gradient)
             state = _state.fitted(self.state.get(tensor, {}), method, member)
-            buffers = [(key, to_dlpack(buffer)) for key, buffer in state.items()]
-            capsules = to_dlpack(tensor), to_dlpack(gradient)
+            buffers = [(key, torch.to_dlpack(buffer)) for key, buffer in state.items()]
+            capsules = torch.to_dlpack(tensor), torch.to_dlpack(gradient)
             requests.append(Request(member.name, number, method, member.sides, *capsules, buffers))
             stepping.append((member, state))
 
@@ -140,6 +138,16 @@ class NativeOptimizer(torch.optim.Optimizer):
     def state_nbytes(self) -> int:
         """The bytes of all tensors in the state, which a parameter gets at its first step."""
         return sum(tensor.nbytes for state in self.state.values() for tensor in state.values())
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state and settings, in types that `torch.load(weights_only=True)` reads."""
+
+        def describe(_: object, saved: dict[str, Any]) -> None:
+            for group, own in zip(saved["param_groups"], self.param_groups, strict=True):
+                group.update(_settings.plain(group), param_shapes=_parameters.shapes(own))
+
+        with self.register_state_dict_post_hook(describe, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores a saved state exactly, or raises ValueError and changes nothing."""
@@ -189,5 +197,7 @@ class NativeOptimizer(torch.optim.Optimizer):
                 f"the saved groups have {theirs} parameters, but this optimizer's have {ours}; "
                 "build it as the saved one was built"
             )
-        pairs = zip(saved["param_groups"], self.param_groups, strict=True)
+        pairs = list(zip(saved["param_groups"], self.param_groups, strict=True))
+        for group, own in pairs:
+            _parameters.check_same(group, own)
         return [group | {"params": own["params"]} for group, own in pairs]

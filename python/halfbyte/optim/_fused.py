@@ -15,6 +15,8 @@ SplitQkv = bool | Mapping[str, Sequence[int]]
 _FUSED = re.compile(
     r"qkv|query_key_value|in_proj_weight|(?<!crossattention\.)c_attn", re.IGNORECASE
 )
+# The names that are known to mean plain attention's three projections.
+_PLAIN = re.compile(r"(^|\.)((to_|W)?qkv(_proj|_linear)?\.weight|c_attn\.weight|in_proj_weight)$")
 # These keep each head's q, k and v together, so no three runs of outputs are the parts.
 _INTERLEAVED_LAYERS = re.compile(r"query_key_value|(^|\.)wqkv\.")
 _INTERLEAVED_MODELS = ("codegen", "esm_fold", "phi3small")
@@ -54,10 +56,12 @@ def parts(setting: SplitQkv, member: Member, model: nn.Module | None) -> list[in
     heads, kv_heads = (
         getattr(config, f"num_{key}_heads", None) for key in ["attention", "key_value"]
     )
-    if heads and kv_heads and outputs % (heads + 2 * kv_heads) == 0:
-        return [outputs // (heads + 2 * kv_heads) * count for count in (heads, kv_heads, kv_heads)]
-    if outputs == 3 * inputs:
-        return [inputs] * 3
+    if _PLAIN.search(member.name):
+        size = getattr(config, "head_dim", None) or inputs // (heads or 1)
+        if heads and kv_heads and outputs == (heads + 2 * kv_heads) * size:
+            return [size * count for count in (heads, kv_heads, kv_heads)]
+        if outputs == 3 * inputs:
+            return [inputs] * 3
     raise ValueError(
         f"the parts of {member.name} are unknown; give their sizes, "
         f"as in split_qkv={{{member.name!r}: (q, k, v)}}"

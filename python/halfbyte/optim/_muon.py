@@ -1,8 +1,9 @@
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from halfbyte import _native
 from halfbyte.optim import _fused, _schedulers
@@ -91,20 +92,25 @@ class Muon(NativeOptimizer):
             self._method(defaults | _auxiliary(defaults))
         except ValueError as error:
             raise ValueError(f"among the auxiliary (adam_) settings, {error}") from None
+        self._model = params if isinstance(params, nn.Module) else None
         super().__init__(params, defaults)
-        _check_splits(defaults["split_qkv"], self.param_groups)
-        names = self.routing()
-        for pattern in defaults["overrides"]:
-            if not any(fnmatchcase(name, pattern) for name in names):
-                raise ValueError(f"overrides[{pattern!r}] matches no parameter; see routing()")
+        del self._model
+        for asked in [defaults, *defaults["overrides"].values()]:
+            _check_splits(_fused.checked(asked.get("split_qkv", False)), self.param_groups)
+        names = [name for group in self.param_groups for name in group["param_names"]]
+        used = {_first_match(name, defaults["overrides"]) for name in names}
+        for pattern in defaults["overrides"].keys() - used:
+            raise ValueError(f"overrides[{pattern!r}] is no parameter's first match; see routing()")
 
     def routing(self) -> Routing:
         """Each parameter's rule by name. It prints as a table."""
-        return Routing(
-            (member.name, "muon" if group["use_muon"] else group["aux"])
-            for position, group in enumerate(self.param_groups)
-            for member in members(group, position)
-        )
+        routing = Routing()
+        for position, group in enumerate(self.param_groups):
+            for name in (member.name for member in members(group, position)):
+                while name in routing:
+                    name += f" (group {position})"
+                routing[name] = "muon" if group["use_muon"] else group["aux"]
+        return routing
 
     def handoff_to_adam(
         self, lr: Rate, betas: tuple[float, float] = (0.9, 0.95), eps: float = 1e-10
@@ -134,9 +140,10 @@ class Muon(NativeOptimizer):
         _schedulers.follow(self.param_groups, switched)
 
     def _method(self, group: Group) -> _native.Method:
+        aux = choice("aux", group["aux"], ("adamw", "avalanche"))
         if flag("use_muon", group["use_muon"]):
             return _muon_method(group, transposed=False, split=[])
-        if choice("aux", group["aux"], ("adamw", "avalanche")) == "avalanche":
+        if aux == "avalanche":
             # Avalanche4Bit's eps bounds the variance, where AdamW's is added to its root.
             eps = number("eps", group["eps"])
             return avalanche_method(_AVALANCHE | group | {"eps": eps * abs(eps)})
@@ -156,31 +163,32 @@ class Muon(NativeOptimizer):
 
     def _divided(self, group: Group, model: nn.Module | None) -> list[Group]:
         """A group for each rule and override."""
-        overrides, router = _checked_overrides((self.defaults | group)["overrides"]), Router(model)
-        named = {
-            "params": [p for _, p in group["params"]],
-            "param_names": [n for n, _ in group["params"]],
-        }
-        buckets: dict[tuple[str, bool], list[Member]] = {}
-        for member in members(self.defaults | group | named, 0):
-            pattern = next((p for p in overrides if fnmatchcase(member.name, p)), "")
-            asked = (group | overrides.get(pattern, {})).get("use_muon")
-            is_auxiliary = not (
-                router.is_hidden(member) if asked is None else flag("use_muon", asked)
+        if any(is_lazy(tensor) for tensor in group["params"]):
+            raise ValueError("lazy parameters cannot be routed; run the model once first")
+        if model not in (None, getattr(self, "_model", None)) and "use_muon" not in group:
+            raise ValueError(
+                "a part of a model cannot be routed alone; pass the whole model with `overrides`, "
+                "or give the group `use_muon`"
             )
-            buckets.setdefault((pattern, is_auxiliary), []).append(member)
+        settings, router = self.defaults | group, Router(model)
+        overrides = _checked_overrides(settings["overrides"])
+        buckets: dict[tuple[str, bool], list[Member]] = {}
+        for member in members(settings, len(self.param_groups)):
+            pattern = _first_match(member.name, overrides)
+            asked = (group | overrides.get(pattern, {})).get("use_muon")
+            use_muon = router.is_hidden(member) if asked is None else flag("use_muon", asked)
+            buckets.setdefault((pattern, not use_muon), []).append(member)
 
+        # The rate of a group that holds both kinds is Muon's.
+        is_mixed = not all(is_auxiliary for _, is_auxiliary in buckets)
+        own_keys = {key for key in _AUXILIARY_KEYS if key in group and f"adam_{key}" not in group}
+        own_keys -= {"lr"} if is_mixed else set()
         groups = []
         for (pattern, is_auxiliary), chosen in sorted(buckets.items()) or [(("", True), [])]:
-            own = group | {"use_muon": not is_auxiliary}
+            override, rule = overrides.get(pattern, {}), {"use_muon": True}
             if is_auxiliary:
-                is_shared = not all(auxiliary for _, auxiliary in buckets)
-                kept = {key: group[key] for key in _AUXILIARY_KEYS if key in group}
-                if is_shared:
-                    # A rate or decay given for matrices and vectors alike is Muon's.
-                    kept = {key: kept[key] for key in kept if key in ("betas", "eps")}
-                own |= _auxiliary(self.defaults | group | overrides.get(pattern, {})) | kept
-            groups.append(self._with_members(own | overrides.get(pattern, {}), chosen, model))
+                rule = _auxiliary(settings | override) | {key: group[key] for key in own_keys}
+            groups.append(self._with_members(group | rule | override, chosen, model))
         _check_splits(_fused.checked(group.get("split_qkv", False)), groups)
         return groups
 
@@ -188,7 +196,8 @@ class Muon(NativeOptimizer):
         setting = group["use_muon"] and _fused.checked((self.defaults | group)["split_qkv"])
         splits = {i: _fused.parts(setting, member, model) for i, member in enumerate(chosen)}
         return group | {
-            "params": [(member.name, member.tensor) for member in chosen],
+            "params": [member.tensor for member in chosen],
+            "param_names": [member.name for member in chosen],
             "param_kinds": {i: member.kind for i, member in enumerate(chosen) if member.kind},
             "param_splits": {i: parts for i, parts in splits.items() if parts},
         }
@@ -216,6 +225,10 @@ def _auxiliary(settings: Group) -> Group:
     return own | {"weight_decay": decay, "use_muon": False}
 
 
+def _first_match(name: str, patterns: Iterable[str]) -> str:
+    return next((pattern for pattern in patterns if fnmatchcase(name, pattern)), "")
+
+
 def _checked_overrides(overrides: Any) -> dict[str, Group]:
     overrides = {} if overrides is None else overrides
     if not isinstance(overrides, Mapping) or not all(
@@ -228,11 +241,7 @@ def _checked_overrides(overrides: Any) -> dict[str, Group]:
 
 def _check_splits(setting: bool | dict[str, list[int]], groups: list[Group]) -> None:
     """Refuses a request to split that has no effect on `groups`."""
-    names = [
-        group["param_names"][index] if "param_names" in group else group["params"][index][0]
-        for group in groups
-        for index in group["param_splits"]
-    ]
+    names = [group["param_names"][index] for group in groups for index in group["param_splits"]]
     patterns = ["*"] if setting is True else list(setting or [])
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in names):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from halfbyte.optim._settings import Group
 
@@ -42,12 +43,13 @@ def expand(group: Group, position: int) -> Group:
     elif isinstance(given, set):
         raise TypeError("parameters must be ordered for a run to resume; pass a list, not a set")
     # torch wants names in every group or in none, and warnings need them.
-    names: list[str] = group.pop("param_names", [])
-    group["params"] = [
+    names: list[str] = group.get("param_names", [])
+    named = [
         entry if isinstance(entry, tuple) else (_name(names, position, index), entry)
         for index, entry in enumerate(given)
     ]
-    tensors = [tensor for _, tensor in group["params"]]
+    group["param_names"] = [name for name, _ in named]
+    group["params"] = tensors = [tensor for _, tensor in named]
     if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
         raise TypeError(f"group {position} holds something that is not a tensor")
     if len({id(tensor) for tensor in tensors}) < len(tensors):
@@ -57,17 +59,22 @@ def expand(group: Group, position: int) -> Group:
 
 def _kinds(model: nn.Module) -> dict[int, str]:
     """The parameters, by index, whose shape alone would mislead."""
-    kinds = {p: kind for m in model.modules() for p in m.parameters(False) if (kind := _kind(m, p))}
-    return {index: kinds[p] for index, p in enumerate(model.parameters()) if p in kinds}
+    kinds = {p: kind for m in model.modules() if (kind := _kind(m)) for p in m.parameters()}
+    matrices = ((index, p) for index, p in enumerate(model.parameters()) if len(_shape(p)) > 1)
+    return {index: kinds[p] for index, p in matrices if p in kinds}
 
 
-def _kind(owner: nn.Module, tensor: torch.Tensor) -> str | None:
+def _kind(owner: nn.Module) -> str | None:
     if isinstance(owner, _CONVOLUTIONS):
-        return "conv" if tensor.ndim == 3 else None
+        return "conv"
     # GPT-2's layers and some stacks of experts have a row per input.
-    is_conv1d = type(owner).__name__ == "Conv1D" and hasattr(owner, "nf") and tensor.ndim == 2
-    is_stack = getattr(owner, "is_transposed", False) is True and tensor.ndim == 3
-    return "transposed" if is_conv1d or is_stack else None
+    is_known = type(owner).__name__ in ("Conv1D", "Llama4TextExperts")
+    return "transposed" if is_known or getattr(owner, "is_transposed", False) is True else None
+
+
+def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    """A lazy parameter has no shape until its module first runs."""
+    return () if is_lazy(tensor) else tensor.shape
 
 
 def _name(names: list[str], position: int, index: int) -> str:
@@ -78,15 +85,35 @@ def members(group: Group, position: int) -> Iterator[Member]:
     names, kinds = group.get("param_names", []), group.get("param_kinds", {})
     for index, tensor in enumerate(group["params"]):
         kind = group["kind"] or kinds.get(index)
-        yield Member(tensor, _name(names, position, index), index, kind, _sides(tensor.shape, kind))
+        yield Member(
+            tensor, _name(names, position, index), index, kind, _sides(_shape(tensor), kind)
+        )
 
 
-def _sides(shape: torch.Size, kind: str | None) -> Sides:
+def _sides(shape: tuple[int, ...], kind: str | None) -> Sides:
     if len(shape) < 2:
         return math.prod(shape)
     if kind in ("stack", "transposed") or (kind is None and len(shape) == 3):
         return math.prod(shape[:-2]), shape[-2], shape[-1]
     return 1, shape[0], math.prod(shape[1:])
+
+
+def shapes(group: Group) -> list[list[int]]:
+    return [list(_shape(tensor)) for tensor in group["params"]]
+
+
+def check_same(saved: Group, own: Group) -> None:
+    """Refuses a saved group whose moments would land on other parameters than they came from."""
+    names, theirs = own["param_names"], saved.get("param_names", [])
+    # Wrappers rename parameters, so only the same names in another order are a fault.
+    if names != theirs and sorted(names) == sorted(theirs):
+        raise ValueError(f"the saved state has its parameters in another order: {theirs}")
+    for name, shape, stored in zip(names, shapes(own), saved.get("param_shapes", []), strict=False):
+        if shape != stored:
+            raise ValueError(
+                f"the saved state does not fit {name}: it is for shape {stored}, not {shape}; "
+                "load the state that was saved with this model"
+            )
 
 
 def check_steppable(member: Member, gradient: torch.Tensor) -> None:

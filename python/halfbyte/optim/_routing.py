@@ -11,10 +11,11 @@ from halfbyte.optim._parameters import UNNAMED, Member
 
 # For parameters that no standard layer owns, or that come without their module.
 _NOT_HIDDEN = re.compile(
-    r"embed|norm|bias|(^|[._])(wte|wpe|emb|pos|shared|lm_head|classifier|score)([._]|$)"
-    r"|(^|\.)(head|output)\.weight$|(cls|mask)_token",
+    r"embed|norm|bias|(^|[._])(wte|wpe|emb|pos|a_log|lm_head|classifier|score)([._]|$)"
+    r"|(^|\.)(head|output|shared)\.weight$|^fc\.|(cls|mask)_token",
     re.IGNORECASE,
 )
+_HEAD = re.compile(r"(^|[._])(head|classifier|score)(\.\d+)?$")
 _LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
 
 
@@ -61,31 +62,35 @@ class Router:
 
 
 def _heads(model: nn.Module) -> list[nn.Module]:
-    """What a transformers model names as its head, or else the last Linear outside its blocks."""
-    heads = [
-        head
-        for module in model.modules()
-        if hasattr(module, "get_output_embeddings")
-        and isinstance(head := module.get_output_embeddings(), nn.Module)  # type: ignore[operator]
-    ]
-    matrices = sum(math.prod(p.shape[1:]) > 1 for p in model.parameters())
-    if heads or matrices < 2:
+    """What transformers calls the output, the layers named as heads, or else the last one."""
+    outputs = (getattr(m, "get_output_embeddings", lambda: None)() for m in model.modules())
+    heads = [head for head in outputs if isinstance(head, nn.Module)]
+    if heads or sum(math.prod(p.shape[1:]) > 1 for p in model.parameters()) < 2:
         return heads
     outside = _outside_blocks(model)
-    vocabularies = {m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)}
-    return outside[-1:] + [layer for layer in outside if layer.out_features in vocabularies]
+    names = {module: name for name, module in model.named_modules()}
+    # A layer with an output per token is a head, wherever it stands.
+    tables = (m.weight.shape for m in model.modules() if isinstance(m, nn.Embedding))
+    vocabulary = max((tokens for tokens, width in tables if tokens != width), default=0)
+    return [
+        layer
+        for layer in outside
+        if _HEAD.search(names[layer]) or getattr(layer, "out_features", None) == vocabulary
+    ] or outside[-1:]
 
 
-def _outside_blocks(module: nn.Module) -> list[nn.Linear]:
-    if isinstance(module, nn.Linear):
+def _outside_blocks(module: nn.Module) -> list[nn.Module]:
+    """The layers that no repeated block holds."""
+    if isinstance(module, _LAYERS):
         return [module]
     children = list(module.children())
-    types = [type(child) for child in children]
-
-    def is_block(child: nn.Module) -> bool:
-        is_repeated = isinstance(module, nn.Sequential) and types.count(type(child)) > 1
-        return (is_repeated or isinstance(module, nn.ModuleList)) and next(
-            child.children(), None
-        ) is not None
-
-    return [layer for child in children if not is_block(child) for layer in _outside_blocks(child)]
+    builds = [
+        [type(c) for c in child] if type(child) is nn.Sequential else type(child)
+        for child in children
+    ]
+    layers = []
+    for child, build in zip(children, builds, strict=True):
+        is_repeated = isinstance(module, nn.Sequential) and builds.count(build) > 1
+        if isinstance(child, _LAYERS) or not (is_repeated or isinstance(module, nn.ModuleList)):
+            layers += _outside_blocks(child)
+    return layers

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterable
+from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -11,7 +12,7 @@ from halfbyte.optim._settings import Group
 def with_rate(group: Group, lr: float) -> Group:
     """The keys that set a group's rate to `lr`, and scale the rest of its schedule along."""
     current = float(group["lr"]) or float(group.get("initial_lr", 0))
-    scheduled = [key for key in ("initial_lr", "max_lr", "min_lr") if key in group]
+    scheduled = [key for key in ("initial_lr", "max_lr", "min_lr", "swa_lr") if key in group]
     return {"lr": lr} | {
         key: float(group[key]) * lr / current if current else lr for key in scheduled
     }
@@ -30,11 +31,14 @@ def follow(groups: list[Group], positions: Iterable[int]) -> None:
             _rebase(vars(scheduler), position, groups[position])
 
 
-def _rebase(scheduler: dict[str, list[float]], position: int, group: Group) -> None:
+def _rebase(scheduler: dict[str, Any], position: int, group: Group) -> None:
     if position < len(scheduler.get("_last_lr", [])):
         scheduler["_last_lr"][position] = group["lr"]
     if position < len(scheduler.get("base_lrs", [])):
         old, scheduler["base_lrs"][position] = scheduler["base_lrs"][position], group["initial_lr"]
+        # All groups share this floor, so it moves only if it would pull the rate back up.
+        if old and scheduler.get("eta_min", 0) > group["lr"]:
+            scheduler["eta_min"] = scheduler["eta_min"] * group["initial_lr"] / old
         if "max_lrs" in scheduler and old:
             scheduler["max_lrs"][position] = (
                 scheduler["max_lrs"][position] * group["initial_lr"] / old

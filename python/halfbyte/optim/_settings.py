@@ -44,6 +44,15 @@ def flag(name: str, value: Any) -> bool:
     return bool(choice(name, value, (False, True)))
 
 
+def plain(value: Any) -> Any:
+    """`value` with Python's numbers in place of NumPy's."""
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(plain(item) for item in value)
+    return value.tolist() if type(value).__module__ == "numpy" else value
+
+
 def refuse_foreign(group: Mapping[str, Any]) -> None:
     """Groups may carry extra keys, but not AdamW's switches, which would be ignored."""
     for key in ("maximize", "amsgrad", "differentiable"):

@@ -2,7 +2,7 @@
 
 use super::matrix::Stack;
 use super::statistics::Statistics;
-use super::{Rule, Step, Terms, root};
+use super::{Rule, Step, Terms, root, row_unit};
 use crate::cpu::simd::{Number, Simd};
 use crate::optim::span::{Aligned, pieces};
 use std::ops::Range;
@@ -15,6 +15,8 @@ pub(super) struct Factors {
     columns: Aligned,
     /// Turns a column's stored momentum into its share of the new momentum.
     keep: Aligned,
+    /// Each row's unit of stored momentum before this step, and its inverse after.
+    row_units: Vec<(f32, f32)>,
     /// Whether the momentum is stored times `columns`.
     is_scaled: bool,
     /// Each matrix's sum of squared updates, were there no `eps`.
@@ -45,12 +47,15 @@ impl Factors {
         }
         let mean =
             |values: &[f32]| values.iter().copied().map(f64::from).sum::<f64>() / height as f64;
-        let mut energies = Vec::new();
+        let scales_rows = step.scales_rows(width);
+        let (mut energies, mut row_units) = (Vec::new(), Vec::with_capacity(rows.len()));
         for (matrix, (averages, values)) in
             stack.rows.chunks_mut(height).zip(rows.chunks_mut(height)).enumerate()
         {
             for (average, &value) in averages.iter_mut().zip(&*values) {
+                let before = row_unit(scales_rows, *average);
                 *average = terms.average(*average, value);
+                row_units.push((before, 1.0 / row_unit(scales_rows, *average)));
             }
             let divisor = if is_scaled { mean(averages) } else { mean(values).max(settings.eps) };
             let shared = f64::from(root(divisor as f32)) * terms.variance_correction.sqrt();
@@ -63,7 +68,7 @@ impl Factors {
                 own.map(|(&factor, energy)| (shared * f64::from(factor)).powi(2) * energy).sum(),
             );
         }
-        Self { height, width, rows, columns, keep, is_scaled, energies }
+        Self { height, width, rows, columns, keep, row_units, is_scaled, energies }
     }
 
     /// Whether `eps` changes any update.
@@ -109,13 +114,16 @@ impl Factors {
     ) {
         for (row, piece) in (span.start / self.width..).zip(pieces(span.clone(), self.width)) {
             let (run, start) = (self.run(terms, rates, row, &piece), piece.start - span.start);
+            let (old_unit, inverse_unit) = self.row_units[row];
             let inputs = gradient[start..].iter().zip(run.columns.iter().zip(run.keep));
             let outputs = stored[start..].iter_mut().zip(&mut update[start..]);
             for ((stored, update), (&g, (&column, &keep))) in outputs.zip(inputs) {
-                let (m, inverse) = run.constants.advance(*stored, g, keep, column);
+                let (m, inverse) = run.constants.advance(*stored * old_unit, g, keep, column);
                 let inverse = if terms.eps > 0.0 { terms.add_eps(inverse) } else { inverse };
                 *update = m * inverse * run.constants.rate;
-                *stored = if self.is_scaled { m * column } else { m };
+                // With a short memory, a variance can fall to zero under a large momentum.
+                let scaled = (m * column * inverse_unit).clamp(-1e38, 1e38);
+                *stored = if self.is_scaled { scaled } else { m };
             }
         }
     }

@@ -137,6 +137,12 @@ struct Step<'a> {
 }
 
 impl Step<'_> {
+    /// Whether momentum is stored relative to its row too. Where a block can span rows, a loud row
+    /// would otherwise drown a quiet one.
+    fn scales_rows(&self, width: usize) -> bool {
+        self.settings.rule == Rule::Corrected && !width.is_multiple_of(self.settings.block_size)
+    }
+
     /// Stores a span's new momentum at `start` of its task's part, and moves its weights.
     #[inline(always)]
     fn finish<S: Simd>(
@@ -205,4 +211,9 @@ impl Terms {
 #[inline(always)]
 fn root(variance: f32) -> f32 {
     if variance > f32::MIN_POSITIVE { variance } else { f32::MIN_POSITIVE }.sqrt()
+}
+
+#[inline(always)]
+fn row_unit(scales_rows: bool, variance: f32) -> f32 {
+    if scales_rows { root(variance) } else { 1.0 }
 }

@@ -5,7 +5,7 @@
 //! rᵢ is known as soon as the row has been read, so the inner sums need no pass of their own.
 
 use super::matrix::Stack;
-use super::{Step, fused, root};
+use super::{Step, fused, root, row_unit};
 use crate::cpu::dispatch;
 use crate::cpu::simd::{Number, Simd};
 use crate::optim::gradient::MAX_GRADIENT;
@@ -103,6 +103,7 @@ impl Pass<'_, '_> {
         band: &mut Band,
     ) {
         let (Step { terms, cuts, gradient, .. }, width) = (self.step, keep.len());
+        let scales_rows = self.step.scales_rows(width);
         // Narrow rows are read several at a time, since the momentum decodes in whole blocks.
         let (group, block) = (cuts.span.div_ceil(width), self.momentum.block);
         let mut wide = Aligned::zeroed(group * width);
@@ -117,11 +118,12 @@ impl Pass<'_, '_> {
             for ((row, mean), (values, stored)) in (first..).zip(means).zip(rows) {
                 let factor;
                 (*mean, factor) = self.row(row, sum_of_squares(simd, values));
+                let unit = row_unit(scales_rows, self.stack.rows[row]);
                 let sums = band.squares.iter_mut().zip(&mut *band.energies);
                 for ((square, energy), (g, (stored, keep))) in
                     sums.zip(values.iter().zip(stored.iter().zip(keep)))
                 {
-                    let x = keep.fma(*stored, terms.gain * g) * factor;
+                    let x = keep.fma(stored * unit, terms.gain * g) * factor;
                     (*square, *energy) = (g.fma(*g, *square), x.fma(x, *energy));
                 }
             }

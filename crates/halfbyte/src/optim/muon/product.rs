@@ -112,7 +112,9 @@ impl Strip<'_> {
         } else {
             for (panel, b) in (self.terms.start / PANEL..).zip(self.b.chunks(PANEL)) {
                 let a = &self.a.panel(panel)[top..][..ROWS];
+                let next_tile = a.as_ptr_range().end.addr();
                 for (term, b) in (0..PANEL).zip(b) {
+                    simd.prefetch(next_tile + term * ROWS * size_of::<f32>());
                     add_term(simd, &mut sums, |row| a[row].as_flattened()[term], b, first);
                 }
             }
