@@ -59,7 +59,7 @@ impl Strides {
         })
     }
 
-    /// Calls `visit(place, i)` for the `i`-th index of `range`, for every `i`.
+    /// Calls `visit(place, i)` for the `i`-th index of `range`, for every `i` in some order.
     #[inline]
     pub(super) fn for_each(&self, range: Range<usize>, mut visit: impl FnMut(usize, usize)) {
         let (&(size, stride), outer) = match self {
@@ -74,8 +74,24 @@ impl Strides {
                 place += rest % size * stride;
                 rest /= size;
             }
-            let run = (size - within).min(range.end - index);
-            (0..run).for_each(|i| visit(place + i * stride, index - range.start + i));
+            let (first, left) = (index - range.start, range.end - index);
+            // Where whole runs lie side by side in memory, going across them reads it in order.
+            if let Some(&(count, gap)) = outer.last()
+                && gap < stride
+                && within == 0
+                && left >= size
+            {
+                let runs = (left / size).min(count - index / size % count);
+                for i in 0..size {
+                    (0..runs).for_each(|run| {
+                        visit(place + i * stride + run * gap, first + run * size + i)
+                    });
+                }
+                index += runs * size;
+                continue;
+            }
+            let run = (size - within).min(left);
+            (0..run).for_each(|i| visit(place + i * stride, first + i));
             index += run;
         }
     }
