@@ -25,7 +25,7 @@ TEMPLATE = (
 @functools.cache
 def programs():
     # `cargo test` builds the program and the examples too, so after it this compiles nothing.
-    build = "cargo test --no-run --release --locked --message-format json"
+    build = "cargo test --no-run --workspace --profile quick --locked --message-format json"
     output = subprocess.check_output(build.split(), cwd=ROOT, text=True)
     artifacts = [json.loads(line) for line in output.splitlines()]
     built = [a for a in artifacts if a.get("executable") and not a["profile"]["test"]]
