@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
 from torch import nn
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from halfbyte import _cpu, _native
 from halfbyte.optim import _parameters, _settings, _state
@@ -108,8 +109,8 @@ class NativeOptimizer(torch.optim.Optimizer):
                 continue
             _parameters.check_steppable(member, gradient)
             state = _state.fitted(self.state.get(tensor, {}), method, member)
-            buffers = [(key, torch.to_dlpack(buffer)) for key, buffer in state.items()]
-            capsules = torch.to_dlpack(tensor), torch.to_dlpack(gradient)
+            buffers = [(key, to_dlpack(buffer)) for key, buffer in state.items()]
+            capsules = to_dlpack(tensor), to_dlpack(gradient)
             requests.append(Request(member.name, number, method, member.sides, *capsules, buffers))
             stepping.append((member, state))
 
