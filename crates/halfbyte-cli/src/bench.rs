@@ -1,7 +1,7 @@
 //! `halfbyte bench`
 
 use crate::console::{Console, print_line, size};
-use crate::options::{Common, OneFormat, at_least};
+use crate::options::{Cache, Common, OneFormat, at_least, cache_name, report_widening};
 use anyhow::bail;
 use halfbyte_model::{Model, Observer, Result, Session};
 use serde_json::json;
@@ -25,6 +25,8 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     format: OneFormat,
     #[command(flatten)]
+    cache: Cache,
+    #[command(flatten)]
     common: Common,
 }
 
@@ -41,7 +43,9 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
         (0..prompt_tokens.max(depth + tokens)).map(|i| (i * 7919 % model.vocabulary()) as u32);
     let text: Vec<_> = text.collect();
 
-    let mut timer = Timer { session: Session::new(&cpu, &model)?, repetitions, console };
+    let cache = arguments.cache.options(4);
+    let mut timer =
+        Timer { session: Session::with_cache(&cpu, &model, &cache)?, repetitions, console };
     // An untimed pass allocates the working memory.
     timer.session.feed(&text[..prompt_tokens.min(256)])?;
     let prefill =
@@ -52,22 +56,26 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
     }
     let decode = timer.tokens_per_second("timing decode", depth, &text[depth..][..tokens], 1)?;
 
-    let (kv_bytes, kernels, threads) =
-        (timer.session.kv_bytes(), cpu.kernels().name(), cpu.threads());
-    let format = model.format().name();
+    report_widening(console, timer.session.widened_layers());
+    let (memory, kernels, threads) =
+        (timer.session.kv_memory(), cpu.kernels().name(), cpu.threads());
+    let (format, kv) = (model.format().name(), cache_name(&cache));
     if arguments.common.json {
         return print_line(json!({
             "format": format,
             "prefill_tokens_per_s": prefill,
             "decode_tokens_per_s": decode,
-            "kv_bytes": kv_bytes,
+            "kv": kv,
+            "kv_bytes": memory.bytes,
+            "kv_fp16_bytes": memory.fp16_bytes,
             "kernels": kernels,
             "threads": threads,
         }));
     }
     print_line(format!("prefill  {prefill:.1} tokens/s ({prompt_tokens} tokens)"))?;
     print_line(format!("decode   {decode:.1} tokens/s ({tokens} tokens after {depth})"))?;
-    print_line(format!("cache    {}", size(kv_bytes as u64)))?;
+    let [used, plain] = [memory.bytes, memory.fp16_bytes].map(|bytes| size(bytes as u64));
+    print_line(format!("cache    {used} at {kv} bits (fp16: {plain})"))?;
     print_line(format!("setup    {format}, {kernels} kernels, {threads} threads"))
 }
 
@@ -89,7 +97,12 @@ impl Timer<'_> {
         let mut times = Vec::new();
         for done in 0..self.repetitions {
             self.console.progress(task, done as u64, self.repetitions as u64);
-            self.session.truncate(depth);
+            // Feeding the last token again brings back, untimed, what a sliding window has freed.
+            let last = depth.checked_sub(1).map(|last| self.session.tokens()[last]);
+            self.session.truncate(depth.saturating_sub(1));
+            if let Some(last) = last {
+                self.session.feed(&[last])?;
+            }
             let start = Instant::now();
             for batch in tokens.chunks(batch) {
                 self.session.feed(batch)?;

@@ -1,7 +1,7 @@
 //! `halfbyte eval`
 
 use crate::console::{Console, print_line};
-use crate::options::{Common, at_least, one_of};
+use crate::options::{Cache, Common, at_least, cache_name, one_of, report_widening};
 use anyhow::{Context, bail};
 use halfbyte::Cpu;
 use halfbyte_model::{
@@ -28,6 +28,8 @@ pub(crate) struct Arguments {
     /// The formats to compare [default: nvfp4, or that of a quantized model]
     #[arg(long, value_delimiter = ',', value_parser = one_of(Format::ALL, Format::name))]
     format: Vec<Format>,
+    #[command(flatten)]
+    cache: Cache,
     #[command(flatten)]
     common: Common,
 }
@@ -66,14 +68,15 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
     }
     let (models, reference): (Vec<_>, _) =
         (models.iter().collect(), loaded.as_ref().or(unquantized));
-    let results = evaluate(&cpu, &models, reference, &windows, &**console)?;
+    let cache = arguments.cache.options(16);
+    let results = evaluate(&cpu, &models, &cache, reference, &windows, &**console)?;
+    report_widening(console, results.iter().map(|one| one.widened_layers).max().unwrap_or(0));
     if !arguments.common.json {
         print_line("format  bits/weight   tokens  perplexity        KL   top-1")?;
     }
-    models
-        .iter()
-        .zip(results)
-        .try_for_each(|(model, quality)| report(model, quality, arguments.common.json))
+    models.iter().zip(results).try_for_each(|(model, quality)| {
+        report(model, &cache_name(&cache), quality, arguments.common.json)
+    })
 }
 
 fn cut_windows(arguments: &Arguments, source: &Source, text: &str) -> anyhow::Result<Windows> {
@@ -107,13 +110,14 @@ fn load_unquantized(cpu: &Cpu, source: &Source) -> halfbyte_model::Result<Model>
     Model::load(cpu, source, &recipe)
 }
 
-fn report(model: &Model, quality: Quality, json: bool) -> anyhow::Result<()> {
+fn report(model: &Model, kv: &str, quality: Quality, json: bool) -> anyhow::Result<()> {
     let Quality { tokens, perplexity, kl, top1, .. } = quality;
     let (format, bits) = (model.format().name(), model.bits_per_weight());
     if json {
         return print_line(json!({
             "format": format,
             "bits_per_weight": bits,
+            "kv": kv,
             "tokens": tokens,
             "perplexity": perplexity,
             "kl": kl,

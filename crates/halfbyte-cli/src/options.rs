@@ -3,8 +3,8 @@
 use crate::console::Console;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
-use halfbyte::{Cpu, ScaleRule};
-use halfbyte_model::{Format, Recipe, Source};
+use halfbyte::{Cpu, ScaleRule, kv};
+use halfbyte_model::{Format, Observer, Recipe, Source};
 use std::sync::Arc;
 
 #[derive(Args)]
@@ -46,6 +46,42 @@ pub(crate) struct OneFormat {
     /// The format of the Linear layers [default: nvfp4, or that of a quantized model]
     #[arg(long, value_parser = one_of(Format::ALL, Format::name))]
     pub(crate) format: Option<Format>,
+}
+
+#[derive(Args)]
+pub(crate) struct Cache {
+    /// Bits of the key-value cache: 16, 8 or 4, or K,V for each half [default: 4, but 16 in eval]
+    #[arg(long, value_name = "BITS", value_parser = parse_cache_bits)]
+    kv: Option<[u32; 2]>,
+}
+
+impl Cache {
+    pub(crate) fn options(&self, default_bits: u32) -> kv::Options {
+        let [keys, values] = self.kv.unwrap_or([default_bits; 2]);
+        kv::Options::new(keys, values)
+    }
+}
+
+/// The bits as `K,V`.
+pub(crate) fn cache_name(options: &kv::Options) -> String {
+    format!("{},{}", options.keys.bits, options.values.bits)
+}
+
+pub(crate) fn report_widening(console: &Console, layers: usize) {
+    if layers > 0 {
+        console.notice(&format!(
+            "{layers} of the layers keep their keys wider than --kv says, \
+             because large offsets would drown them"
+        ));
+    }
+}
+
+fn parse_cache_bits(text: &str) -> Result<[u32; 2], &'static str> {
+    let (keys, values) = text.split_once(',').unwrap_or((text, text));
+    match [keys, values].map(|bits| bits.trim().parse()) {
+        [Ok(keys @ (4 | 8 | 16)), Ok(values @ (4 | 8 | 16))] => Ok([keys, values]),
+        _ => Err("it must be 16, 8 or 4, or two of those for keys and values, such as 8,4"),
+    }
 }
 
 fn scale_name(rule: ScaleRule) -> &'static str {

@@ -1,7 +1,7 @@
 //! `halfbyte run`
 
 use crate::console::{Console, print, print_line};
-use crate::options::{Common, OneFormat, at_least, usage_error};
+use crate::options::{Cache, Common, OneFormat, at_least, report_widening, usage_error};
 use anyhow::{Context, bail};
 use halfbyte_model::{
     Error, Finish, GenerationConfig, Generator, Message, Model, Observer, Prompt, Session, Source,
@@ -39,6 +39,8 @@ pub(crate) struct Arguments {
     seed: Option<u64>,
     #[command(flatten)]
     format: OneFormat,
+    #[command(flatten)]
+    cache: Cache,
 }
 
 pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::Result<()> {
@@ -57,8 +59,9 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
         console.notice("the model has no chat template, so the prompt is continued as plain text");
     }
     let system = arguments.system.iter().map(|text| Message::new("system", text));
+    let session = Session::with_cache(&cpu, &model, &arguments.cache.options(4))?;
     let mut talk = Conversation {
-        generator: Generator::new(Session::new(&cpu, &model)?, &tokenizer, config)?,
+        generator: Generator::new(session, &tokenizer, config)?,
         history: is_chat.then(|| system.collect()),
         arguments,
         console,
@@ -145,6 +148,7 @@ impl Conversation<'_> {
         messages.iter_mut().for_each(|messages| messages.push(Message::new("user", text)));
         let prompt = messages.as_deref().map_or(Prompt::Text(text), Prompt::Chat);
         let (json, mut printed) = (self.arguments.common.json, Ok(()));
+        let widened_before = self.generator.session().widened_layers();
         let answer = self.generator.answer(prompt, |piece| {
             printed = if json { Ok(()) } else { print(piece) };
             if printed.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
@@ -172,6 +176,9 @@ impl Conversation<'_> {
             print_line("")?;
         }
         notice.into_iter().for_each(|notice| self.console.notice(notice));
+        if widened_before == 0 {
+            report_widening(self.console, self.generator.session().widened_layers());
+        }
         messages
             .iter_mut()
             .for_each(|messages| messages.push(Message::new("assistant", &answer.text)));

@@ -3,8 +3,8 @@
 use crate::generate::likeliest;
 use crate::observer::Task;
 use crate::{Error, Model, Observer, Result, Session, Tokenizer};
-use halfbyte::Cpu;
 use halfbyte::ops::softmax;
+use halfbyte::{Cpu, kv};
 
 /// Positions whose logits are held at once.
 const STEP_TOKENS: usize = 128;
@@ -63,19 +63,24 @@ pub struct Quality {
     pub kl: Option<f64>,
     /// The share of positions at which the model and the reference favour the same token.
     pub top1: Option<f64>,
+    /// The most layers whose cache kept its keys wider than asked, in any window.
+    pub widened_layers: usize,
 }
 
-/// Measures each of `models`, against `reference` if there is one. That may itself be among them.
+/// Measures each of `models` with `cache`, against `reference` with a 16-bit cache if there is one.
+/// That may itself be among them.
 pub fn evaluate(
     cpu: &Cpu,
     models: &[&Model],
+    cache: &kv::Options,
     reference: Option<&Model>,
     windows: &Windows,
     observer: &dyn Observer,
 ) -> Result<Vec<Quality>> {
     check(models, reference, windows)?;
-    let start = |model| Session::new(cpu, model);
-    let mut reference = reference.map(start).transpose()?;
+    let is_plain = (cache.keys.bits, cache.values.bits) == (16, 16);
+    let start = |model| Session::with_cache(cpu, model, cache);
+    let mut reference = reference.map(|model| Session::new(cpu, model)).transpose()?;
     let mut sessions = models.iter().copied().map(start).collect::<Result<Vec<_>>>()?;
     let mut totals = vec![Totals::default(); models.len()];
     let mut task = Task::start(observer, "evaluating", windows.tokens.len() as u64);
@@ -87,11 +92,12 @@ pub fn evaluate(
                 reference.as_mut().map(|session| Prediction::new(session, tokens)).transpose()?;
             for (session, totals) in sessions.iter_mut().zip(&mut totals) {
                 match &expected {
-                    Some(same) if std::ptr::eq(same.model, session.model) => {
+                    Some(same) if is_plain && std::ptr::eq(same.model, session.model) => {
                         totals.add(same, Some(same), next)
                     }
                     _ => totals.add(&Prediction::new(session, tokens)?, expected.as_ref(), next),
                 }
+                totals.widened_layers = totals.widened_layers.max(session.widened_layers());
             }
             task.advance(tokens.len());
         }
@@ -104,6 +110,7 @@ pub fn evaluate(
         // Rounding can leave equal models a hair below zero.
         kl: mean(totals.divergence.max(0.0)),
         top1: mean(totals.agreements as f64),
+        widened_layers: totals.widened_layers,
     };
     Ok(totals.into_iter().map(quality).collect())
 }
@@ -161,6 +168,7 @@ struct Totals {
     surprise: f64,
     divergence: f64,
     agreements: usize,
+    widened_layers: usize,
 }
 
 impl Totals {

@@ -16,6 +16,21 @@ pub enum Error {
         /// Its column.
         column: usize,
     },
+    /// A NaN or an infinity among the keys or values given to a cache.
+    #[error(
+        "the {name} at position {position} of sequence {sequence}, head {head}, is NaN or \
+         infinite; look for an overflow or damaged weights in the layers before it"
+    )]
+    NonFiniteToken {
+        /// `"key"` or `"value"`.
+        name: &'static str,
+        /// The sequence of the first such token.
+        sequence: usize,
+        /// Its position.
+        position: usize,
+        /// The head.
+        head: usize,
+    },
     /// A scale that the format cannot hold or does not allow.
     #[error("{0}")]
     Scale(String),

@@ -143,7 +143,7 @@ fn softmax_row<S: Simd>(simd: S, row: &mut [f32]) -> f32 {
 }
 
 #[inline(always)]
-pub(crate) fn largest<S: Simd>(simd: S, values: &[[f32; LANES]]) -> f32 {
+fn largest<S: Simd>(simd: S, values: &[[f32; LANES]]) -> f32 {
     let mut peak = simd.splat(f32::NEG_INFINITY);
     for values in values {
         peak = simd.load(values).max(peak);
@@ -153,7 +153,7 @@ pub(crate) fn largest<S: Simd>(simd: S, values: &[[f32; LANES]]) -> f32 {
 
 /// Replaces each value with `exp(value − peak)` and returns their sum.
 #[inline(always)]
-pub(crate) fn exponentiate<S: Simd>(simd: S, values: &mut [[f32; LANES]], peak: f32) -> f32 {
+fn exponentiate<S: Simd>(simd: S, values: &mut [[f32; LANES]], peak: f32) -> f32 {
     let mut total = simd.splat(0.0);
     for values in values {
         let weights = exp(simd, simd.load(values) - simd.splat(peak));

@@ -1,132 +1,209 @@
-//! The cache, attention and the row-wise operations against `f64` arithmetic.
+//! Attention on packed pages against `f64` arithmetic on the tokens that the cache reads back.
 
 mod common;
 
-use common::{assert_close, cpus, normal};
+use common::{assert_close, cpus, normal, random_options, read_all, tokens_of};
 use fastrand::Rng;
-use half::f16;
-use halfbyte::kv::{Attention, LayerCache};
-use halfbyte::ops::{Norm, gelu, rotate, softmax};
+use halfbyte::Cpu;
+use halfbyte::kv::{Attention, LayerCache, Options, Shape, View};
 
-fn widen(values: &[f32]) -> Vec<f64> {
-    values.iter().map(|&value| value.into()).collect()
-}
-
+/// The last token's output in each sequence, from the positions that `sees` allows.
 fn attend_plainly(
-    attention: Attention,
-    size: usize,
-    len: usize,
-    [q, k, v]: [&[f32]; 3],
+    cpu: &Cpu,
+    view: &View,
+    attention: &Attention,
+    queries: &[f32],
+    sees: impl Fn(usize, usize) -> bool,
 ) -> Vec<f64> {
-    let (heads, kv_heads) = (attention.heads, k.len() / len / size);
+    let (Shape { heads, head_size, .. }, held) = (view.shape(), view.positions());
+    let [keys, values] = read_all(cpu, view);
     let mut output = Vec::new();
-    for (row, query) in q.chunks(size).enumerate() {
-        let (position, head) = (row / heads, row % heads / (heads / kv_heads));
-        let stored = |data: &[f32], token: usize, channel: usize| {
-            f16::from_f32(data[(token * kv_heads + head) * size + channel]).to_f64()
+    for (row, query) in queries.chunks(head_size).enumerate() {
+        let (sequence, head) = (row / attention.heads, row % attention.heads);
+        let start = |position: usize| {
+            let token = sequence * held.len() + position - held.start;
+            (token * heads + head / (attention.heads / heads)) * head_size
         };
-        let visible = (position + 1).saturating_sub(attention.window.unwrap_or(len))..=position;
-        let score = |t| {
-            (0..size).map(|c| f64::from(query[c] * attention.scale) * stored(k, t, c)).sum::<f64>()
+        let weight = |position| {
+            let products =
+                query.iter().zip(&keys[start(position)..]).map(|(q, k)| f64::from(q * k));
+            let score = products.sum::<f64>() * f64::from(attention.scale);
+            attention.softcap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh()).exp()
         };
-        let weights = Vec::from_iter(visible.map(|token| (token, score(token).exp())));
-        let total: f64 = weights.iter().map(|(_, weight)| weight).sum();
-        output.extend(
-            (0..size)
-                .map(|c| weights.iter().map(|&(t, w)| w * stored(v, t, c)).sum::<f64>() / total),
-        );
+        let seen = held.clone().filter(|&position| sees(sequence, position));
+        let weights = Vec::from_iter(seen.map(|position| (start(position), weight(position))));
+        let sink = attention.sink_scores.map_or(0.0, |scores| f64::from(scores[head]).exp());
+        let total = weights.iter().map(|(_, weight)| weight).sum::<f64>() + sink;
+        output.extend((0..head_size).map(|channel| {
+            weights
+                .iter()
+                .map(|(start, weight)| weight / total * f64::from(values[start + channel]))
+                .sum::<f64>()
+        }));
     }
     output
 }
 
 #[test]
-fn attention_matches_for_any_heads_window_and_chunking() {
+fn every_scheme_matches_its_read_back_however_the_prompt_is_chunked() {
     let (cpus, mut rng) = (cpus(), Rng::with_seed(1));
-    for (case, size) in [2, 10, 16, 64, 80, 96, 128, 256, 24, 64].into_iter().enumerate() {
-        let (kv_heads, len) = (rng.usize(1..3), rng.usize(60..if size > 64 { 80 } else { 200 }));
-        let mut attention = Attention::new(kv_heads * rng.usize(1..5), 3.0 / (size as f32).sqrt());
-        attention.window = [None, Some(1), Some(5), None, Some(64), Some(70)][case % 6];
-        let (wide, narrow) = (attention.heads * size, kv_heads * size);
-        let [q, k, v] = [wide, narrow, narrow].map(|width| normal(&mut rng, len * width));
-        let expected = attend_plainly(attention, size, len, [&q, &k, &v]);
+    let sizes = [64, 80, 96, 128, 256, 2, 10, 24, 16, 48, 16, 32];
+    for (case, head_size) in sizes.into_iter().chain([16, 24].repeat(8)).enumerate() {
+        let (batch, heads) =
+            if head_size > 48 { (1, 1) } else { (rng.usize(1..3), rng.usize(1..3)) };
+        let (shape, len) = (Shape { batch, heads, head_size }, rng.usize(100..230));
+        let options = random_options(&mut rng, head_size, case);
+        let padding = Vec::from_iter((0..batch).map(|_| [0, 0, 5, 60, 70][rng.usize(..5)]));
+        let mut attention = Attention::new(heads * (1 + case % 8), 2.0 / (head_size as f32).sqrt());
+        let sinks = normal(&mut rng, attention.heads);
+        attention.softcap = (case % 5 == 4).then_some(2.0);
+        attention.sink_scores = (case % 7 == 6).then_some(&sinks);
+        let [q, k, v] = [attention.heads, heads, heads]
+            .map(|heads| normal(&mut rng, batch * len * heads * head_size));
+        let part = |data: &[f32], positions| tokens_of(data, batch, len, positions);
+
         for cpu in &cpus {
-            let mut cache = LayerCache::new(kv_heads, size).unwrap();
+            let mut cache = LayerCache::new(shape, &options).unwrap();
+            cache.set_padding(&padding).unwrap();
+            let mut run = |cache: &mut LayerCache, end: usize| {
+                let new = cache.len()..end;
+                let view =
+                    cache.append(cpu, &part(&k, new.clone()), &part(&v, new.clone())).unwrap();
+                let queries = part(&q, new);
+                let mut output = vec![rng.f32(); queries.len()];
+                view.attend(cpu, &attention, &queries, &mut output).unwrap();
+                (view, output)
+            };
+            let (_, whole) = run(&mut cache.clone(), len);
+            for end in [1, 2, 40, 94, 95, 96, 97, 99, 158, 160, 161, len - 1, len] {
+                if !(cache.len() + 1..=len).contains(&end) {
+                    continue;
+                }
+                let (start, what) = (cache.len(), format!("{shape:?} {options:?} at {end}"));
+                let (view, output) = run(&mut cache, end);
+                let expected = Vec::from_iter(part(&whole, start..end).into_iter().map(f64::from));
+                assert_close(&output, &expected, 3e-5, &what);
+                if end == start + 1 {
+                    let first = end.saturating_sub(options.window.unwrap_or(end));
+                    let sees = |sequence: usize, position| position >= first.max(padding[sequence]);
+                    let expected =
+                        attend_plainly(cpu, &view, &attention, &part(&q, start..end), sees);
+                    assert_close(&output, &expected, 3e-5, &what);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn long_contexts_and_masks_match_on_any_number_of_threads() {
+    let (shape, len) = (Shape { batch: 2, heads: 2, head_size: 16 }, 2500);
+    let mut rng = Rng::with_seed(2);
+    let [q, k, v] = [3, len, len].map(|rows| normal(&mut rng, rows * 2 * 2 * 16));
+    let masked = len - 77;
+    let mask = Vec::from_iter(
+        (0..2 * masked).map(|i| [0, 1, 128][rng.usize(..3)] * u8::from(i % 900 > 200)),
+    );
+    for (bits, mask) in [(4, None), (8, Some(&mask[..])), (16, Some(&mask[..]))] {
+        let mut attention = Attention::new(6, 0.7);
+        attention.mask = mask;
+        let sees = |sequence: usize, position: usize| {
+            mask.is_none_or(|mask| position >= 77 && mask[sequence * masked + position - 77] > 0)
+        };
+        let outputs = Vec::from_iter(cpus().iter().map(|cpu| {
+            let mut cache = LayerCache::new(shape, &Options::new(bits, bits)).unwrap();
+            cache.append(cpu, &k, &v).unwrap();
             let mut output = vec![0.0; q.len()];
-            while cache.len() < len {
-                let start = cache.len();
-                let end = len.min(start + [1, 2, 30, 70][rng.usize(..4)]);
-                // What was truncated must leave no trace, however poisonous.
-                cache
-                    .append(cpu, &vec![f32::NAN; 3 * narrow], &vec![f32::NAN; 3 * narrow])
-                    .unwrap();
-                cache.truncate(start);
-                let (new, asking) = (start * narrow..end * narrow, start * wide..end * wide);
-                cache.append(cpu, &k[new.clone()], &v[new]).unwrap();
-                cache.attend(cpu, attention, &q[asking.clone()], &mut output[asking]).unwrap();
-            }
-            assert_close(&output, &expected, 5e-5, &format!("{attention:?}, size {size}"));
-            assert_eq!(cache.bytes() % (kv_heads * len.next_multiple_of(64)), 0);
-        }
+            cache.view().attend(cpu, &attention, &q, &mut output).unwrap();
+            assert_close(
+                &output,
+                &attend_plainly(cpu, cache.view(), &attention, &q, sees),
+                3e-5,
+                "split",
+            );
+            output
+        }));
+        assert!(outputs.chunks(2).all(|threads| threads[0] == threads[1]));
     }
 }
 
-#[test]
-fn the_cache_saturates_and_refuses_wrong_shapes() {
-    for cpu in cpus() {
-        let (mut cache, mut output) = (LayerCache::new(1, 2).unwrap(), [0.0; 2]);
-        assert!(cache.attend(&cpu, Attention::new(1, 1.0), &[1.0; 2], &mut output).is_err());
-        assert!(cache.append(&cpu, &[0.0; 2], &[0.0; 4]).is_err() && cache.is_empty());
-        cache.append(&cpu, &[1e9; 2], &[1e9, -1e9]).unwrap();
-        cache.attend(&cpu, Attention::new(1, 1.0), &[1.0; 2], &mut output).unwrap();
-        assert_eq!(output, [65504.0, -65504.0]);
+/// The relative error of attention at 4 bits, and the keys' width. Keys get `offset` in `channels`,
+/// and then RoPE.
+fn loss_with_offset(cpu: &Cpu, offset: f32, channels: &[usize], base: f32) -> (f64, u32) {
+    let (len, size, mut rng) = (512, 64, Rng::with_seed(3));
+    let [q, mut k, v] = [0; 3].map(|_| normal(&mut rng, len * size));
+    for (position, key) in k.chunks_mut(size).enumerate() {
+        channels.iter().for_each(|&c| key[c] += offset / (channels.len() as f32).sqrt());
+        for pair in 0..size / 2 {
+            let (sin, cos) = (position as f32 * base.powf(pair as f32 / -32.0)).sin_cos();
+            let (x, y) = (key[pair], key[pair + 32]);
+            (key[pair], key[pair + 32]) = (x * cos - y * sin, y * cos + x * sin);
+        }
     }
+    let shape = Shape { batch: 1, heads: 1, head_size: size };
+    let (mut cache, mut output) = (LayerCache::new(shape, &Options::new(4, 4)).unwrap(), q.clone());
+    cache
+        .append(cpu, &k, &v)
+        .unwrap()
+        .attend(cpu, &Attention::new(1, 0.125), &q, &mut output)
+        .unwrap();
+    let (mut error, mut total) = (0.0, 0.0);
+    for position in 128..len {
+        let query = &q[position * size..][..size];
+        let score = |key: &[f32]| {
+            key.iter().zip(query).map(|(&k, &q)| f64::from(k) * f64::from(q) / 8.0).sum()
+        };
+        let scores: Vec<f64> = k.chunks(size).take(position + 1).map(score).collect();
+        let peak = scores.iter().copied().fold(f64::MIN, f64::max);
+        let weights = Vec::from_iter(scores.iter().map(|score| (score - peak).exp()));
+        for channel in 0..size {
+            let terms = weights
+                .iter()
+                .zip(v[channel..].iter().step_by(size))
+                .map(|(w, &v)| w * f64::from(v));
+            let expected = terms.sum::<f64>() / weights.iter().sum::<f64>();
+            error += (f64::from(output[position * size + channel]) - expected).powi(2);
+            total += expected * expected;
+        }
+    }
+    ((error / total).sqrt(), cache.key_bits())
 }
 
 #[test]
-fn row_operations_match() {
-    let (cpus, mut rng) = (cpus(), Rng::with_seed(2));
-    for width in [2, 14, 16, 50, 576] {
-        let rows = Vec::from_iter(normal(&mut rng, 40 * width).iter().map(|x| 4.0 * x + 1.0));
-        let (weight, bias, wide) = (normal(&mut rng, width), normal(&mut rng, width), widen(&rows));
-        let per_row = |rule: &dyn Fn(&[f64], usize) -> f64| {
-            Vec::from_iter(wide.chunks(width).flat_map(|row| (0..width).map(|i| rule(row, i))))
-        };
-        let mean = |row: &[f64], of: &dyn Fn(f64) -> f64| {
-            row.iter().map(|&x| of(x)).sum::<f64>() / width as f64
-        };
-        let normed = |row: &[f64], i: usize, centre: f64| {
-            (row[i] - centre) / (mean(row, &|x| (x - centre).powi(2)) + 0.5).sqrt()
-                * f64::from(weight[i])
-        };
-        let turned = |row: &[f64], i: usize| {
-            let (j, half) = (i % (width / 2), width / 2);
-            let other = if i < half { -row[i + half] } else { row[j] };
-            row[i] * f64::from(bias[j]) + other * f64::from(bias[half + j])
-        };
-        let smooth =
-            |x: f64| x / 2.0 * (1.0 + (0.7978845608028654 * (x + 0.044715 * x.powi(3))).tanh());
-        let expected = [
-            per_row(&|row, i| normed(row, i, 0.0)),
-            per_row(&|row, i| normed(row, i, mean(row, &|x| x)) + f64::from(bias[i])),
-            per_row(&|row, i| smooth(row[i])),
-            per_row(&|row, i| row[i].exp() / mean(row, &f64::exp) / width as f64),
-            per_row(&turned),
-        ];
-        for cpu in &cpus {
-            let mut actual: [_; 5] = std::array::from_fn(|_| rows.clone());
-            Norm::rms(weight.clone(), 0.5).apply(cpu, &mut actual[0]).unwrap();
-            Norm::layer(weight.clone(), bias.clone(), 0.5)
-                .unwrap()
-                .apply(cpu, &mut actual[1])
-                .unwrap();
-            gelu(cpu, &mut actual[2]);
-            let logs = softmax(cpu, &mut actual[3], width).unwrap();
-            rotate(cpu, &mut actual[4], &bias.repeat(40), width).unwrap();
-            for (index, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
-                assert_close(actual, expected, 1e-5, &format!("operation {index}, width {width}"));
-            }
-            let sums = wide.chunks(width).map(|row| row.iter().map(|x| x.exp()).sum::<f64>().ln());
-            assert_close(&logs, &Vec::from_iter(sums), 1e-5, "log-sum-exp");
+fn a_key_offset_before_rope_costs_at_most_double() {
+    let cpu = Cpu::from_env(None).unwrap();
+    let mut widths = Vec::new();
+    for base in [1e4, 1e6] {
+        let (plain, bits) = loss_with_offset(&cpu, 0.0, &[], base);
+        assert_eq!(bits, 4);
+        let spreads: [&[usize]; 3] = [&[0, 1, 2, 3], &[3, 17, 40, 62], &[28, 29, 62, 63]];
+        for channels in spreads.into_iter().chain([0, 10, 14, 16, 18, 20, 24, 28, 31].chunks(1)) {
+            let (loss, bits) = loss_with_offset(&cpu, 600.0, channels, base);
+            assert!(loss <= 2.0 * plain, "{channels:?}, base {base}: {loss} against {plain}");
+            widths.push(bits);
         }
     }
+    assert!([4, 8, 16].iter().all(|bits| widths.contains(bits)), "{widths:?}");
+}
+
+#[test]
+fn wrong_queries_are_refused() {
+    let (cpu, shape) = (Cpu::from_env(None).unwrap(), Shape { batch: 1, heads: 2, head_size: 2 });
+    let mut options = Options::new(4, 4);
+    options.window = Some(8);
+    let mut cache = LayerCache::new(shape, &options).unwrap();
+    cache.append(&cpu, &[1.0; 4 * 200], &[1.0; 4 * 200]).unwrap();
+    let refusal = |heads, scale, mask, len| {
+        let mut attention = Attention::new(heads, scale);
+        attention.mask = mask;
+        let result = cache.view().attend(&cpu, &attention, &vec![0.0; len], &mut vec![0.0; len]);
+        result.unwrap_err().to_string()
+    };
+    assert!(refusal(3, 1.0, None, 6).contains("3 query heads"));
+    assert!(refusal(2, 1.0, None, 5).contains("whole rows"));
+    assert!(refusal(2, 1.0, None, 4 * 201).contains("append"));
+    assert!(refusal(2, 1.0, None, 4 * 100).contains("holds 128..200"));
+    assert!(refusal(2, f32::NAN, None, 4).contains("finite"));
+    assert!(refusal(2, 1.0, Some(&[1; 201]), 4).contains("201 positions"));
+    assert!(refusal(2, 1.0, Some(&[1; 100]), 4).contains("holds 128..200"));
 }

@@ -11,7 +11,13 @@ pub(super) struct Behaviour {
     pub(super) epsilon: f32,
     pub(super) rope: Option<Rope>,
     /// An entry per layer.
-    pub(super) attention: Vec<Attention>,
+    pub(super) attention: Vec<LayerAttention>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct LayerAttention {
+    pub(super) scores: Attention<'static>,
+    pub(super) window: Option<usize>,
 }
 
 impl Behaviour {
@@ -31,7 +37,7 @@ impl Behaviour {
             config.allow_only(key, &[])?;
         }
         let plain = Attention::new(sizes.heads, (sizes.head_size as f32).sqrt().recip());
-        let mut attention = vec![plain; sizes.layers];
+        let mut attention = vec![LayerAttention { scores: plain, window: None }; sizes.layers];
         if sizes.family == Family::Gpt2 {
             config.allow_only(
                 "activation_function",
@@ -40,8 +46,8 @@ impl Behaviour {
             let by_size = config.get("scale_attn_weights")?.unwrap_or(true);
             let by_depth = config.get("scale_attn_by_inverse_layer_idx")?.unwrap_or(false);
             for (depth, attention) in (1u16..).zip(&mut attention) {
-                attention.scale = if by_size { plain.scale } else { 1.0 };
-                attention.scale /= if by_depth { depth.into() } else { 1.0 };
+                attention.scores.scale = if by_size { plain.scale } else { 1.0 };
+                attention.scores.scale /= if by_depth { depth.into() } else { 1.0 };
             }
             let epsilon = config.positive("layer_norm_epsilon", Some(1e-5))?;
             return Ok(Self { epsilon, rope: None, attention });

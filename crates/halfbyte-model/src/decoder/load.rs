@@ -1,6 +1,6 @@
 //! Reads a model into the kernels' layouts, quantizing it on the way if asked.
 
-use super::behaviour::Behaviour;
+use super::behaviour::{Behaviour, LayerAttention};
 use super::dimensions::Dimensions;
 use super::inventory::{Inventory, StoredBlock, StoredLinear, StoredNorm, StoredWeights};
 use super::table::{Table, are_equal};
@@ -11,7 +11,6 @@ use crate::quantize::Plan;
 use crate::{Format, Recipe, Result, Source};
 use halfbyte::Cpu;
 use halfbyte::format::{Matrix, Q8_0};
-use halfbyte::kv::Attention;
 use halfbyte::linear::Linear;
 use halfbyte::ops::Norm;
 
@@ -86,7 +85,7 @@ struct Loader<'a> {
 }
 
 impl Loader<'_> {
-    fn block(&mut self, stored: &StoredBlock, attention: Attention) -> Result<Block> {
+    fn block(&mut self, stored: &StoredBlock, attention: LayerAttention) -> Result<Block> {
         Ok(Block {
             attention_norm: self.norm(&stored.attention_norm)?,
             qkv: stored.qkv.iter().map(|layer| self.linear(layer)).collect::<Result<_>>()?,

@@ -12,8 +12,8 @@ pub(crate) use inventory::check_consistency;
 pub use session::Session;
 
 use crate::{Error, Format, Result};
+use behaviour::LayerAttention;
 use dimensions::Dimensions;
-use halfbyte::kv::Attention;
 use halfbyte::linear::Linear;
 use halfbyte::ops::Norm;
 use rope::Rope;
@@ -39,7 +39,7 @@ struct Block {
     qkv: Vec<Linear>,
     /// For each head of the queries and of the keys.
     head_norms: Option<(Norm, Norm)>,
-    attention: Attention,
+    attention: LayerAttention,
     output: Linear,
     mlp_norm: Norm,
     /// With a gate the activation is SwiGLU, and without one GELU.

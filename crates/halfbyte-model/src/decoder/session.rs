@@ -3,7 +3,7 @@
 use super::{Block, Model};
 use crate::{Error, Result};
 use halfbyte::Cpu;
-use halfbyte::kv::LayerCache;
+use halfbyte::kv::{self, LayerCache, View};
 use halfbyte::linear::{Scratch, forward_stacked, forward_swiglu};
 use halfbyte::ops::{gelu, rotate};
 
@@ -14,8 +14,10 @@ const CHUNK_TOKENS: usize = 256;
 pub struct Session<'a> {
     pub(crate) cpu: &'a Cpu,
     pub(crate) model: &'a Model,
+    /// The caches hold all of these, or else none.
     tokens: Vec<u32>,
     caches: Vec<LayerCache>,
+    key_bits: u32,
     work: Workspace,
     logits: Vec<f32>,
 }
@@ -37,11 +39,26 @@ struct Workspace {
 }
 
 impl<'a> Session<'a> {
-    /// An empty sequence.
+    /// An empty sequence with a 16-bit cache.
     pub fn new(cpu: &'a Cpu, model: &'a Model) -> Result<Self> {
-        let cache = LayerCache::new(model.sizes.kv_heads, model.sizes.head_size)?;
-        let caches = vec![cache; model.blocks.len()];
-        Ok(Self { cpu, model, tokens: vec![], caches, work: Workspace::default(), logits: vec![] })
+        Self::with_cache(cpu, model, &kv::Options::new(16, 16))
+    }
+
+    /// An empty sequence with a cache of your choice. Each layer's window is the model's.
+    pub fn with_cache(cpu: &'a Cpu, model: &'a Model, options: &kv::Options) -> Result<Self> {
+        if options.window.is_some() {
+            return Err(Error::Input("the model sets the cache's window; leave it unset".into()));
+        }
+        let shape =
+            kv::Shape { batch: 1, heads: model.sizes.kv_heads, head_size: model.sizes.head_size };
+        let cache_for = |block: &Block| {
+            let mut options = options.clone();
+            options.window = block.attention.window;
+            LayerCache::new(shape, &options)
+        };
+        let caches = model.blocks.iter().map(cache_for).collect::<halfbyte::Result<_>>()?;
+        let (key_bits, work) = (options.keys.bits, Workspace::default());
+        Ok(Self { cpu, model, tokens: vec![], caches, key_bits, work, logits: vec![] })
     }
 
     /// The tokens so far.
@@ -51,13 +68,30 @@ impl<'a> Session<'a> {
 
     /// The bytes that the cache occupies.
     pub fn kv_bytes(&self) -> usize {
-        self.caches.iter().map(LayerCache::bytes).sum()
+        self.kv_memory().bytes
     }
 
-    /// Forgets every token from position `len` on.
+    /// The cache's size beside that of half precision.
+    pub fn kv_memory(&self) -> kv::Memory {
+        self.caches.iter().map(LayerCache::memory).sum()
+    }
+
+    /// How many layers keep their keys wider than asked, because they would lose too much.
+    pub fn widened_layers(&self) -> usize {
+        self.caches.iter().filter(|cache| cache.key_bits() > self.key_bits).count()
+    }
+
+    /// Forgets every token from position `len` on. If a sliding window has freed what the rest
+    /// needs, the next feed computes the rest again.
     pub fn truncate(&mut self, len: usize) {
         self.tokens.truncate(len);
-        self.caches.iter_mut().for_each(|cache| cache.truncate(len));
+        if self.caches.iter_mut().any(|cache| cache.crop(self.cpu, len).is_err()) {
+            self.caches.iter_mut().for_each(LayerCache::reset);
+        }
+    }
+
+    pub(crate) fn cached_tokens(&self) -> usize {
+        self.caches.first().map_or(self.tokens.len(), LayerCache::len)
     }
 
     /// Appends `tokens` and returns the logits that follow the last of them.
@@ -73,38 +107,45 @@ impl<'a> Session<'a> {
     /// Computes logits for the last `wanted` tokens.
     fn advance(&mut self, tokens: &[u32], wanted: usize) -> Result<&mut [f32]> {
         self.check(tokens)?;
+        let (len, cached) = (self.tokens.len(), self.cached_tokens());
+        self.tokens.extend(tokens);
+        if let Err(error) = self.compute(cached, wanted) {
+            self.truncate(len);
+            return Err(error);
+        }
+        Ok(&mut self.logits)
+    }
+
+    /// Passes the tokens from position `start` on through the model.
+    fn compute(&mut self, start: usize, wanted: usize) -> Result<()> {
+        let tokens = &self.tokens[start..];
         let (model, vocabulary) = (self.model, self.model.vocabulary());
         let head = &model.head.as_ref().unwrap_or(&model.embedding).slabs;
         self.logits.resize(wanted * vocabulary, 0.0);
         let (mut remaining, mut filled) = (tokens.len(), 0);
         for chunk in tokens.chunks(CHUNK_TOKENS) {
+            let position = self.tokens.len() - remaining;
             remaining -= chunk.len();
             let outputs = wanted.saturating_sub(remaining).min(chunk.len());
             let work = &mut self.work;
-            work.embed(model, chunk, self.tokens.len())?;
+            work.embed(model, chunk, position)?;
             for (depth, (block, cache)) in (1..).zip(model.blocks.iter().zip(&mut self.caches)) {
-                work.project(self.cpu, model, block, cache)?;
+                let view = work.project(self.cpu, model, block, cache)?;
                 // The last block has filled its cache; the rest of it matters only to the logits.
                 if depth == model.blocks.len() {
                     work.keep_last(outputs, chunk.len());
                 }
-                work.attend(self.cpu, block, cache)?;
+                work.attend(self.cpu, block, &view)?;
                 work.feed_forward(self.cpu, block)?;
             }
-            self.tokens.extend(chunk);
             model.final_norm.apply_to_sum(self.cpu, &mut work.stream, &mut work.update)?;
             let logits = &mut self.logits[filled * vocabulary..][..outputs * vocabulary];
             forward_stacked(self.cpu, head, &work.update, logits, &mut work.scratch)?;
             filled += outputs;
         }
         // Unlike a search that stops early, this vectorizes.
-        if !self.logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
-            self.truncate(self.tokens.len() - tokens.len());
-            return Err(Error::Input(
-                "the model's activations overflowed; its weights or scales are damaged".into(),
-            ));
-        }
-        Ok(&mut self.logits)
+        let is_finite = self.logits.iter().fold(true, |finite, logit| finite & logit.is_finite());
+        if is_finite { Ok(()) } else { Err(overflow()) }
     }
 
     fn check(&self, tokens: &[u32]) -> Result<()> {
@@ -119,6 +160,10 @@ impl<'a> Session<'a> {
         }
         self.model.check_tokens(tokens)
     }
+}
+
+fn overflow() -> Error {
+    Error::Input("the model's activations overflowed; its weights or scales are damaged".into())
 }
 
 /// The first `len` values of a buffer that only grows, so that nothing is cleared between uses.
@@ -154,7 +199,7 @@ impl Workspace {
         model: &Model,
         block: &Block,
         cache: &mut LayerCache,
-    ) -> Result<()> {
+    ) -> Result<View> {
         let sizes = &model.sizes;
         let (tokens, kv_width) = (self.stream.len() / sizes.hidden, sizes.kv_width());
         let width = sizes.query_width() + 2 * kv_width;
@@ -179,7 +224,10 @@ impl Workspace {
             rotate(cpu, &mut self.queries, &self.turns, sizes.head_size)?;
             rotate(cpu, &mut self.keys, &self.turns, sizes.head_size)?;
         }
-        Ok(cache.append(cpu, &self.keys, &self.values)?)
+        cache.append(cpu, &self.keys, &self.values).map_err(|error| match error {
+            halfbyte::Error::NonFiniteToken { .. } => overflow(),
+            other => other.into(),
+        })
     }
 
     /// Drops all but the last `kept` of `tokens` rows.
@@ -189,9 +237,9 @@ impl Workspace {
         }
     }
 
-    fn attend(&mut self, cpu: &Cpu, block: &Block, cache: &LayerCache) -> Result<()> {
+    fn attend(&mut self, cpu: &Cpu, block: &Block, view: &View) -> Result<()> {
         let mixed = room(&mut self.wide, self.queries.len());
-        cache.attend(cpu, block.attention, &self.queries, mixed)?;
+        view.attend(cpu, &block.attention.scores, &self.queries, mixed)?;
         Ok(block.output.forward(cpu, mixed, &mut self.update, &mut self.scratch)?)
     }
 

@@ -139,6 +139,11 @@ impl<'a> Generator<'a> {
         Ok(Self { sampler: Sampler::new(config.sampling.clone())?, session, tokenizer, config })
     }
 
+    /// The session, which holds the last exchange.
+    pub fn session(&self) -> &Session<'a> {
+        &self.session
+    }
+
     /// Calls `stream` with each piece of the answer, which is always whole characters.
     pub fn answer(
         &mut self,
@@ -154,8 +159,8 @@ impl<'a> Generator<'a> {
             (self.session.cpu, self.session.model.context(), sequence.len());
         // The last token is always fed, since its logits are needed.
         let shared = self.session.tokens().iter().zip(&sequence).take_while(|(a, b)| a == b);
-        let reused_tokens = shared.count().min(prompt_len.saturating_sub(1));
-        self.session.truncate(reused_tokens);
+        self.session.truncate(shared.count().min(prompt_len.saturating_sub(1)));
+        let reused_tokens = self.session.cached_tokens();
 
         let mut text = String::new();
         let mut show = |piece: String| {

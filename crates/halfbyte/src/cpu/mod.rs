@@ -1,5 +1,6 @@
 //! Instruction sets, run-time dispatch, threads and weight memory.
 
+pub(crate) mod aligned;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]

@@ -7,6 +7,7 @@ use crate::error::check_len;
 use crate::{Cpu, Error, Result};
 use bytemuck::Pod;
 use half::{bf16, f16};
+use std::borrow::Cow;
 
 /// A borrowed slice of floating-point values.
 #[derive(Debug, Clone, Copy)]
@@ -99,9 +100,16 @@ impl FloatsMut<'_> {
     }
 }
 
-impl Floats<'_> {
+impl<'a> Floats<'a> {
     pub(crate) fn len(self) -> usize {
         with_floats!(self, |values| values.len())
+    }
+
+    pub(crate) fn as_f32(self) -> Cow<'a, [f32]> {
+        match self {
+            Self::F32(values) => values.into(),
+            narrow => narrow.to_f32().into(),
+        }
     }
 
     /// A copy in single precision, which is exact.

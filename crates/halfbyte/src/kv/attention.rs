@@ -1,182 +1,256 @@
-//! Causal attention with an online softmax, a page at a time.
+//! Attention on a view's pages: cutting it into tasks, and each task's pass over its pages.
 
-use super::{LayerCache, PAGE_TOKENS, Page};
-use crate::cpu::dispatch;
-use crate::cpu::simd::Simd;
+use super::product::{Head, Multiplier};
+use super::sequence::{Sequence, page_positions};
+use super::softmax::Softmax;
+use super::visibility::{Mask, Visibility, bits_of};
+use super::{PAGE_TOKENS, RECENT_TOKENS, View, sealed_pages, window_start};
+use crate::cpu::aligned::Aligned;
 use crate::error::{check_len, count_rows};
-use crate::gemm::{Strided, multiply_add};
-use crate::ops::{exponentiate, largest};
-use crate::{Cpu, Error, Result};
+use crate::{Cpu, Error, Kernels, Result};
+use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-/// Query rows that share one pass over the pages. With their scores and sums they stay in L1.
-const TASK_ROWS: usize = 24;
+/// The most query rows that share one unpacking of a page, unless one token has more.
+const TASK_ROWS: usize = 96;
+/// Contexts are split into spans of up to this many pages while there are fewer tasks than
+/// [`ENOUGH_TASKS`]. Neither depends on the threads, so results do not either.
+const SPAN_PAGES: usize = 16;
+const ENOUGH_TASKS: usize = 64;
 
 /// How queries attend to a cache.
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
-pub struct Attention {
+pub struct Attention<'a> {
     /// Query heads: a multiple of the cache's heads, each of which serves consecutive ones.
     pub heads: usize,
     /// The factor on every score, usually 1/√(head size).
     pub scale: f32,
-    /// How many of the latest tokens a query sees, itself included. `None` means all.
-    pub window: Option<usize>,
+    /// Bounds the scores as `softcap × tanh(score / softcap)`.
+    pub softcap: Option<f32>,
+    /// For each query head, a score that takes part in the softmax and has no value.
+    pub sink_scores: Option<&'a [f32]>,
+    /// Replaces the causal rule and the window. It is `[sequence][query][position]` over the latest
+    /// positions, as many as its length allows, and zero hides one.
+    pub mask: Option<&'a [u8]>,
 }
 
-impl Attention {
-    /// Causal attention without a window.
+impl Attention<'_> {
+    /// Causal attention, within the cache's window.
     pub fn new(heads: usize, scale: f32) -> Self {
-        Self { heads, scale, window: None }
-    }
-
-    fn visible(&self, position: usize) -> Range<usize> {
-        (position + 1).saturating_sub(self.window.unwrap_or(usize::MAX))..position + 1
+        Self { heads, scale, softcap: None, sink_scores: None, mask: None }
     }
 }
 
-impl LayerCache {
-    /// Attends with the queries of the cache's last tokens, whose keys and values must have been
-    /// appended. `queries` and `output` are `[token][head][channel]`.
+/// Consecutive queries of one sequence, for all of which the same pages are sealed.
+struct Block<'a> {
+    sequence: &'a Sequence,
+    visibility: Visibility<'a>,
+    positions: Range<usize>,
+    /// `[token][head][channel]`
+    queries: &'a [f32],
+}
+
+impl View {
+    /// Attends with the queries of the last tokens. `queries` and `output` are
+    /// `[sequence][token][head][channel]`. A query that sees nothing gets zeros.
     pub fn attend(
         &self,
         cpu: &Cpu,
-        attention: Attention,
+        attention: &Attention,
         queries: &[f32],
         output: &mut [f32],
     ) -> Result<()> {
-        let (size, padded) = (self.head_size, self.padded_head_size());
-        let width = attention.heads.saturating_mul(size);
-        let tokens = count_rows("queries", queries.len(), width)?;
-        check_len("the output", output.len(), tokens, width)?;
-        self.check(attention, tokens)?;
+        let (shape, tokens) = (self.shape, self.check(attention, queries.len(), output.len())?);
+        let group = attention.heads / shape.heads;
+        let blocks = self.cut_blocks(attention, queries, tokens);
+        let most_pages =
+            blocks.iter().map(|block| block.visibility.pages(&block.positions).len()).max();
+        let wanted = ENOUGH_TASKS.checked_div(blocks.len() * shape.heads).unwrap_or(0);
+        let spans = wanted.min(most_pages.unwrap_or(0).div_ceil(SPAN_PAGES)).max(1);
 
-        let group = attention.heads / self.heads.len();
-        let patch_size = (TASK_ROWS.div_ceil(group), group * size);
-        cpu.pool.for_each_patch(output, width, patch_size, |mut patch| {
-            let first = self.len - tokens + patch.rows().start;
-            let mut rows = Rows::new(attention, first, patch.rows().len(), group, self);
-            for token in patch.rows() {
-                let own = &queries[token * width..][patch.columns()];
-                rows.queries.extend(own.iter().map(|query| query * attention.scale));
-            }
-            let pages = &self.heads[patch.columns().start / (group * size)];
-            dispatch!(cpu.kernels(), |simd| rows.attend(simd, pages));
+        let per_block = shape.heads * spans;
+        let parts = cpu.pool.map(0..blocks.len() * per_block, |task| {
+            let (block, head, span) =
+                (&blocks[task / per_block], task % per_block / spans, task % spans);
+            let pages = block.visibility.pages(&block.positions);
+            let edge = |span: usize| pages.start + pages.len() * span / spans;
+            let tiles = self.tiles(block, head, edge(span)..edge(span + 1), span == 0);
+            self.attend_tiles(cpu.kernels(), attention, block, head, &tiles)
+        });
 
-            let mut results = rows.sums.chunks_exact(padded).zip(&rows.totals);
-            for token in patch.rows() {
-                for (head, (sums, total)) in patch.row(token).chunks_mut(size).zip(&mut results) {
-                    head.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum / total);
-                }
+        let mut rest = output;
+        let outputs = blocks.iter().filter_map(|block| rest.split_off_mut(..block.queries.len()));
+        cpu.pool.map(outputs.zip(parts.chunks(per_block)), |(output, parts)| {
+            for (index, output) in output.chunks_mut(shape.head_size).enumerate() {
+                let (token, head) = (index / attention.heads, index % attention.heads);
+                let sink = attention.sink_scores.map(|scores| scores[head] * LOG2_E);
+                let parts = &parts[head / group * spans..][..spans];
+                Softmax::merge(parts, token * group + head % group, sink, output);
             }
         });
         Ok(())
     }
 
-    fn check(&self, attention: Attention, tokens: usize) -> Result<()> {
-        let (heads, len) = (self.heads.len(), self.len);
-        if !attention.heads.is_multiple_of(heads) {
-            let problem = format!("{} query heads cannot share {heads} heads", attention.heads);
-            return Err(Error::Shape(problem));
-        }
-        if tokens > len {
+    /// Returns the number of queries in a sequence.
+    fn check(&self, attention: &Attention, queries: usize, output: usize) -> Result<usize> {
+        let (shape, heads) = (self.shape, attention.heads);
+        if heads == 0 || !heads.is_multiple_of(shape.heads) {
             return Err(Error::Shape(format!(
-                "{tokens} tokens attend to a cache of {len}; append their keys and values first"
+                "{heads} query heads cannot share {} heads",
+                shape.heads
             )));
         }
-        if attention.window == Some(0) {
-            return Err(Error::Setting("the attention window must be at least 1".into()));
-        }
-        Ok(())
-    }
-}
-
-/// The running state of consecutive tokens' queries to one key-value head: a row per token and
-/// query head.
-struct Rows {
-    attention: Attention,
-    positions: Range<usize>,
-    group: usize,
-    head_size: usize,
-    padded_head_size: usize,
-    /// `[row][channel]`, scaled.
-    queries: Vec<f32>,
-    /// `[row][token in the page]`
-    scores: Vec<f32>,
-    /// `[row][padded channel]`: values weighted by `exp(score − peak)`.
-    sums: Vec<f32>,
-    /// The largest score so far.
-    peaks: Vec<f32>,
-    /// The sum of the weights so far.
-    totals: Vec<f32>,
-}
-
-impl Rows {
-    fn new(
-        attention: Attention,
-        first: usize,
-        tokens: usize,
-        group: usize,
-        cache: &LayerCache,
-    ) -> Self {
-        let rows = tokens * group;
-        Self {
-            attention,
-            positions: first..first + tokens,
-            group,
-            head_size: cache.head_size,
-            padded_head_size: cache.padded_head_size(),
-            queries: Vec::with_capacity(rows * cache.head_size),
-            scores: vec![0.0; rows * PAGE_TOKENS],
-            sums: vec![0.0; rows * cache.padded_head_size()],
-            // Finite, so that a page which a row cannot see gives weights of zero and not NaN.
-            peaks: vec![f32::MIN; rows],
-            totals: vec![0.0; rows],
-        }
-    }
-
-    #[inline(always)]
-    fn attend<S: Simd>(&mut self, simd: S, pages: &[Page]) {
-        let (start, end) = (self.attention.visible(self.positions.start).start, self.positions.end);
-        for (index, page) in
-            pages[..end.div_ceil(PAGE_TOKENS)].iter().enumerate().skip(start / PAGE_TOKENS)
+        let width = heads.saturating_mul(shape.head_size).saturating_mul(shape.batch);
+        let tokens = count_rows("queries", queries, width)?;
+        check_len("the output", output, tokens, width)?;
+        check_len("the sink scores", attention.sink_scores.map_or(heads, <[_]>::len), heads, 1)?;
+        if tokens > self.len {
+            return Err(Error::Shape(format!(
+                "{tokens} tokens attend to a cache of {}; append their keys and values first",
+                self.len
+            )));
+        } else if !attention.scale.is_finite()
+            || attention.softcap.is_some_and(|cap| !cap.is_normal())
         {
-            let origin = index * PAGE_TOKENS;
-            self.scores.fill(0.0);
-            let queries = Strided { values: &self.queries, stride: self.head_size };
-            let keys = Strided { values: &page.keys, stride: PAGE_TOKENS };
-            multiply_add(simd, queries, keys, self.head_size, &mut self.scores);
-
-            self.weigh(simd, origin);
-
-            let weights = Strided { values: &self.scores, stride: PAGE_TOKENS };
-            let values = Strided { values: &page.values, stride: self.padded_head_size };
-            multiply_add(simd, weights, values, PAGE_TOKENS.min(end - origin), &mut self.sums);
+            return Err(Error::Setting(
+                "the scale and the soft cap must be finite, and the cap not 0".into(),
+            ));
         }
-    }
-
-    /// Turns the scores of the page that starts at position `origin` into weights.
-    #[inline(always)]
-    fn weigh<S: Simd>(&mut self, simd: S, origin: usize) {
-        let slot = |position: usize| position.saturating_sub(origin).min(PAGE_TOKENS);
-        for (row, scores) in self.scores.as_chunks_mut::<PAGE_TOKENS>().0.iter_mut().enumerate() {
-            let visible = self.attention.visible(self.positions.start + row / self.group);
-            scores[..slot(visible.start)].fill(f32::NEG_INFINITY);
-            scores[slot(visible.end)..].fill(f32::NEG_INFINITY);
-
-            let scores = scores.as_chunks_mut().0;
-            let peak = largest(simd, scores);
-            if peak > self.peaks[row] {
-                if self.totals[row] > 0.0 {
-                    let shrink = (self.peaks[row] - peak).exp();
-                    self.totals[row] *= shrink;
-                    let sums =
-                        &mut self.sums[row * self.padded_head_size..][..self.padded_head_size];
-                    sums.iter_mut().for_each(|sum| *sum *= shrink);
-                }
-                self.peaks[row] = peak;
+        let seen = match attention.mask {
+            Some(mask) if tokens > 0 => count_rows("the mask", mask.len(), shape.batch * tokens)?,
+            _ => self.len - window_start(self.len - tokens, self.window),
+        };
+        match self.len.checked_sub(seen) {
+            Some(first) => self.check_held(&(first..self.len)).map(|()| tokens),
+            None => {
+                Err(Error::Shape(format!("the mask has {seen} positions for {} tokens", self.len)))
             }
-            self.totals[row] += exponentiate(simd, scores, self.peaks[row]);
         }
     }
+
+    fn cut_blocks<'a>(
+        &'a self,
+        attention: &Attention<'a>,
+        queries: &'a [f32],
+        tokens: usize,
+    ) -> Vec<Block<'a>> {
+        let (first_query, width) = (self.len - tokens, attention.heads * self.shape.head_size);
+        let fitting = (TASK_ROWS * self.shape.heads / attention.heads).clamp(1, PAGE_TOKENS);
+        let (most, mut blocks) = (1 << fitting.ilog2(), Vec::new());
+        for (index, sequence) in self.sequences.iter().enumerate() {
+            let mut start = first_query;
+            while start < self.len {
+                let end = ((start + RECENT_TOKENS + 1).next_multiple_of(most) - RECENT_TOKENS)
+                    .min(self.len);
+                let mask = attention.mask.map(|bytes| {
+                    let len = bytes.len() / self.shape.batch;
+                    Mask {
+                        bytes: &bytes[index * len..],
+                        first_query,
+                        positions: self.len - len / tokens..self.len,
+                    }
+                });
+                let visibility =
+                    Visibility { padding: sequence.padding, window: self.window, mask };
+                let queries = &queries[(index * tokens + start - first_query) * width..]
+                    [..(end - start) * width];
+                blocks.push(Block { sequence, visibility, positions: start..end, queries });
+                start = end;
+            }
+        }
+        blocks
+    }
+
+    /// Looking up all pages first lets their cache misses overlap.
+    fn tiles<'a>(
+        &self,
+        block: &Block<'a>,
+        head: usize,
+        pages: Range<usize>,
+        with_sinks: bool,
+    ) -> Vec<Tile<'a>> {
+        let ([keys, values], sealed) =
+            (&block.sequence.tracks, sealed_pages(block.positions.start));
+        let (sink_positions, mut tiles) =
+            (block.sequence.sink_positions(), Vec::with_capacity(pages.len() + 1));
+        if let (Some(keys), Some(values), true) = (&keys.sinks, &values.sinks, with_sinks) {
+            let (keys, values) = (Head::Exact(keys, head), Head::Exact(values, head));
+            tiles.push(Tile { keys, values, positions: sink_positions.clone(), skipped: 0 });
+        }
+        for page in pages {
+            let (index, positions) = (page - self.first_page, page_positions(page));
+            tiles.push(Tile {
+                keys: keys.parts[index].head(head, page < sealed),
+                values: values.parts[index].head(head, page < sealed),
+                skipped: if keys.sinks.is_some() {
+                    bits_of(&sink_positions, &positions)
+                } else {
+                    0
+                },
+                positions,
+            });
+        }
+        tiles
+    }
+
+    /// Has a row for each of the block's tokens and each query head that shares `head`.
+    fn attend_tiles(
+        &self,
+        kernels: Kernels,
+        attention: &Attention,
+        block: &Block,
+        head: usize,
+        tiles: &[Tile],
+    ) -> Softmax {
+        let (shape, channels) = (self.shape, self.shape.channels());
+        let group = attention.heads / shape.heads;
+        let rows = block.positions.len() * group;
+        let mut memory = Aligned::zeroed(rows * (channels + PAGE_TOKENS));
+        let (queries, scores) = memory.split_at_mut(rows * channels);
+        let own = block.queries.chunks(group * shape.head_size).skip(head).step_by(shape.heads);
+        for (row, query) in
+            queries.chunks_mut(channels).zip(own.flat_map(|own| own.chunks(shape.head_size)))
+        {
+            row.iter_mut()
+                .zip(query)
+                .for_each(|(row, query)| *row = query * (attention.scale * LOG2_E));
+        }
+
+        let (mut softmax, mut multiplier) =
+            (Softmax::new(rows, channels), Multiplier::new(kernels, shape, rows));
+        let visible = &mut [0; PAGE_TOKENS][..block.positions.len()];
+        for (index, tile) in tiles.iter().enumerate() {
+            for (bits, query) in visible.iter_mut().zip(block.positions.clone()) {
+                *bits = block.visibility.bits(query, &tile.positions) & !tile.skipped;
+            }
+            if visible.iter().all(|&bits| bits == 0) {
+                continue;
+            }
+            let (scores, next) =
+                (&mut scores[..rows * tile.keys.width()], tiles.get(index + 1).unwrap_or(tile));
+            scores.fill(0.0);
+            multiplier.multiply_add(queries, tile.keys, next.keys, scores);
+            softmax.weigh(kernels, scores, visible, attention.softcap.map(|cap| cap * LOG2_E));
+            multiplier.multiply_add(
+                scores,
+                tile.values,
+                next.values,
+                softmax.sums(tile.values.is_rotated()),
+            );
+        }
+        if tiles.iter().any(|tile| tile.values.is_rotated()) {
+            softmax.unrotate(kernels, &self.rotation);
+        }
+        softmax
+    }
+}
+
+/// One head's part of a page, or of the sinks.
+struct Tile<'a> {
+    keys: Head<'a>,
+    values: Head<'a>,
+    positions: Range<usize>,
+    /// A bit for each token that is read from the sinks instead.
+    skipped: u64,
 }

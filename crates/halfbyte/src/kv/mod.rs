@@ -1,118 +1,75 @@
-//! A paged key-value cache in 16 bits, and attention on its pages.
+//! A paged key-value cache in 4, 8 or 16 bits, and attention on its packed pages.
+//!
+//! Tokens arrive in 16 bits. A page of 64 is packed, or *sealed*, once 32 more tokens follow it,
+//! and the first 16 tokens of a sequence keep their 16-bit copy for good. A query sees each page as
+//! it would during generation, however many tokens were appended together.
+//!
+//! ```
+//! use halfbyte::Cpu;
+//! use halfbyte::kv::{Attention, LayerCache, Options, Shape};
+//!
+//! let cpu = Cpu::from_env(None)?;
+//! let shape = Shape { batch: 1, heads: 2, head_size: 64 };
+//! let mut cache = LayerCache::new(shape, &Options::new(4, 4))?;
+//! cache.append(&cpu, &vec![0.5; 4095 * 128], &vec![2.0; 4095 * 128])?;
+//!
+//! let mut output = [0.0; 4 * 64];
+//! let view = cache.append(&cpu, &[0.5; 128], &[2.0; 128])?;
+//! view.attend(&cpu, &Attention::new(4, 0.125), &[1.0; 4 * 64], &mut output)?;
+//! assert!((output[0] - 2.0).abs() < 1e-4);
+//! assert!(cache.memory().ratio() > 3.2);
+//! # Ok::<(), halfbyte::Error>(())
+//! ```
 
 mod attention;
+mod cache;
+mod codec;
+mod exact;
+mod memory;
+mod options;
+mod packed;
+mod product;
+mod quantizer;
+mod rotation;
+mod sequence;
+mod softmax;
+mod view;
+mod visibility;
+mod widening;
 
 pub use attention::Attention;
-
-use crate::cpu::dispatch;
-use crate::cpu::simd::{FloatVector, LANES, Simd, load_partial};
-use crate::error::{check_len, count_rows};
-use crate::{Cpu, Error, Result};
-use half::f16;
+pub use cache::LayerCache;
+pub use memory::{Memory, estimate};
+pub use options::{Options, Per, Scales, Scheme, Shape};
+pub use quantizer::Quantized;
+pub use view::View;
 
 const PAGE_TOKENS: usize = 64;
+/// The tokens that must follow a page before it is sealed. Recent tokens draw the most attention.
+const RECENT_TOKENS: usize = 32;
+/// The first tokens of a sequence, which stay in 16 bits: most heads park their attention there.
+const SINK_TOKENS: usize = 16;
 
-/// One head's keys and values for [`PAGE_TOKENS`] positions. Both are laid out as the right-hand
-/// side of their product, so attention never sums across lanes.
-#[derive(Debug, Clone)]
-struct Page {
-    /// `[channel][token]`
-    keys: Vec<f16>,
-    /// `[token][channel]`, with rows padded to a multiple of [`LANES`].
-    values: Vec<f16>,
+/// The pages that are sealed in a cache of `len` tokens, and so for the query at position `len`.
+fn sealed_pages(len: usize) -> usize {
+    len.saturating_sub(RECENT_TOKENS) / PAGE_TOKENS
 }
 
-/// The keys and values of one attention layer. Memory grows a page of 64 tokens at a time.
-#[derive(Debug, Clone)]
-pub struct LayerCache {
-    /// `[head][page]`
-    heads: Vec<Vec<Page>>,
-    head_size: usize,
-    len: usize,
+/// The first position that the query at `position` sees.
+fn window_start(position: usize, window: Option<usize>) -> usize {
+    (position + 1).saturating_sub(window.unwrap_or(usize::MAX))
 }
 
-impl LayerCache {
-    /// An empty cache for `heads` key-value heads.
-    pub fn new(heads: usize, head_size: usize) -> Result<Self> {
-        const LIMIT: usize = 1 << 16;
-        if !(1..=LIMIT).contains(&heads) || !(1..=LIMIT).contains(&head_size) {
-            return Err(Error::Shape(format!(
-                "a cache cannot have {heads} heads of size {head_size}; both must be from 1 to {LIMIT}"
-            )));
-        }
-        Ok(Self { heads: vec![Vec::new(); heads], head_size, len: 0 })
-    }
-
-    /// The number of tokens held.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether no token is held.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    /// The bytes that the pages occupy.
-    pub fn bytes(&self) -> usize {
-        let page_bytes = |page: &Page| size_of_val(&*page.keys) + size_of_val(&*page.values);
-        self.heads.iter().flatten().map(page_bytes).sum()
-    }
-
-    /// Forgets every token from position `len` on.
-    pub fn truncate(&mut self, len: usize) {
-        self.len = self.len.min(len);
-        for pages in &mut self.heads {
-            pages.truncate(self.len.div_ceil(PAGE_TOKENS));
-        }
-    }
-
-    /// Appends tokens given as `[token][head][channel]`. Values beyond `f16`'s range saturate.
-    pub fn append(&mut self, cpu: &Cpu, keys: &[f32], values: &[f32]) -> Result<()> {
-        let (start, size, padded) = (self.len, self.head_size, self.padded_head_size());
-        let width = self.heads.len() * size;
-        let tokens = count_rows("keys", keys.len(), width)?;
-        check_len("values", values.len(), tokens, width)?;
-        self.len += tokens;
-        cpu.pool.for_each_chunk(&mut self.heads, 1, |head, pages| {
-            let pages = &mut pages[0];
-            pages.resize_with((start + tokens).div_ceil(PAGE_TOKENS), || Page {
-                keys: bytemuck::zeroed_vec(size * PAGE_TOKENS),
-                values: bytemuck::zeroed_vec(PAGE_TOKENS * padded),
-            });
-            dispatch!(cpu.kernels(), |simd| {
-                for (token, position) in (start..start + tokens).enumerate() {
-                    let (page, slot) = (&mut pages[position / PAGE_TOKENS], position % PAGE_TOKENS);
-                    let source = token * width + head * size;
-                    narrow(simd, &keys[source..][..size], &mut page.keys[slot..], PAGE_TOKENS);
-                    narrow(simd, &values[source..][..size], &mut page.values[slot * padded..], 1);
-                }
-            });
-        });
-        Ok(())
-    }
-
-    fn padded_head_size(&self) -> usize {
-        self.head_size.next_multiple_of(LANES)
-    }
+/// The pages that a cache of `len` tokens has freed. The margin lets a short crop always succeed.
+fn freed_pages(len: usize, window: Option<usize>) -> usize {
+    window_start(len.saturating_sub(RECENT_TOKENS), window) / PAGE_TOKENS
 }
 
-/// Writes `source` to every `stride`-th place of `target`.
-#[inline(always)]
-fn narrow<S: Simd>(simd: S, source: &[f32], target: &mut [f16], stride: usize) {
-    let (lowest, highest) =
-        (simd.splat(f16::MIN.to_f32_const()), simd.splat(f16::MAX.to_f32_const()));
-    let (body, tail) = source.as_chunks();
-    for (source, target) in body.iter().zip(target.chunks_mut(LANES * stride)) {
-        let narrowed = highest.min(lowest.max(simd.load(source))).to_f16();
-        for (lane, value) in narrowed.into_iter().enumerate() {
-            target[lane * stride] = value;
-        }
-    }
-    if !tail.is_empty() {
-        let narrowed = highest.min(lowest.max(load_partial(simd, tail, 0.0))).to_f16();
-        for (channel, value) in (body.len() * LANES..source.len()).zip(narrowed) {
-            target[channel * stride] = value;
-        }
-    }
+/// Either half of the cache. It indexes arrays of two.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Side {
+    Keys,
+    Values,
 }
+
+const SIDES: [Side; 2] = [Side::Keys, Side::Values];

@@ -2,8 +2,10 @@
 #![allow(dead_code, reason = "each test file uses a part")]
 
 use fastrand::Rng;
+use halfbyte::kv::{Options, Per, Scales, View};
 use halfbyte::{Cpu, Kernels};
 use std::io::Write;
+use std::ops::Range;
 
 /// Each kernel set of this processor on one and on three threads, the scalar reference first.
 pub fn cpus() -> Vec<Cpu> {
@@ -29,4 +31,40 @@ pub fn assert_close(actual: &[f32], expected: &[f64], tolerance: f64, case: &str
         let miss = (f64::from(actual) - expected).abs();
         assert!(miss <= tolerance, "{case}: value {index} is {actual}, not {expected}");
     }
+}
+
+/// The default schemes for the first few cases, and then any that a cache takes.
+pub fn random_options(rng: &mut Rng, head_size: usize, case: usize) -> Options {
+    let mut bits = || if case < 5 { 4 } else { [4, 4, 8, 8, 16][rng.usize(..5)] };
+    let mut options = Options::new(bits(), bits());
+    options.window = [None, None, None, Some(1), Some(40), Some(70), None][case % 7];
+    for scheme in [&mut options.keys, &mut options.values] {
+        if case >= 5 && scheme.bits < 16 {
+            scheme.per = [Per::Channel, Per::Token, Per::Tensor][rng.usize(..3)];
+            scheme.symmetric = rng.bool();
+            let (count, top) =
+                (if scheme.per == Per::Channel { head_size } else { 1 }, 1 << scheme.bits);
+            scheme.fixed = (scheme.per != Per::Token && rng.bool()).then(|| Scales {
+                scales: (0..count).map(|_| (9.0 + rng.f32()) / top as f32).collect(),
+                zero_points: (!scheme.symmetric).then(|| vec![(top / 2) as f32]),
+            });
+        }
+    }
+    options
+}
+
+/// Some positions of `[sequence][token][…]`.
+pub fn tokens_of(data: &[f32], batch: usize, len: usize, positions: Range<usize>) -> Vec<f32> {
+    let width = data.len() / batch / len;
+    let own = positions.start * width..positions.end * width;
+    data.chunks(len * width).flat_map(|sequence| &sequence[own.clone()]).copied().collect()
+}
+
+/// The keys and the values.
+pub fn read_all(cpu: &Cpu, view: &View) -> [Vec<f32>; 2] {
+    let shape = view.shape();
+    let len = shape.batch * view.positions().len() * shape.heads * shape.head_size;
+    let (mut keys, mut values) = (vec![f32::NAN; len], vec![f32::NAN; len]);
+    view.read(cpu, view.positions(), &mut keys, &mut values).unwrap();
+    [keys, values]
 }

@@ -1,0 +1,52 @@
+//! Notices keys that would lose too much at the width asked for.
+//!
+//! RoPE turns a constant offset, such as a key bias, into a sinusoid in each channel. That widens
+//! the channel's range, and so its steps, without telling tokens apart. A sinusoid obeys
+//! `x[t − 1] + x[t + 1] = c·x[t]`; what is left after fitting `c` is the tokens' own spread.
+
+use super::Shape;
+
+/// The most that the steps may exceed those of the tokens' own spread.
+const TOLERANCE: f64 = 1.9;
+/// The expected range of a page of normal values, in standard deviations.
+const NORMAL_RANGE: f64 = 4.7;
+
+/// The width for keys that were asked to have `bits`. Each sample is a run of at least three
+/// consecutive tokens, as `[token][head][channel]`.
+pub(super) fn key_bits(shape: Shape, bits: u32, samples: &[Vec<f32>]) -> u32 {
+    let mut excesses = Vec::new();
+    for sample in samples {
+        for head in 0..shape.heads {
+            let (mut ranges, mut spreads) = (0.0, 0.0);
+            for channel in head * shape.head_size..(head + 1) * shape.head_size {
+                let series = sample[channel..].iter().step_by(shape.token_len());
+                let series: Vec<_> = series.map(|&value| f64::from(value)).collect();
+                ranges += range(&series).powi(2);
+                spreads += own_variance(&series) * NORMAL_RANGE.powi(2);
+            }
+            excesses.push(if ranges > 0.0 { ranges / spreads } else { 0.0 });
+        }
+    }
+    let excess = (excesses.iter().sum::<f64>() / excesses.len() as f64).sqrt();
+    let steps = |bits: u32| f64::from((1 << bits) - 1);
+    let is_enough =
+        |&wider: &u32| wider >= bits && excess * steps(bits) <= TOLERANCE * steps(wider);
+    [4, 8].into_iter().find(is_enough).unwrap_or(16)
+}
+
+fn range(series: &[f64]) -> f64 {
+    let extreme = |pick: fn(f64, f64) -> f64| series.iter().copied().fold(series[0], pick);
+    extreme(f64::max) - extreme(f64::min)
+}
+
+/// The variance of the independent noise on the best-fitting sinusoid.
+fn own_variance(series: &[f64]) -> f64 {
+    let pairs = || series.windows(3).map(|three| (three[0] + three[2], three[1]));
+    let mean = |of: &dyn Fn((f64, f64)) -> f64| pairs().map(of).sum::<f64>() / pairs().len() as f64;
+    let (outer, inner) = (mean(&|pair| pair.0), mean(&|pair| pair.1));
+    let covariance = mean(&|(around, own)| (around - outer) * (own - inner));
+    let variance = mean(&|(_, own)| (own - inner).powi(2));
+    let factor = if variance > 0.0 { (covariance / variance).clamp(-2.0, 2.0) } else { 0.0 };
+    mean(&|(around, own)| (around - outer - factor * (own - inner)).powi(2))
+        / (2.0 + factor * factor)
+}
