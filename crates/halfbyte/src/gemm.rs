@@ -1,4 +1,4 @@
-//! The floating-point matrix product behind attention and unquantized layers.
+//! The floating-point matrix product behind unquantized layers.
 
 use crate::cpu::simd::{FloatVector, LANES, Simd};
 use crate::format::float::Float;

@@ -1,39 +1,47 @@
 //! Small buffers that start on a cache line, so that no vector load straddles two.
 
-use bytemuck::{Pod, Zeroable};
-use std::marker::PhantomData;
+use bytemuck::Pod;
 use std::ops::{Deref, DerefMut};
 
-#[derive(Debug, Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-struct Line([u8; 64]);
+const CACHE_LINE: usize = 64;
 
-#[derive(Debug, Clone)]
+/// It skips the start of a plain allocation, which is several times faster than an aligned one.
+#[derive(Debug)]
 pub(crate) struct Aligned<T> {
-    lines: Box<[Line]>,
-    len: usize,
-    values: PhantomData<T>,
+    values: Vec<T>,
+    start: usize,
 }
 
 impl<T: Pod> Aligned<T> {
     pub(crate) fn zeroed(len: usize) -> Self {
-        let lines = bytemuck::zeroed_slice_box((len * size_of::<T>()).div_ceil(size_of::<Line>()));
-        Self { lines, len, values: PhantomData }
+        const { assert!(size_of::<T>() == align_of::<T>()) };
+        let mut values = Vec::<T>::with_capacity(len + CACHE_LINE / size_of::<T>() - 1);
+        let start = values.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>();
+        values.resize(start + len, T::zeroed());
+        Self { values, start }
     }
 }
 
-impl<T: Pod> Deref for Aligned<T> {
+impl<T: Pod> Clone for Aligned<T> {
+    fn clone(&self) -> Self {
+        let mut copy = Self::zeroed(self.len());
+        copy.copy_from_slice(self);
+        copy
+    }
+}
+
+impl<T> Deref for Aligned<T> {
     type Target = [T];
 
     #[inline(always)]
     fn deref(&self) -> &[T] {
-        &bytemuck::cast_slice(&self.lines)[..self.len]
+        &self.values[self.start..]
     }
 }
 
-impl<T: Pod> DerefMut for Aligned<T> {
+impl<T> DerefMut for Aligned<T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [T] {
-        &mut bytemuck::cast_slice_mut(&mut self.lines)[..self.len]
+        &mut self.values[self.start..]
     }
 }

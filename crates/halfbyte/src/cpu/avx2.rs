@@ -155,6 +155,10 @@ impl FloatVector for Floats {
         fn less_than(self, other: Self) -> Ints {
             Self(both!(_mm256_cmp_ps::<_CMP_LT_OQ>, self, other)).to_bits()
         }
+        fn any_less_than(self, other: Self) -> bool {
+            let [low, high] = both!(_mm256_cmp_ps::<_CMP_LT_OQ>, self, other);
+            _mm256_movemask_ps(_mm256_or_ps(low, high)) != 0
+        }
         fn transpose(rows: [Self; LANES]) -> [Self; LANES] {
             // Transposes each 4 × 4 square in place, then moves the squares across the diagonal.
             let mut squares = rows;

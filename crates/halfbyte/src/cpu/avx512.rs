@@ -144,6 +144,9 @@ impl FloatVector for Floats {
         fn less_than(self, other: Self) -> Ints {
             Ints(_mm512_movm_epi32(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0)))
         }
+        fn any_less_than(self, other: Self) -> bool {
+            _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0) != 0
+        }
         fn transpose(rows: [Self; LANES]) -> [Self; LANES] {
             // Zipping the two halves of the rows rotates the bits of (row, column) by one place.
             let front = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);

@@ -94,6 +94,9 @@ impl FloatVector for Lanes<f32> {
     fn less_than(self, other: Self) -> Self::Ints {
         self.zip(other, |a, b| -i32::from(a < b))
     }
+    fn any_less_than(self, other: Self) -> bool {
+        self.zip(other, |a, b| a < b).0.contains(&true)
+    }
     fn transpose(rows: [Self; LANES]) -> [Self; LANES] {
         from_fn(|column| Lanes(rows.map(|row| row.0[column])))
     }

@@ -53,6 +53,7 @@ pub(crate) trait FloatVector:
     fn abs(self) -> Self;
     /// All ones in the lanes where `self < other`.
     fn less_than(self, other: Self) -> Self::Ints;
+    fn any_less_than(self, other: Self) -> bool;
     fn transpose(rows: [Self; LANES]) -> [Self; LANES];
     fn sum(self) -> f32;
     fn largest(self) -> f32;

@@ -1,11 +1,14 @@
 //! Attention on a view's pages: cutting it into tasks, and each task's pass over its pages.
 
+use super::microkernel::Target;
 use super::product::{Head, Multiplier};
 use super::sequence::{Sequence, page_positions};
 use super::softmax::Softmax;
 use super::visibility::{Mask, Visibility, bits_of};
 use super::{PAGE_TOKENS, RECENT_TOKENS, View, sealed_pages, window_start};
 use crate::cpu::aligned::Aligned;
+use crate::cpu::dispatch;
+use crate::cpu::simd::LANES;
 use crate::error::{check_len, count_rows};
 use crate::{Cpu, Error, Kernels, Result};
 use std::f32::consts::LOG2_E;
@@ -75,7 +78,8 @@ impl View {
                 (&blocks[task / per_block], task % per_block / spans, task % spans);
             let pages = block.visibility.pages(&block.positions);
             let edge = |span: usize| pages.start + pages.len() * span / spans;
-            let tiles = self.tiles(block, head, edge(span)..edge(span + 1), span == 0);
+            let tiles =
+                self.tiles(cpu.kernels(), block, head, edge(span)..edge(span + 1), span == 0);
             self.attend_tiles(cpu.kernels(), attention, block, head, &tiles)
         });
 
@@ -162,9 +166,9 @@ impl View {
         blocks
     }
 
-    /// Looking up all pages first lets their cache misses overlap.
     fn tiles<'a>(
         &self,
+        kernels: Kernels,
         block: &Block<'a>,
         head: usize,
         pages: Range<usize>,
@@ -174,6 +178,12 @@ impl View {
             (&block.sequence.tracks, sealed_pages(block.positions.start));
         let (sink_positions, mut tiles) =
             (block.sequence.sink_positions(), Vec::with_capacity(pages.len() + 1));
+        dispatch!(kernels, |simd| {
+            for index in pages.clone().map(|page| page - self.first_page) {
+                keys.parts[index].prefetch(simd);
+                values.parts[index].prefetch(simd);
+            }
+        });
         if let (Some(keys), Some(values), true) = (&keys.sinks, &values.sinks, with_sinks) {
             let (keys, values) = (Head::Exact(keys, head), Head::Exact(values, head));
             tiles.push(Tile { keys, values, positions: sink_positions.clone(), skipped: 0 });
@@ -206,19 +216,20 @@ impl View {
         let (shape, channels) = (self.shape, self.shape.channels());
         let group = attention.heads / shape.heads;
         let rows = block.positions.len() * group;
-        let mut memory = Aligned::zeroed(rows * (channels + PAGE_TOKENS));
-        let (queries, scores) = memory.split_at_mut(rows * channels);
+        let mut memory =
+            Aligned::zeroed(rows * (PAGE_TOKENS + channels.next_multiple_of(PAGE_TOKENS)));
+        let (scores, queries) = memory.as_chunks_mut().0.split_at_mut(rows);
         let own = block.queries.chunks(group * shape.head_size).skip(head).step_by(shape.heads);
-        for (row, query) in
-            queries.chunks_mut(channels).zip(own.flat_map(|own| own.chunks(shape.head_size)))
-        {
-            row.iter_mut()
-                .zip(query)
-                .for_each(|(row, query)| *row = query * (attention.scale * LOG2_E));
+        for (row, query) in own.flat_map(|own| own.chunks(shape.head_size)).enumerate() {
+            for (panel, query) in query.chunks(PAGE_TOKENS).enumerate() {
+                for (target, query) in queries[panel * rows + row].iter_mut().zip(query) {
+                    *target = query * (attention.scale * LOG2_E);
+                }
+            }
         }
 
         let (mut softmax, mut multiplier) =
-            (Softmax::new(rows, channels), Multiplier::new(kernels, shape, rows));
+            (Softmax::new(rows, group, channels), Multiplier::new(kernels, shape, rows));
         let visible = &mut [0; PAGE_TOKENS][..block.positions.len()];
         for (index, tile) in tiles.iter().enumerate() {
             for (bits, query) in visible.iter_mut().zip(block.positions.clone()) {
@@ -227,12 +238,12 @@ impl View {
             if visible.iter().all(|&bits| bits == 0) {
                 continue;
             }
-            let (scores, next) =
-                (&mut scores[..rows * tile.keys.width()], tiles.get(index + 1).unwrap_or(tile));
-            scores.fill(0.0);
-            multiplier.multiply_add(queries, tile.keys, next.keys, scores);
+            let next = tiles.get(index + 1).unwrap_or(tile);
+            let values = scores.as_flattened_mut().as_chunks_mut().0;
+            let target = Target { values, stride: PAGE_TOKENS / LANES, adds: false };
+            multiplier.multiply(queries, tile.keys, next.keys, target);
             softmax.weigh(kernels, scores, visible, attention.softcap.map(|cap| cap * LOG2_E));
-            multiplier.multiply_add(
+            multiplier.multiply(
                 scores,
                 tile.values,
                 next.values,

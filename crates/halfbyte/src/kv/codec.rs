@@ -18,7 +18,7 @@ pub(super) struct Codec {
     pub(super) by_rows: bool,
     pub(super) top_code: f32,
     pub(super) ranges: Ranges,
-    /// Whether a head may be stored rotated.
+    /// Whether a head may be stored rotated. A flag after its bounds says if it is.
     pub(super) rotates: bool,
 }
 
@@ -83,13 +83,14 @@ impl Codec {
 
     pub(super) fn bounds_per_head(&self) -> usize {
         match self.ranges {
-            Ranges::Stored { count, symmetric } => count * if symmetric { 1 } else { 2 },
+            Ranges::Stored { count, symmetric } => {
+                count * if symmetric { 1 } else { 2 } + usize::from(self.rotates)
+            }
             Ranges::Fixed { .. } => 0,
         }
     }
 
     pub(super) fn page_bytes(&self) -> usize {
-        let flag = usize::from(self.rotates);
-        self.shape.heads * (4 * self.words_per_head() + 2 * self.bounds_per_head() + flag)
+        self.shape.heads * (4 * self.words_per_head() + 2 * self.bounds_per_head())
     }
 }

@@ -47,9 +47,10 @@ impl Exact {
         self.unit
     }
 
-    /// The length of a row of a head's matrix.
-    pub(super) fn width(&self) -> usize {
-        if self.side == Side::Keys { self.tokens } else { self.shape.channels() }
+    /// The rows and the columns of a head's matrix.
+    pub(super) fn size(&self) -> (usize, usize) {
+        let channels = self.shape.channels();
+        if self.side == Side::Keys { (channels, self.tokens) } else { (self.tokens, channels) }
     }
 
     #[inline(always)]
@@ -73,22 +74,36 @@ impl Exact {
 
     /// Stores finite tokens, given as `[token][head][channel]`, from `first` on.
     pub(super) fn write(&mut self, kernels: Kernels, first: usize, tokens: &[f32]) {
-        let Shape { head_size, .. } = self.shape;
-        let channels = self.shape.channels();
-        for (slot, token) in (first..).zip(tokens.chunks(self.shape.token_len())) {
-            self.admit(dispatch!(kernels, |_| Float::max_magnitude(token)));
-            let (start, stride) = match self.side {
-                Side::Keys => (slot, self.tokens),
-                Side::Values => (slot * channels, 1),
-            };
-            let (targets, factor) =
-                (self.values.chunks_mut(self.tokens * channels), 1.0 / self.unit);
-            dispatch!(kernels, |simd| {
-                for (target, head) in targets.zip(token.chunks(head_size)) {
-                    narrow(simd, head, factor, &mut target[start..], stride);
+        let (shape, room, side) = (self.shape, self.tokens, self.side);
+        self.admit(dispatch!(kernels, |_| Float::max_magnitude(tokens)));
+        let (vectors, factor) = (shape.channels() / LANES, 1.0 / self.unit);
+        dispatch!(kernels, |simd| {
+            for (head, target) in self.values.chunks_mut(room * shape.channels()).enumerate() {
+                for vector in 0..vectors {
+                    let start = head * shape.head_size + vector * LANES;
+                    let source = Column {
+                        values: &tokens[start.min(tokens.len())..],
+                        stride: shape.token_len(),
+                        lanes: LANES.min(shape.head_size - vector * LANES),
+                        factor,
+                    };
+                    let count = tokens.len() / source.stride;
+                    if side == Side::Keys {
+                        source.transpose_into(
+                            simd,
+                            count,
+                            &mut target[vector * LANES * room + first..],
+                            room,
+                        );
+                        continue;
+                    }
+                    let rows = target.as_chunks_mut().0[vector..].iter_mut().step_by(vectors);
+                    for (token, target) in rows.skip(first).take(count).enumerate() {
+                        *target = source.load(simd, token).to_f16();
+                    }
                 }
-            });
-        }
+            }
+        });
     }
 
     /// Widens a head's matrix, with each value times `factor`.
@@ -128,22 +143,41 @@ impl Exact {
     }
 }
 
-/// Writes `source` times `factor` to every `stride`-th place of `target`.
-#[inline(always)]
-fn narrow<S: Simd>(simd: S, source: &[f32], factor: f32, target: &mut [f16], stride: usize) {
-    let (lowest, highest) =
-        (simd.splat(f16::MIN.to_f32_const()), simd.splat(f16::MAX.to_f32_const()));
-    for (source, target) in source.chunks(LANES).zip(target.chunks_mut(LANES * stride)) {
-        let values = match source.try_into() {
+/// The same vector of channels in consecutive tokens.
+struct Column<'a> {
+    values: &'a [f32],
+    stride: usize,
+    lanes: usize,
+    factor: f32,
+}
+
+impl Column<'_> {
+    #[inline(always)]
+    fn load<S: Simd>(&self, simd: S, token: usize) -> S::F32 {
+        let values = &self.values[token * self.stride..][..self.lanes];
+        let values = match values.try_into() {
             Ok(whole) => simd.load(whole),
-            Err(_) => load_partial(simd, source, 0.0),
+            Err(_) => load_partial(simd, values, 0.0),
         };
-        let narrowed = highest.min(lowest.max(values * simd.splat(factor))).to_f16();
-        if stride == 1 {
-            target[..LANES].copy_from_slice(&narrowed);
-        } else {
-            for (lane, value) in narrowed.into_iter().enumerate() {
-                target[lane * stride] = value;
+        let highest = f16::MAX.to_f32_const();
+        (values * simd.splat(self.factor)).max(simd.splat(-highest)).min(simd.splat(highest))
+    }
+
+    /// Writes `count` tokens to a row per channel, `stride` apart.
+    #[inline(always)]
+    fn transpose_into<S: Simd>(&self, simd: S, count: usize, target: &mut [f16], stride: usize) {
+        for first in (0..count / LANES).map(|square| square * LANES) {
+            let mut rows = [simd.splat(0.0); LANES];
+            for (token, row) in (first..).zip(&mut rows) {
+                *row = self.load(simd, token);
+            }
+            for (channel, row) in FloatVector::transpose(rows).into_iter().enumerate() {
+                target[channel * stride + first..][..LANES].copy_from_slice(&row.to_f16());
+            }
+        }
+        for token in count / LANES * LANES..count {
+            for (channel, value) in self.load(simd, token).to_f16().into_iter().enumerate() {
+                target[channel * stride + token] = value;
             }
         }
     }

@@ -26,6 +26,7 @@ mod cache;
 mod codec;
 mod exact;
 mod memory;
+mod microkernel;
 mod options;
 mod packed;
 mod product;

@@ -17,7 +17,6 @@ pub(super) struct Packed {
     pub(super) codec: Arc<Codec>,
     words: Aligned<i32>,
     bounds: Box<[f16]>,
-    rotated: Box<[bool]>,
     /// The factor on every decoded value.
     pub(super) unit: f32,
 }
@@ -28,7 +27,6 @@ pub(super) struct PackedHead<'a> {
     pub(super) page: &'a Packed,
     pub(super) words: &'a [[i32; LANES]],
     pub(super) bounds: &'a [f16],
-    pub(super) is_rotated: bool,
 }
 
 /// The step and the offset of each row or column of a head.
@@ -72,21 +70,14 @@ impl Packed {
                     grid.fill(simd, codec, &bounds);
                     encode(simd, codec, &matrix, &mut grid, words.as_chunks_mut().0);
                 });
-                (bounds, is_rotated)
+                bounds.extend(codec.rotates.then_some(f16::from(u8::from(is_rotated))));
+                bounds
             });
-        let (bounds, mut rotated): (Vec<_>, Vec<_>) = sealed.into_iter().unzip();
-        rotated.truncate(if codec.rotates { heads } else { 0 });
-        Self {
-            codec: codec.clone(),
-            words,
-            bounds: bounds.concat().into(),
-            rotated: rotated.into(),
-            unit,
-        }
+        Self { codec: codec.clone(), words, bounds: sealed.concat().into(), unit }
     }
 
     pub(super) fn bytes(&self) -> usize {
-        size_of_val(&*self.words) + size_of_val(&*self.bounds) + size_of_val(&*self.rotated)
+        size_of_val(&*self.words) + size_of_val(&*self.bounds)
     }
 
     #[inline(always)]
@@ -96,12 +87,16 @@ impl Packed {
             page: self,
             words: self.words[head * words..][..words].as_chunks().0,
             bounds: &self.bounds[head * bounds..][..bounds],
-            is_rotated: self.rotated.get(head) == Some(&true),
         }
     }
 }
 
 impl PackedHead<'_> {
+    #[inline]
+    pub(super) fn is_rotated(self) -> bool {
+        self.page.codec.rotates && self.bounds.last().is_some_and(|flag| flag.to_bits() != 0)
+    }
+
     /// Writes the head's matrix, still rotated if it was stored so.
     pub(super) fn decode(self, kernels: Kernels, grid: &mut Grid, matrix: &mut [f32]) {
         let (codec, unit) = (&*self.page.codec, self.page.unit);
@@ -125,23 +120,29 @@ impl PackedHead<'_> {
         let (vectors, steps, offsets) = (codec.width / LANES, &*grid.steps, &*grid.offsets);
         let bands = matrix.as_chunks_mut::<LANES>().0.chunks_exact_mut(fields * vectors);
         for (band, (rows, words)) in bands.zip(self.words.chunks_exact(vectors)).enumerate() {
-            for field in 0..fields {
-                let (row, weight) = (band * fields + field, field_weight::<BITS>(field));
-                let targets = rows[field * vectors..].iter_mut().zip(words);
-                if codec.by_rows {
-                    let (step, offset) =
-                        (simd.splat(steps[row] * weight), simd.splat(offsets[row]));
-                    for (target, word) in targets {
-                        *target = load_field::<S, BITS>(simd, word, field)
-                            .mul_add(step, offset)
-                            .to_array();
+            if codec.by_rows {
+                let (steps, offsets) =
+                    (&steps[band * fields..][..fields], &offsets[band * fields..][..fields]);
+                let mut grid = [(simd.splat(0.0), simd.splat(0.0)); 8];
+                for field in 0..fields {
+                    let step = steps[field] * field_weight::<BITS>(field);
+                    grid[field] = (simd.splat(step), simd.splat(offsets[field]));
+                }
+                for (vector, word) in words.iter().enumerate() {
+                    for (field, (step, offset)) in grid.into_iter().enumerate().take(fields) {
+                        let code = load_field::<S, BITS>(simd, word, field);
+                        rows[field * vectors + vector] = code.mul_add(step, offset).to_array();
                     }
-                } else {
-                    let columns = steps.as_chunks().0.iter().zip(offsets.as_chunks().0);
-                    for ((target, word), (step, offset)) in targets.zip(columns) {
-                        let code = load_field::<S, BITS>(simd, word, field) * simd.splat(weight);
-                        *target = code.mul_add(simd.load(step), simd.load(offset)).to_array();
-                    }
+                }
+                continue;
+            }
+            let columns = steps.as_chunks().0.iter().zip(offsets.as_chunks().0);
+            for (vector, (word, (step, offset))) in words.iter().zip(columns).enumerate() {
+                for field in 0..fields {
+                    let step = simd.load(step) * simd.splat(field_weight::<BITS>(field));
+                    let code = load_field::<S, BITS>(simd, word, field);
+                    rows[field * vectors + vector] =
+                        code.mul_add(step, simd.load(offset)).to_array();
                 }
             }
         }
@@ -184,7 +185,8 @@ impl Grid {
             }
             &Ranges::Stored { count, symmetric } => (count, symmetric),
         };
-        let (highs, lows) = (&bounds[..count], &bounds[bounds.len() - count..]);
+        let (highs, lows) =
+            (&bounds[..count], &bounds[if symmetric { 0 } else { count }..][..count]);
         let (sign, share) = (if symmetric { -1.0 } else { 1.0 }, 1.0 / codec.top_code);
         if count == 1 {
             let low = sign * lows[0].to_f32();
@@ -281,7 +283,8 @@ fn encode<S: Simd>(
     let (fields, vectors) = (32 / codec.bits as usize, codec.width / LANES);
     let (inverses, offsets) = (&*grid.steps, &*grid.offsets);
     for (row, values) in matrix.as_chunks().0.chunks(vectors).enumerate() {
-        let words = &mut words[row / fields * vectors..];
+        let (words, place) =
+            (&mut words[(row >> fields.ilog2()) * vectors..], row as u32 * codec.bits % 32);
         for (vector, (word, values)) in words.iter_mut().zip(values).enumerate() {
             let (inverse, offset) = if codec.by_rows {
                 (simd.splat(inverses[row]), simd.splat(offsets[row]))
@@ -293,8 +296,7 @@ fn encode<S: Simd>(
             };
             let level = ((simd.load(values) - offset) * inverse).max(simd.splat(0.0));
             let code = (level.min(simd.splat(codec.top_code)) + simd.splat(0.5)).truncate();
-            *word = (simd.load_ints(word) | code.shift_left((row % fields) as u32 * codec.bits))
-                .to_array();
+            *word = (simd.load_ints(word) | code.shift_left(place)).to_array();
         }
     }
 }

@@ -5,6 +5,7 @@ use super::packed::Packed;
 use super::product::Head;
 use super::{PAGE_TOKENS, SINK_TOKENS, Shape, Side};
 use crate::Kernels;
+use crate::cpu::simd::Simd;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -16,7 +17,19 @@ pub(super) struct Part {
 }
 
 impl Part {
-    #[inline]
+    /// Asks for what [`head`](Self::head) reads, so that the misses of many pages overlap.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, simd: impl Simd) {
+        let exact = self.exact.as_ref().map(|exact| Arc::as_ptr(exact).addr());
+        if let Some(address) =
+            self.packed.as_ref().map(|packed| Arc::as_ptr(packed).addr()).or(exact)
+        {
+            simd.prefetch(address);
+            simd.prefetch(address + 63);
+        }
+    }
+
+    #[inline(always)]
     pub(super) fn head(&self, head: usize, is_sealed: bool) -> Head<'_> {
         match (&self.exact, &self.packed) {
             (Some(exact), packed) if !is_sealed || packed.is_none() => Head::Exact(exact, head),

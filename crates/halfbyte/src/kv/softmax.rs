@@ -1,5 +1,7 @@
 //! The online softmax, in base 2, and the sums that it weights.
 
+use super::PAGE_TOKENS;
+use super::microkernel::{Row, Target};
 use super::rotation::Rotation;
 use crate::Kernels;
 use crate::cpu::aligned::Aligned;
@@ -12,6 +14,8 @@ const CUTOFF: i32 = 50;
 /// The running state of some query rows over some pages.
 pub(super) struct Softmax {
     rows: usize,
+    /// The rows of one token.
+    group: usize,
     channels: usize,
     /// The largest score so far. It starts finite, so that hidden scores give weights of zero.
     peaks: Vec<f32>,
@@ -21,57 +25,57 @@ pub(super) struct Softmax {
 }
 
 impl Softmax {
-    pub(super) fn new(rows: usize, channels: usize) -> Self {
+    pub(super) fn new(rows: usize, group: usize, channels: usize) -> Self {
         let sums = Aligned::zeroed(rows * (LANES + 2 * channels));
-        Self { rows, channels, peaks: vec![f32::MIN; rows], sums }
+        Self { rows, group, channels, peaks: vec![f32::MIN; rows], sums }
     }
 
-    /// Where values go, as `[row][channel]`.
-    pub(super) fn sums(&mut self, rotated: bool) -> &mut [f32] {
+    /// Where weighted values go.
+    pub(super) fn sums(&mut self, rotated: bool) -> Target<'_> {
         let len = self.rows * self.channels;
-        &mut self.sums[self.rows * LANES + usize::from(rotated) * len..][..len]
+        let sums = &mut self.sums[self.rows * LANES + usize::from(rotated) * len..][..len];
+        Target { values: sums.as_chunks_mut().0, stride: self.channels / LANES, adds: true }
     }
 
-    /// Turns `[row][token]` scores into weights. Consecutive rows share an entry of `visible`.
+    /// Turns scores into weights. Consecutive rows share an entry of `visible`.
     pub(super) fn weigh(
         &mut self,
         kernels: Kernels,
-        scores: &mut [f32],
+        scores: &mut [Row],
         visible: &[u64],
         cap: Option<f32>,
     ) {
-        let (vectors, group) = (scores.len() / self.rows / LANES, self.rows / visible.len());
-        let (totals, sums) = self.sums.split_at_mut(self.rows * LANES);
-        let (totals, scores) = (totals.as_chunks_mut().0, scores.as_chunks_mut().0);
+        let (rows, channels, group) = (self.rows, self.channels, self.group);
+        let (totals, sums) = self.sums.split_at_mut(rows * LANES);
+        let states = totals.as_chunks_mut().0.iter_mut().zip(&mut self.peaks);
         dispatch!(kernels, |simd| {
             if let Some(cap) = cap {
-                soften(simd, scores, cap);
+                soften(simd, scores.as_flattened_mut().as_chunks_mut().0, cap);
             }
-            for (rows, &bits) in scores.chunks_exact_mut(group * vectors).zip(visible) {
+            for (token, &bits) in visible.iter().enumerate() {
                 if bits != u64::MAX {
-                    hide(simd, rows, vectors, bits);
+                    hide(simd, &mut scores[token * group..][..group], bits);
                 }
             }
-            for (row, (scores, total)) in scores.chunks_exact_mut(vectors).zip(totals).enumerate() {
-                let (mut peak, mut sum) = (self.peaks[row], simd.load(total));
+            for (row, (scores, (total, peak))) in scores.iter_mut().zip(states).enumerate() {
+                let (scores, mut sum) = (scores.as_chunks_mut().0, simd.load(total));
                 let mut largest = simd.load(&scores[0]);
                 for scores in &scores[1..] {
                     largest = simd.load(scores).max(largest);
                 }
-                let largest = largest.largest();
-                if largest > peak {
-                    let shrink = exp2(simd, simd.splat(peak - largest));
-                    for half in [0, self.rows] {
-                        for sums in
-                            sums[(half + row) * self.channels..][..self.channels].as_chunks_mut().0
-                        {
+                if simd.splat(*peak).any_less_than(largest) {
+                    let largest = largest.largest();
+                    let shrink = exp2(simd, simd.splat(*peak - largest));
+                    for half in [0, rows] {
+                        for sums in sums[(half + row) * channels..][..channels].as_chunks_mut().0 {
                             *sums = (simd.load(sums) * shrink).to_array();
                         }
                     }
-                    (peak, sum, self.peaks[row]) = (largest, sum * shrink, largest);
+                    (*peak, sum) = (largest, sum * shrink);
                 }
+                let peak = simd.splat(*peak);
                 for scores in scores {
-                    let weights = exp2(simd, simd.load(scores) - simd.splat(peak));
+                    let weights = exp2(simd, simd.load(scores) - peak);
                     (*scores, sum) = (weights.to_array(), sum + weights);
                 }
                 *total = sum.to_array();
@@ -105,14 +109,15 @@ impl Softmax {
     }
 }
 
-/// Sets the scores whose bit is clear to −∞, in each row of `vectors`.
+/// Sets the scores whose bit is clear to −∞.
 #[inline(always)]
-fn hide<S: Simd>(simd: S, rows: &mut [[f32; LANES]], vectors: usize, bits: u64) {
+fn hide<S: Simd>(simd: S, rows: &mut [Row], bits: u64) {
     let lanes = simd.load_ints(&std::array::from_fn(|lane| 1 << lane));
-    for vector in 0..vectors {
+    for vector in 0..PAGE_TOKENS / LANES {
         let own = simd.splat_int((bits >> (vector * LANES)) as i32) & lanes;
         let is_seen = simd.splat(0.0).less_than(own.to_floats());
-        for scores in rows[vector..].iter_mut().step_by(vectors) {
+        for row in &mut *rows {
+            let scores = &mut row.as_chunks_mut().0[vector];
             let hidden = simd.splat(f32::NEG_INFINITY).to_bits();
             *scores = is_seen.select(simd.load(scores).to_bits(), hidden).as_floats().to_array();
         }

@@ -151,7 +151,7 @@ impl<'a> Reader<'a> {
             let rows = match self.side {
                 Side::Values => &*stored,
                 Side::Keys => {
-                    let (height, width) = (shape.channels(), head.width());
+                    let (height, width) = head.size();
                     dispatch!(kernels, |simd| transpose(simd, stored, height, width, spare));
                     &*spare
                 }
