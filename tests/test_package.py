@@ -13,17 +13,24 @@ WITHOUT_TORCH = """
 import sys
 sys.modules["torch"] = None
 import halfbyte
-try:
-    halfbyte.optim
-except ImportError as error:
-    print(error)
+for name in ["optim", "kv", "KVCache"]:
+    try:
+        getattr(halfbyte, name)
+    except ImportError as error:
+        print(error)
 """
 
 
 def test_the_package_imports_without_torch_and_names_the_extra():
-    assert "halfbyte[torch]" in subprocess.check_output(
-        [sys.executable, "-c", WITHOUT_TORCH], text=True
-    )
+    output = subprocess.check_output([sys.executable, "-c", WITHOUT_TORCH], text=True)
+    assert re.findall(r"halfbyte\[(\w+)\]", output) == ["torch", "torch", "transformers"]
+
+
+@pytest.mark.parametrize("order", ["halfbyte, {}", "{}, halfbyte"])
+def test_importing_the_package_registers_its_attention(order):
+    imports = order.format("transformers.modeling_utils as utils")
+    check = "assert 'halfbyte' in utils.ALL_ATTENTION_FUNCTIONS"
+    subprocess.run([sys.executable, "-c", f"import {imports}; {check}"], check=True)
 
 
 def test_the_installed_command_is_the_program(llama):
@@ -45,6 +52,13 @@ def losses(output):
 def test_the_rust_example_learns():
     first, *_, last = losses(subprocess.check_output([programs()["train"]], text=True))
     assert last < first / 100
+
+
+def test_the_rust_attention_example_saves_memory():
+    output = subprocess.check_output([programs()["attend"]], text=True)
+    *_, ratio, difference = map(float, re.findall(r"\d+\.\d+", output))
+    assert ratio > 3.2
+    assert 0 < difference < 0.15
 
 
 def test_the_fine_tuning_example_learns_and_its_output_quantizes(llama, out):

@@ -1,6 +1,7 @@
 //! `halfbyte._native`: the glue between Python and the core. It is private to the package.
 
 mod cpu;
+mod kv;
 mod method;
 mod optim;
 mod tensor;
@@ -26,6 +27,10 @@ fn run_command(py: Python, arguments: Vec<OsString>) -> u8 {
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<cpu::Cpu>()?;
+    module.add_class::<kv::CacheOptions>()?;
+    module.add_class::<kv::LayerCache>()?;
+    module.add_class::<kv::Quantized>()?;
+    module.add_class::<kv::View>()?;
     module.add_class::<method::Method>()?;
     module.add_function(wrap_pyfunction!(optim::step, module)?)?;
     module.add_function(wrap_pyfunction!(optim::newton_schulz, module)?)?;

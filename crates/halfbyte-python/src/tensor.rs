@@ -109,7 +109,7 @@ impl<'a> Tensor<'a> {
 
     /// # Safety
     /// Nothing may write the tensor's [`addresses`](Self::addresses) while the slice lives.
-    unsafe fn slice<T: Element>(&self) -> Result<&'a [T]> {
+    pub(crate) unsafe fn slice<T: Element>(&self) -> Result<&'a [T]> {
         // SAFETY: the capsule owns these elements, and the caller rules out writers.
         Ok(unsafe { slice::from_raw_parts(self.pointer()?, self.extent) })
     }

@@ -1,12 +1,8 @@
 """Optimizers for PyTorch whose state is packed in a few bits."""
 
-import importlib.util
+from halfbyte._extras import require
 
-if importlib.util.find_spec("torch") is None:
-    raise ModuleNotFoundError(
-        'halfbyte.optim needs PyTorch; install the extra: pip install "halfbyte[torch]"',
-        name="torch",
-    )
+require("halfbyte.optim", "torch")
 
 from halfbyte.optim._avalanche import Avalanche4Bit
 from halfbyte.optim._muon import Muon

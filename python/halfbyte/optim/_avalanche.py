@@ -1,7 +1,8 @@
 from halfbyte import _native
+from halfbyte._arguments import choice, flag, number, pair, whole
 from halfbyte.optim._base import NativeOptimizer, Rate
 from halfbyte.optim._parameters import Parameters
-from halfbyte.optim._settings import Group, choice, flag, number, pair, whole
+from halfbyte.optim._settings import Group
 
 
 class Avalanche4Bit(NativeOptimizer):

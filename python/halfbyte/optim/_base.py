@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
 from torch import nn
-from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from halfbyte import _cpu, _native
+from halfbyte import _arguments, _cpu, _native
+from halfbyte._tensors import lend
 from halfbyte.optim import _parameters, _settings, _state
 from halfbyte.optim._parameters import Member, Parameters, Sides
 from halfbyte.optim._settings import Group
@@ -52,7 +52,7 @@ class NativeOptimizer(torch.optim.Optimizer):
 
     def _checked_method(self, group: Group) -> _native.Method:
         _settings.refuse_foreign(group)
-        _settings.choice("kind", group["kind"], _parameters.KINDS)
+        _arguments.choice("kind", group["kind"], _parameters.KINDS)
         return self._method(group)
 
     def _specialized(self, method: _native.Method, group: Group, member: Member) -> _native.Method:
@@ -109,12 +109,12 @@ class NativeOptimizer(torch.optim.Optimizer):
                 continue
             _parameters.check_steppable(member, gradient)
             state = _state.fitted(self.state.get(tensor, {}), method, member)
-            buffers = [(key, to_dlpack(buffer)) for key, buffer in state.items()]
-            capsules = to_dlpack(tensor), to_dlpack(gradient)
+            buffers = [(key, lend(buffer)) for key, buffer in state.items()]
+            capsules = lend(tensor), lend(gradient)
             requests.append(Request(member.name, number, method, member.sides, *capsules, buffers))
             stepping.append((member, state))
 
-        moved = _native.step(_cpu.current(), requests, _settings.number("scale", scale))
+        moved = _native.step(_cpu.current(), requests, _arguments.number("scale", scale))
         self._record(stepping, moved)
         return loss
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from halfbyte._arguments import flag, whole
 from halfbyte.optim._parameters import UNNAMED, Member
-from halfbyte.optim._settings import flag, whole
 
 SplitQkv = bool | Mapping[str, Sequence[int]]
 

@@ -6,13 +6,14 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from halfbyte import _native
+from halfbyte._arguments import choice, flag, number, pair, whole
 from halfbyte.optim import _fused, _schedulers
 from halfbyte.optim._avalanche import avalanche_method
 from halfbyte.optim._base import NativeOptimizer, Rate
 from halfbyte.optim._newton_schulz import COEFFICIENTS
 from halfbyte.optim._parameters import Member, Parameters, members
 from halfbyte.optim._routing import Router, Routing
-from halfbyte.optim._settings import Group, choice, flag, number, pair, whole
+from halfbyte.optim._settings import Group
 
 _AUXILIARY_KEYS = ("lr", "betas", "eps", "weight_decay")
 _AVALANCHE = {"lossless": False, "stochastic_rounding": True, "block_size": 32, "rule": "corrected"}

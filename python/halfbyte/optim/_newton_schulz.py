@@ -1,10 +1,10 @@
 import math
 
 import torch
-from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from halfbyte import _cpu, _native
-from halfbyte.optim._settings import choice, whole
+from halfbyte._arguments import choice, whole
+from halfbyte._tensors import lend
 
 COEFFICIENTS = ("jordan", "polar_express")
 
@@ -26,5 +26,5 @@ def newton_schulz(
     result = matrix.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     sides = math.prod(matrix.shape[:-2]), matrix.shape[-2], matrix.shape[-1]
     settings = whole("steps", steps), choice("coefficients", coefficients, COEFFICIENTS)
-    _native.newton_schulz(_cpu.current(), to_dlpack(result), sides, *settings)
+    _native.newton_schulz(_cpu.current(), lend(result), sides, *settings)
     return result.to(matrix.dtype)

@@ -1,0 +1,25 @@
+"""Lends tensors to native calls."""
+
+import torch
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
+
+# The capsule of a tensor as it lies in memory.
+lend = to_dlpack
+
+
+def check_floats(name: str, tensor: object) -> None:
+    if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
+        kind = tensor.dtype if isinstance(tensor, torch.Tensor) else type(tensor).__name__
+        raise TypeError(f"{name} must be a floating-point tensor, not {kind}")
+    if not tensor.is_cpu:
+        raise ValueError(f"{name} must be on the CPU, not on {tensor.device}; use `.cpu()`")
+
+
+def lend_floats(tensor: torch.Tensor) -> object:
+    """The capsule of a contiguous f32 tensor, which is a copy only if it has to be."""
+    return to_dlpack(tensor.detach().float().contiguous())
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """An output, whatever torch's default type and device are."""
+    return torch.empty(shape, dtype=dtype, device="cpu")

@@ -1,0 +1,142 @@
+"""The cache for transformers."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers.cache_utils import Cache
+
+from halfbyte import _native
+from halfbyte._arguments import whole
+from halfbyte.kv import _config
+from halfbyte.kv._layer import Layer
+from halfbyte.kv._memory import MemoryUsage, report
+from halfbyte.kv._options import Bits, Schemes, layer_options
+from halfbyte.kv._states import Pair
+
+Snapshots = list[tuple[Layer, _native.LayerCache | None]]
+
+
+class KVCache(Cache):  # type: ignore[misc]
+    """A key-value cache in 4, 8 or 16 bits. Pass it to a model or to `generate` as its cache.
+
+    With `attn_implementation="halfbyte"`, attention reads the packed pages. Any other attention
+    decodes one layer at a time.
+
+    `bits` is one width, or a pair for keys and values. `keys` and `values` replace the default
+    `halfbyte.kv.Scheme`. Each half of the pair, and each scheme, may be a list with an entry for
+    each attention layer. `capacity` limits the tokens. `widen_keys` lets a layer keep its keys in
+    more bits if large offsets would drown them; `memory_usage` tells which did.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        bits: Bits = 4,
+        *,
+        keys: Schemes = None,
+        values: Schemes = None,
+        capacity: int | None = None,
+        widen_keys: bool = True,
+    ) -> None:
+        stock = _config.stock_layers(config)
+        options = layer_options(_config.windows(stock), bits, keys, values, capacity, widen_keys)
+        for layer in options:
+            # This refuses now what the first update would.
+            layer.native().estimate((1, *_config.heads_and_size(config)), 0)
+        ours = map(Layer, options)
+        super().__init__(layers=[next(ours) if _config.is_attention(one) else one for one in stock])
+        self._own = [layer for layer in self.layers if isinstance(layer, Layer)]
+        # What the layers were before the forward pass that is under way, if one is.
+        self._undo: Snapshots | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all codes, ranges and 16-bit tokens."""
+        return self.memory_usage()["nbytes"]
+
+    def memory_usage(self) -> MemoryUsage:
+        """The size beside fp16's, and each attention layer's widths."""
+        return report([layer.usage() for layer in self._own])
+
+    def get_mask_sizes(self, *arguments: Any, **options: Any) -> Any:
+        # A model asks this at the start of a forward pass.
+        self._undo = []
+        return super().get_mask_sizes(*arguments, **options)
+
+    def update(
+        self,
+        key_states: torch.Tensor,
+        value_states: torch.Tensor,
+        layer_idx: int,
+        *_: Any,
+        **__: Any,
+    ) -> Pair:
+        """Appends [batch, heads, tokens, head size] tensors, and returns what attention needs.
+
+        If a layer refuses them in the middle of a forward pass, the earlier layers are put back.
+        """
+        layer, undo, self._undo = self._layer(layer_idx), self._undo, None
+        before = None if undo is None else layer.snapshot()
+        try:
+            states = layer.update(key_states, value_states)
+        except ValueError as error:
+            _restore(undo or [])
+            raise ValueError(f"layer {layer_idx} of the cache: {error}") from None
+        if undo is not None and layer is not self._own[-1]:
+            self._undo = [*undo, (layer, before)]
+        return states
+
+    def overwrite(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, start: int
+    ) -> None:
+        """Replaces a layer's tokens from position `start` on. Later ones stay."""
+        with _naming(layer_idx):
+            start = whole("start", start)
+            self._layer(layer_idx).overwrite(key_states, value_states, start)
+        self._undo = None
+
+    def read(self, layer_idx: int) -> Pair:
+        """A layer's decoded keys and values; those in its window, if it has one."""
+        with _naming(layer_idx):
+            return self._layer(layer_idx).read()
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """A negative number removes that many tokens, and a positive one keeps that many."""
+        snapshots, self._undo = [(layer, layer.snapshot()) for layer in self._own], None
+        try:
+            super().crop(int(tokens_to_remove))
+        except ValueError:
+            _restore(snapshots)
+            raise
+
+    def reset(self) -> None:
+        """Forgets every token and frees the memory."""
+        self._undo = None
+        super().reset()
+
+    def __iter__(self) -> Iterator[tuple[torch.Tensor | None, torch.Tensor | None, None]]:
+        for layer in self._own:
+            yield *(layer.read() if layer.is_initialized else (None, None)), None
+
+    def _layer(self, index: int) -> Layer:
+        layer = self.layers[index] if 0 <= index < len(self.layers) else None
+        if not isinstance(layer, Layer):
+            raise IndexError(
+                f"the cache has no attention layer {index}; make it from this model's config"
+            )
+        return layer
+
+
+def _restore(snapshots: Snapshots) -> None:
+    for layer, pages in reversed(snapshots):
+        layer.pages = pages
+
+
+@contextlib.contextmanager
+def _naming(layer: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"layer {layer} of the cache: {error}") from None

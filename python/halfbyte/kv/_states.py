@@ -1,0 +1,93 @@
+"""The keys and values that a cache hands to attention, decoded only if something reads them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from halfbyte import _cpu, _native, _tensors
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+def decode(view: _native.View, shape: tuple[int, ...], dtype: torch.dtype) -> Pair:
+    """The latest tokens, as many as `shape` has, which is [batch, heads, tokens, head size]."""
+    batch, heads, tokens, head_size = shape
+    keys, values = (_tensors.empty(batch, tokens, heads, head_size) for _ in range(2))
+    start = view.positions()[1] - tokens
+    view.read(_cpu.current(), start, _tensors.lend(keys), _tensors.lend(values))
+    return keys.transpose(1, 2).to(dtype), values.transpose(1, 2).to(dtype)
+
+
+class Step:
+    """One layer's tokens as they were right after an update.
+
+    `declare_padding` is there while some sequence may still turn out to start with padding. Given
+    the padding among the new tokens, it repeats the update and returns the new view.
+    """
+
+    def __init__(
+        self,
+        view: _native.View,
+        shape: tuple[int, ...],
+        new: Pair,
+        declare_padding: Callable[[list[int]], _native.View] | None,
+    ) -> None:
+        self.view, self.shape, self.new, self.declare_padding = view, shape, new, declare_padding
+
+    @functools.cached_property
+    def decoded(self) -> Pair:
+        keys, values = decode(self.view, self.shape, self.new[0].dtype)
+        return forbid_backward(keys, self.new[0]), forbid_backward(values, self.new[1])
+
+
+class States(torch.Tensor):
+    """Stands for keys or values. Any torch operation on it gets the decoded tensor instead."""
+
+    step: Step
+    side: int
+
+    @classmethod
+    def of(cls, step: Step) -> Pair:
+        # NaN makes it obvious if anything reads the placeholder itself.
+        blank = step.new[0].new_full((), torch.nan).expand(step.shape)
+        keys, values = blank.as_subclass(cls), blank.as_subclass(cls)
+        keys.step, keys.side, values.step, values.side = step, 0, step, 1
+        return keys, values
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func not in DESCRIPTIONS:
+            args, kwargs = tree_map_only(
+                cls, lambda own: own.step.decoded[own.side], (args, kwargs)
+            )
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+
+DESCRIPTIONS = [
+    torch.Tensor.size,
+    torch.Tensor.dim,
+    *(getattr(torch.Tensor, name).__get__ for name in ["shape", "ndim", "dtype", "device"]),
+]
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, result: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+        return result.detach()
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> None:
+        raise RuntimeError("gradients cannot pass through halfbyte.KVCache; train without a cache")
+
+
+def forbid_backward(result: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+    """Makes a backward pass raise, where it would otherwise miss `sources` in silence."""
+    if torch.is_grad_enabled() and any(source.requires_grad for source in sources):
+        result = _NoBackward.apply(result, *sources)  # type: ignore[no-untyped-call]
+    return result
