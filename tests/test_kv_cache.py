@@ -29,6 +29,7 @@ MIXED = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attent
 MODELS = {
     "llama": {},
     "gpt2": {},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
     "qwen2": MIXED | {"use_sliding_window": True},
     "gemma2": MIXED | {"head_dim": 24, "attn_logit_softcapping": 0.3},
     "gpt_oss": MIXED | {"head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 2},
@@ -145,7 +146,7 @@ def test_operations_on_the_cache(tiny):
     assert 0.03 < relative_error(cache.read(0)[1], data) < 0.1
     assert_identical(cache.layers[1].values, data.bfloat16())
     steps = cache.read(0)[0][:, :, 16:128].float() / 0.04
-    assert (steps - steps.round()).abs().max() < 0.3
+    assert (steps - steps.round()).abs().mean() < 0.05
 
     original, before = copy.deepcopy(cache), contents(cache)
     cache.overwrite(data[:, :, :3], data[:, :, :3], 1, start=100)
@@ -163,9 +164,14 @@ def test_refusals_leave_the_cache_as_it_was(tiny):
     cache = KVCache(model.config, capacity=226)
     model(random_tokens(223)[None], cache=cache)
     before = contents(cache)
+    whole_mask = {
+        kind: torch.ones(1, 1, 1, seen, dtype=torch.bool)
+        for kind, seen in zip(MIXED["layer_types"], [40, 224], strict=True)
+    }
     model.model.layers[1].self_attn.k_proj.bias[20] = torch.inf
     for attempt, message in [
         (lambda: model(random_tokens(2)[None], cache=cache), "layer 1 .* key at position 223"),
+        (lambda: model(random_tokens(1)[None], whole_mask, cache=cache), "layer 1"),
         (lambda: model(random_tokens(4)[None], cache=cache), "capacity of 226"),
         (lambda: cache.update(good, good[:, :, :1], 0), r"\[1, 2, 1, 16\]"),
         (lambda: cache.update(good[..., :8], good[..., :8], 0), r"\[1, 2, 16\]"),
@@ -202,6 +208,54 @@ def test_a_backward_pass_is_refused(tiny, attention):
         logits = model(random_tokens(5)[None], cache=KVCache(model.config)).logits
         with pytest.raises(RuntimeError, match="without a cache"):
             logits.sum().backward()
+
+
+def test_a_refusal_puts_recurrent_layers_back_too(tiny):
+    model, tokens = tiny("lfm2"), random_tokens(11)[None]
+    cache = KVCache(model.config, capacity=12)
+    model(tokens[:, :10], cache=cache)
+    with pytest.raises(ValueError, match="capacity"):
+        model(tokens, cache=cache)
+    logits = model(tokens[:, 10:], cache=cache).logits
+    assert relative_error(logits, model(tokens).logits[:, 10:]) < 2e-3
+
+
+def test_only_a_forward_pass_is_undone(tiny):
+    cache, data = KVCache(tiny("qwen2").config), normal((1, 2, 71, 16), 0)
+    cache.get_mask_sizes(1, 0)
+    for _ in range(2):
+        cache.update(data, data, 0)
+    with pytest.raises(ValueError, match="NaN"):
+        cache.update(data * torch.nan, data, 1)
+    cache.crop(103)
+    assert cache.read(0)[0].shape[2] == 39
+
+
+def test_padding_cannot_be_overwritten(tiny):
+    cache, data = KVCache(tiny().config), normal((2, 2, 1, 16), 0)
+    tiny()(**padded_batch(9, 5), cache=cache)
+    with pytest.raises(ValueError, match="position 3 of sequence 1 is padding"):
+        cache.overwrite(data, data, 0, start=3)
+
+
+def test_a_repeated_token_widens_nothing(tiny):
+    cache = KVCache(tiny().config)
+    tiny()(torch.ones(1, 100, dtype=torch.long), cache=cache)
+    assert cache.memory_usage()["key_bits"] == [4, 4]
+
+
+def test_a_model_with_its_own_attention_refuses_ours():
+    config = transformers.BloomConfig(vocab_size=400)
+    model = transformers.AutoModel.from_config(config, attn_implementation="halfbyte")
+    with pytest.raises(ValueError, match="BloomConfig"):
+        model(random_tokens(4)[None])
+
+
+def test_a_compiled_model_decodes_with_a_warning(tiny):
+    model, tokens = tiny(), random_tokens(9)[None]
+    with pytest.warns(UserWarning, match="torch.compile"):
+        logits = torch.compile(model, backend="eager")(tokens, cache=KVCache(model.config)).logits
+    assert relative_error(logits, model(tokens).logits) < 2e-3
 
 
 def test_a_mask_with_biases_is_honoured_with_a_warning(tiny):

@@ -23,12 +23,12 @@ def _register() -> None:
     if interface is None or importlib.util.find_spec("transformers.masking_utils") is None:
         # Too old to take extensions, which must not stop the rest of the package from working.
         return
-    from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
+    from transformers.masking_utils import AttentionMaskInterface
 
-    from halfbyte.kv._attention import attention
+    from halfbyte.kv._attention import attention, make_mask
 
     interface.register("halfbyte", attention)
-    AttentionMaskInterface.register("halfbyte", sdpa_mask)
+    AttentionMaskInterface.register("halfbyte", make_mask)
 
 
 class _Finder:

@@ -1,4 +1,4 @@
-use crate::to_python;
+use crate::{openmp, to_python};
 use pyo3::prelude::*;
 
 /// Threads and kernels.
@@ -7,9 +7,14 @@ pub(crate) struct Cpu(pub(crate) halfbyte::Cpu);
 
 #[pymethods]
 impl Cpu {
+    /// `lender` is the path of a loaded library whose OpenMP threads are to be used.
     #[new]
-    fn new(threads: Option<usize>) -> PyResult<Self> {
-        halfbyte::Cpu::from_env(threads).map(Self).map_err(to_python)
+    fn new(threads: Option<usize>, lender: Option<&str>) -> PyResult<Self> {
+        let cpu = halfbyte::Cpu::from_env(threads).map_err(to_python)?;
+        Ok(Self(match lender.and_then(openmp::team) {
+            Some(team) => cpu.on_team(team),
+            None => cpu,
+        }))
     }
 
     #[getter]

@@ -3,6 +3,7 @@
 mod cpu;
 mod kv;
 mod method;
+mod openmp;
 mod optim;
 mod tensor;
 

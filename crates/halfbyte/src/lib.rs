@@ -29,6 +29,6 @@ pub mod ops;
 pub mod optim;
 mod quantize;
 
-pub use cpu::{Cpu, Kernels};
+pub use cpu::{Cpu, Kernels, Team};
 pub use error::{Error, Result};
 pub use quantize::ScaleRule;

@@ -1,5 +1,6 @@
 """`attn_implementation="halfbyte"`: attention on the packed pages of a `KVCache`."""
 
+import sys
 import warnings
 from typing import Any
 
@@ -7,6 +8,21 @@ import torch
 
 from halfbyte import _cpu, _tensors
 from halfbyte.kv._states import States, Step, forbid_backward
+
+
+def make_mask(*arguments: Any, **options: Any) -> Any:
+    """The mask that SDPA takes, which a model with attention code of its own would misread."""
+    from transformers.masking_utils import sdpa_mask
+
+    config = type(options.get("config"))
+    code = sys.modules.get(config.__module__.replace(".configuration_", ".modeling_"))
+    is_model = code is not None and ".modeling_" in code.__name__
+    if is_model and not hasattr(code, "ALL_ATTENTION_FUNCTIONS"):
+        raise ValueError(
+            f'the model of {config.__name__} cannot take attn_implementation="halfbyte"; '
+            "drop that argument, and KVCache still works"
+        )
+    return sdpa_mask(*arguments, **options)
 
 
 def attention(

@@ -1,21 +1,21 @@
 """The cache for transformers."""
 
 import contextlib
+import copy
+import operator
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from transformers.cache_utils import Cache
 
-from halfbyte import _native
 from halfbyte._arguments import whole
 from halfbyte.kv import _config
 from halfbyte.kv._layer import Layer
 from halfbyte.kv._memory import MemoryUsage, report
 from halfbyte.kv._options import Bits, Schemes, layer_options
-from halfbyte.kv._states import Pair
-
-Snapshots = list[tuple[Layer, _native.LayerCache | None]]
+from halfbyte.kv._states import Pair, States
 
 
 class KVCache(Cache):  # type: ignore[misc]
@@ -42,14 +42,14 @@ class KVCache(Cache):  # type: ignore[misc]
     ) -> None:
         stock = _config.stock_layers(config)
         options = layer_options(_config.windows(stock), bits, keys, values, capacity, widen_keys)
-        for layer in options:
+        for layer, shape in zip(options, _config.heads_and_sizes(config, stock), strict=True):
             # This refuses now what the first update would.
-            layer.native().estimate((1, *_config.heads_and_size(config)), 0)
+            layer.native().estimate((1, *shape), 0)
         ours = map(Layer, options)
         super().__init__(layers=[next(ours) if _config.is_attention(one) else one for one in stock])
         self._own = [layer for layer in self.layers if isinstance(layer, Layer)]
-        # What the layers were before the forward pass that is under way, if one is.
-        self._undo: Snapshots | None = None
+        # The layers that the forward pass under way has changed, as they were before it.
+        self._undo: dict[int, Any] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -61,32 +61,56 @@ class KVCache(Cache):  # type: ignore[misc]
         return report([layer.usage() for layer in self._own])
 
     def get_mask_sizes(self, *arguments: Any, **options: Any) -> Any:
-        # A model asks this at the start of a forward pass.
-        self._undo = []
+        # A model asks this at the start of a forward pass, unless it was given a whole mask.
+        self._start_pass()
         return super().get_mask_sizes(*arguments, **options)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _start_pass(self) -> None:
+        others = ((i, layer) for i, layer in enumerate(self.layers) if not isinstance(layer, Layer))
+        self._undo = {index: copy.deepcopy(layer) for index, layer in others}
 
     def update(
         self,
         key_states: torch.Tensor,
         value_states: torch.Tensor,
         layer_idx: int,
-        *_: Any,
-        **__: Any,
+        *extras: Any,
+        **named_extras: Any,
     ) -> Pair:
         """Appends [batch, heads, tokens, head size] tensors, and returns what attention needs.
 
         If a layer refuses them in the middle of a forward pass, the earlier layers are put back.
         """
-        layer, undo, self._undo = self._layer(layer_idx), self._undo, None
-        before = None if undo is None else layer.snapshot()
+        is_model, is_compiling = bool(extras or named_extras), torch.compiler.is_compiling()
+        pair: Pair = self._update(key_states, value_states, layer_idx, is_model, is_compiling)
+        return pair
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _update(
+        self, keys: torch.Tensor, values: torch.Tensor, index: int, is_model: bool, decodes: bool
+    ) -> Pair:
+        layer, undo, self._undo = self._layer(index), self._undo, None
+        if undo is None or index in undo:
+            undo = {} if is_model and layer is self._own[0] else None
+        if undo is not None:
+            undo[index] = layer.snapshot()
         try:
-            states = layer.update(key_states, value_states)
+            step = layer.append(keys, values)
         except ValueError as error:
-            _restore(undo or [])
-            raise ValueError(f"layer {layer_idx} of the cache: {error}") from None
-        if undo is not None and layer is not self._own[-1]:
-            self._undo = [*undo, (layer, before)]
-        return states
+            self._restore(undo or {})
+            raise ValueError(f"layer {index} of the cache: {error}") from None
+        self._undo = None if layer is self._own[-1] else undo
+        if decodes:
+            warnings.warn("under torch.compile, KVCache decodes each layer", stacklevel=2)
+        return step.decoded if decodes else States.of(step)
+
+    def _restore(self, snapshots: dict[int, Any]) -> None:
+        for index, snapshot in snapshots.items():
+            if isinstance(self.layers[index], Layer):
+                self.layers[index].pages = snapshot
+            else:
+                self.layers[index] = snapshot
 
     def overwrite(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, start: int
@@ -104,11 +128,15 @@ class KVCache(Cache):  # type: ignore[misc]
 
     def crop(self, tokens_to_remove: int) -> None:
         """A negative number removes that many tokens, and a positive one keeps that many."""
-        snapshots, self._undo = [(layer, layer.snapshot()) for layer in self._own], None
+        self._undo = None
+        snapshots = {
+            index: layer.snapshot() if isinstance(layer, Layer) else copy.deepcopy(layer)
+            for index, layer in enumerate(self.layers)
+        }
         try:
-            super().crop(int(tokens_to_remove))
+            super().crop(operator.index(tokens_to_remove))
         except ValueError:
-            _restore(snapshots)
+            self._restore(snapshots)
             raise
 
     def reset(self) -> None:
@@ -127,11 +155,6 @@ class KVCache(Cache):  # type: ignore[misc]
                 f"the cache has no attention layer {index}; make it from this model's config"
             )
         return layer
-
-
-def _restore(snapshots: Snapshots) -> None:
-    for layer, pages in reversed(snapshots):
-        layer.pages = pages
 
 
 @contextlib.contextmanager

@@ -35,9 +35,13 @@ def windows(layers: list[Any]) -> list[int | None]:
     return [getattr(layer, "sliding_window", None) for layer in layers if is_attention(layer)]
 
 
-def heads_and_size(config: Any) -> tuple[int, int]:
+def heads_and_sizes(config: Any, layers: list[Any]) -> list[tuple[int, int]]:
     text = config.get_text_config(decoder=True)
-    query_heads = text.num_attention_heads
-    is_shared = getattr(text, "multi_query", False)
-    heads = getattr(text, "num_key_value_heads", None) or (1 if is_shared else query_heads)
-    return heads, getattr(text, "head_dim", None) or text.hidden_size // query_heads
+    configs = getattr(text, "per_layer_config", [text] * len(layers))
+    return [_heads_and_size(configs[i]) for i, layer in enumerate(layers) if is_attention(layer)]
+
+
+def _heads_and_size(config: Any) -> tuple[int, int]:
+    query_heads, is_shared = config.num_attention_heads, getattr(config, "multi_query", False)
+    heads = getattr(config, "num_key_value_heads", None) or (1 if is_shared else query_heads)
+    return heads, getattr(config, "head_dim", None) or config.hidden_size // query_heads

@@ -60,6 +60,9 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
     ) -> Pair:
+        return States.of(self.append(key_states, value_states))
+
+    def append(self, key_states: torch.Tensor, value_states: torch.Tensor) -> Step:
         pages, new = self._pages_for(key_states, value_states), (key_states, value_states)
         batch, heads, tokens, head_size = key_states.shape
         shape = batch, heads, self.get_mask_sizes(tokens)[0], head_size
@@ -68,7 +71,7 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
             declare_padding = functools.partial(self._append_padded, pages.copy(), new)
         view = pages.append(_cpu.current(), *_lend(new))
         self.pages, self.dtype = pages, key_states.dtype
-        return States.of(Step(view, shape, new, declare_padding))
+        return Step(view, shape, new, declare_padding)
 
     def _append_padded(
         self, before: _native.LayerCache, new: Pair, counts: list[int]
@@ -90,8 +93,10 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
         if self.pages is None:
             raise ValueError("it has no tokens yet; update it first")
         batch, heads, head_size = self.pages.shape()
-        tokens = min(self.pages.length(), self.options.window or self.pages.length())
-        return decode(self.pages.view(), (batch, heads, tokens, head_size), self.dtype)
+        view = self.pages.view()
+        first, end = view.positions()
+        tokens = min(end - first, self.options.window or end)
+        return decode(view, (batch, heads, tokens, head_size), self.dtype)
 
     def _pages_for(self, keys: torch.Tensor, values: torch.Tensor) -> _native.LayerCache:
         _tensors.check_floats("the keys", keys)

@@ -41,7 +41,7 @@ def estimate(
     heads: int | None = None,
     head_size: int | None = None,
 ) -> MemoryUsage:
-    """What `KVCache.memory_usage` reports at `tokens` tokens, without allocating anything.
+    """What `KVCache.memory_usage` reports once `tokens` are appended, without allocating.
 
     Give a model's config, or else `layers`, key-value `heads` and `head_size`. If a cache has
     widened some keys, pass its widths: `bits=(usage["key_bits"], usage["value_bits"])`.
@@ -52,16 +52,16 @@ def estimate(
     windows: list[int | None]
     if config is None:
         windows = [None] * whole("layers", layers)
+        shapes = [(whole("heads", heads), whole("head_size", head_size))] * len(windows)
     else:
         from halfbyte.kv import _config
 
-        windows = _config.windows(_config.stock_layers(config))
-        heads, head_size = _config.heads_and_size(config)
-    shape = whole("batch", batch), whole("heads", heads), whole("head_size", head_size)
-    length = whole("tokens", tokens)
+        stock = _config.stock_layers(config)
+        windows, shapes = _config.windows(stock), _config.heads_and_sizes(config, stock)
+    batch, tokens = whole("batch", batch), whole("tokens", tokens)
     return report(
         [
-            (*options.native().estimate(shape, length), options.keys[0], options.values[0])
-            for options in layer_options(windows, bits, keys, values)
+            (*layer.native().estimate((batch, *shape), tokens), layer.keys[0], layer.values[0])
+            for layer, shape in zip(layer_options(windows, bits, keys, values), shapes, strict=True)
         ]
     )

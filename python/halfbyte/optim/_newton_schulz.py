@@ -26,5 +26,5 @@ def newton_schulz(
     result = matrix.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     sides = math.prod(matrix.shape[:-2]), matrix.shape[-2], matrix.shape[-1]
     settings = whole("steps", steps), choice("coefficients", coefficients, COEFFICIENTS)
-    _native.newton_schulz(_cpu.current(), lend(result), sides, *settings)
+    _native.newton_schulz(_cpu.current(borrow=False), lend(result), sides, *settings)
     return result.to(matrix.dtype)

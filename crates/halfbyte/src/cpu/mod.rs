@@ -15,6 +15,9 @@ use pool::Pool;
 
 const MAX_THREADS: usize = 1024;
 
+/// Someone else's threads: it calls the closure on up to that many at once, and waits for them.
+pub type Team = fn(usize, &(dyn Fn() + Sync));
+
 /// A set of kernels that this processor can run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Kernels(pub(crate) InstructionSet);
@@ -116,6 +119,11 @@ impl Cpu {
             }
         };
         Self::new(threads, Kernels::from_env()?)
+    }
+
+    /// Stops the workers and runs on `team` instead, beside a library that has threads of its own.
+    pub fn on_team(self, team: Team) -> Self {
+        Self { pool: self.pool.on_team(team), ..self }
     }
 
     /// The number of threads, the caller's included.

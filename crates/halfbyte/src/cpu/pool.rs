@@ -5,6 +5,7 @@
 //! so a worker that is asleep, descheduled or lost in a `fork` holds nobody up.
 #![allow(unsafe_code)]
 
+use super::Team;
 use std::any::Any;
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -25,6 +26,8 @@ const AWAKE: Duration = Duration::from_micros(300);
 pub(crate) struct Pool {
     shared: Arc<Shared>,
     workers: Vec<Thread>,
+    /// Stands in for the workers.
+    team: Option<Team>,
     busy: AtomicBool,
 }
 
@@ -115,10 +118,18 @@ fn poll_briefly(ready: impl Fn() -> bool) -> bool {
 }
 
 impl Pool {
-    pub(crate) fn new(threads: usize) -> std::io::Result<Self> {
+    fn without_workers(threads: usize, team: Option<Team>) -> Self {
         let queues = (0..threads).map(|_| Queue::default()).collect();
         let shared = Arc::new(Shared { queues, ..Shared::default() });
-        let mut pool = Self { shared, workers: Vec::new(), busy: AtomicBool::new(false) };
+        Self { shared, workers: Vec::new(), team, busy: AtomicBool::new(false) }
+    }
+
+    pub(crate) fn on_team(&self, team: Team) -> Self {
+        Self::without_workers(self.threads(), Some(team))
+    }
+
+    pub(crate) fn new(threads: usize) -> std::io::Result<Self> {
+        let mut pool = Self::without_workers(threads, None);
         for me in 1..threads {
             let shared = Arc::clone(&pool.shared);
             let builder = thread::Builder::new().name(format!("halfbyte-{me}"));
@@ -133,7 +144,7 @@ impl Pool {
 
     /// Calls `task` exactly once with each index below `tasks`.
     fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
-        let worth_sharing = !self.workers.is_empty() && (2..=u32::MAX as usize).contains(&tasks);
+        let worth_sharing = self.threads() > 1 && (2..=u32::MAX as usize).contains(&tasks);
         if !worth_sharing || self.busy.swap(true, Acquire) {
             return (0..tasks).for_each(task);
         }
@@ -148,6 +159,10 @@ impl Pool {
         shared.jobs_started.fetch_add(1, Release);
         self.workers.iter().for_each(Thread::unpark);
 
+        if let Some(team) = self.team {
+            let arrived = AtomicUsize::new(0);
+            team(self.threads(), &|| shared.work(arrived.fetch_add(1, Relaxed) % self.threads()));
+        }
         shared.work(0);
         while !poll_briefly(|| shared.unfinished.load(Acquire) == 0) {}
         self.busy.store(false, Release);
@@ -284,6 +299,16 @@ mod tests {
                 });
             }
         });
+    }
+
+    #[test]
+    fn a_borrowed_team_of_any_size_finishes_the_job() {
+        let too_many: Team = |threads, work| {
+            thread::scope(|scope| (0..=threads).for_each(|_| drop(scope.spawn(work))));
+        };
+        for team in [too_many, |_, _| ()] {
+            assert!(Pool::new(3).unwrap().on_team(team).map(0..50, |i| i).into_iter().eq(0..50));
+        }
     }
 
     #[test]

@@ -101,6 +101,13 @@ impl LayerCache {
         keys: &[f32],
         values: &[f32],
     ) -> Result<()> {
+        let is_padded = |padding: &usize| start < self.len().min(*padding);
+        if let Some(sequence) = self.padding().iter().position(is_padded) {
+            return Err(Error::Shape(format!(
+                "position {start} of sequence {sequence} is padding, which holds nothing; \
+                 start later, or crop first"
+            )));
+        }
         self.store(cpu, start, [keys, values])?;
         self.release(self.expects_crops);
         Ok(())

@@ -38,7 +38,8 @@ impl Sum for Memory {
 }
 
 /// Exactly what [`LayerCache::memory`](super::LayerCache::memory) reports once `tokens` have been
-/// appended, if the keys keep the width in `options`.
+/// appended, if the keys keep the width in `options`. With a window, padding can delay the
+/// release of the first 16 tokens.
 pub fn estimate(shape: Shape, options: &Options, tokens: usize) -> Result<Memory> {
     options.check(shape)?;
     options.check_capacity(tokens)?;

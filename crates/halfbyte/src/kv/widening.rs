@@ -17,13 +17,16 @@ pub(super) fn key_bits(shape: Shape, bits: u32, samples: &[Vec<f32>]) -> u32 {
     let mut excesses = Vec::new();
     for sample in samples {
         for head in 0..shape.heads {
-            let (mut ranges, mut spreads) = (0.0, 0.0);
-            for channel in head * shape.head_size..(head + 1) * shape.head_size {
-                let series = sample[channel..].iter().step_by(shape.token_len());
-                let series: Vec<_> = series.map(|&value| f64::from(value)).collect();
-                ranges += range(&series).powi(2);
-                spreads += own_variance(&series) * NORMAL_RANGE.powi(2);
-            }
+            let series = |channel: usize| {
+                let values = sample[head * shape.head_size + channel..].iter();
+                Vec::from_iter(values.step_by(shape.token_len()).map(|&value| f64::from(value)))
+            };
+            let channels = Vec::from_iter((0..shape.head_size).map(series));
+            // A run of one repeated token is all sinusoid, yet says nothing against narrow keys.
+            let least = median_power(&channels) / 2.0;
+            let ranges: f64 = channels.iter().map(|series| range(series).powi(2)).sum();
+            let variances = channels.iter().map(|series| own_variance(series).max(least));
+            let spreads = variances.sum::<f64>() * NORMAL_RANGE.powi(2);
             excesses.push(if ranges > 0.0 { ranges / spreads } else { 0.0 });
         }
     }
@@ -32,6 +35,12 @@ pub(super) fn key_bits(shape: Shape, bits: u32, samples: &[Vec<f32>]) -> u32 {
     let is_enough =
         |&wider: &u32| wider >= bits && excess * steps(bits) <= TOLERANCE * steps(wider);
     [4, 8].into_iter().find(is_enough).unwrap_or(16)
+}
+
+fn median_power(channels: &[Vec<f64>]) -> f64 {
+    let power = |series: &Vec<f64>| series.iter().map(|x| x * x).sum::<f64>() / series.len() as f64;
+    let mut powers = Vec::from_iter(channels.iter().map(power));
+    *powers.select_nth_unstable_by((channels.len() - 1) / 2, f64::total_cmp).1
 }
 
 fn range(series: &[f64]) -> f64 {
