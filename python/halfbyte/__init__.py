@@ -3,25 +3,49 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from halfbyte import _hooks
+from halfbyte import _extras, _hooks
 from halfbyte._native import __version__
 
-__all__ = ["KVCache", "__version__", "kv", "optim"]
+__all__ = [
+    "HalfbyteConfig",
+    "KVCache",
+    "QuantizedTensor",
+    "__version__",
+    "kv",
+    "nn",
+    "nvfp4",
+    "optim",
+    "pack",
+    "quantize",
+    "quantize_model",
+    "unpack",
+]
 
-_hooks.install()
+# Each name's module, and the extra that it needs.
+_HOMES = {
+    "HalfbyteConfig": ("nn._transformers", "transformers"),
+    "KVCache": ("kv._cache", "transformers"),
+    "quantize_model": ("nn._model", "torch"),
+    **dict.fromkeys(["QuantizedTensor", "pack", "quantize", "unpack"], ("_quantize", "torch")),
+}
 
 if TYPE_CHECKING:
-    from halfbyte import kv, optim
+    from halfbyte import kv, nn, nvfp4, optim
+    from halfbyte._quantize import QuantizedTensor, pack, quantize, unpack
     from halfbyte.kv._cache import KVCache
+    from halfbyte.nn._model import quantize_model
+    from halfbyte.nn._transformers import HalfbyteConfig
 else:
 
     def __getattr__(name: str) -> object:
         # Importing on first use lets the package and the command line work without torch.
-        if name in ("kv", "optim"):
+        if name in _HOMES:
+            home, extra = _HOMES[name]
+            _extras.require(f"halfbyte.{name}", extra)
+            return getattr(importlib.import_module(f"halfbyte.{home}"), name)
+        if name in __all__:
             return importlib.import_module(f"halfbyte.{name}")
-        if name == "KVCache":
-            from halfbyte._extras import require
-
-            require("halfbyte.KVCache", "transformers")
-            return importlib.import_module("halfbyte.kv._cache").KVCache
         raise AttributeError(f"module 'halfbyte' has no attribute {name!r}")
+
+
+_hooks.install()

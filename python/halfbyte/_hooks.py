@@ -1,7 +1,8 @@
 """Registers halfbyte with transformers whichever is imported first, and without importing it."""
 
-import importlib.util
+import importlib
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -19,16 +20,20 @@ def install() -> None:
 
 
 def _register() -> None:
-    interface = getattr(sys.modules[TRIGGER], "AttentionInterface", None)
-    if interface is None or importlib.util.find_spec("transformers.masking_utils") is None:
-        # Too old to take extensions, which must not stop the rest of the package from working.
-        return
-    from transformers.masking_utils import AttentionMaskInterface
+    try:
+        from transformers.masking_utils import AttentionMaskInterface
 
-    from halfbyte.kv._attention import attention, make_mask
+        from halfbyte.kv._attention import attention, make_mask
 
-    interface.register("halfbyte", attention)
-    AttentionMaskInterface.register("halfbyte", make_mask)
+        sys.modules[TRIGGER].AttentionInterface.register("halfbyte", attention)
+        AttentionMaskInterface.register("halfbyte", make_mask)
+        # This registers the quantizer.
+        importlib.import_module("halfbyte.nn._transformers")
+    except ImportError as error:
+        # The rest of the package works with any version.
+        warnings.warn(
+            f"halfbyte cannot extend this transformers ({error}); upgrade it", stacklevel=1
+        )
 
 
 class _Finder:

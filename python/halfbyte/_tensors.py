@@ -23,3 +23,19 @@ def lend_floats(tensor: torch.Tensor) -> object:
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """An output, whatever torch's default type and device are."""
     return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def lend_bytes(tensor: torch.Tensor) -> object:
+    flat = tensor.detach().cpu().contiguous().flatten()
+    return to_dlpack(flat.as_strided(flat.shape, (1,)).view(torch.uint8))
+
+
+def from_bytes(data: bytearray, dtype: torch.dtype) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=dtype) if data else empty(0, dtype=dtype)
+
+
+def narrow(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Casts decoded values, which rounding can carry past the largest that the type holds."""
+    if dtype.itemsize < 4:
+        values.clamp_(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return values.to(dtype)

@@ -2,10 +2,12 @@
 
 use crate::console::{Console, print_line};
 use crate::options::{Cache, Common, at_least, cache_name, one_of, report_widening};
+use crate::plot::{self, Point};
 use anyhow::{Context, bail};
 use halfbyte::Cpu;
 use halfbyte_model::{
     Format, Model, Observer, Quality, Recipe, Source, Tokenizer, Windows, evaluate, read_text,
+    write_whole,
 };
 use serde_json::json;
 use std::path::PathBuf;
@@ -28,6 +30,12 @@ pub(crate) struct Arguments {
     /// The formats to compare [default: nvfp4, or that of a quantized model]
     #[arg(long, value_delimiter = ',', value_parser = one_of(Format::ALL, Format::name))]
     format: Vec<Format>,
+    /// Draw quality against bits
+    #[arg(long, value_name = "FILE.svg")]
+    plot: Option<PathBuf>,
+    /// Replace the plot if it exists
+    #[arg(long, requires = "plot")]
+    force: bool,
     #[command(flatten)]
     cache: Cache,
     #[command(flatten)]
@@ -35,6 +43,15 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::Result<()> {
+    match &arguments.plot {
+        Some(path) if path.extension().is_none_or(|end| !end.eq_ignore_ascii_case("svg")) => {
+            bail!("--plot {} does not end in .svg; rename it", path.display())
+        }
+        Some(path) if path.exists() && !arguments.force => {
+            bail!("{} already exists; pass --force to replace it", path.display())
+        }
+        _ => {}
+    }
     let text = read_text(&arguments.text)?;
     let (cpu, source) = arguments.common.open(console)?;
     let original = arguments.against.as_ref().map(|name| Source::open(name, None, console.clone()));
@@ -74,9 +91,13 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
     if !arguments.common.json {
         print_line("format  bits/weight   tokens  perplexity        KL   top-1")?;
     }
-    models.iter().zip(results).try_for_each(|(model, quality)| {
-        report(model, &cache_name(&cache), quality, arguments.common.json)
-    })
+    for (model, &quality) in models.iter().zip(&results) {
+        report(model, &cache_name(&cache), quality, arguments.common.json)?;
+    }
+    if let Some(path) = &arguments.plot {
+        write_whole(path, draw(&models, &results)?.as_bytes())?;
+    }
+    Ok(())
 }
 
 fn cut_windows(arguments: &Arguments, source: &Source, text: &str) -> anyhow::Result<Windows> {
@@ -84,24 +105,22 @@ fn cut_windows(arguments: &Arguments, source: &Source, text: &str) -> anyhow::Re
         .with_context(|| arguments.text.display().to_string())
 }
 
-/// A recipe per format. An option is dropped for the formats that have no use for it, unless
-/// none has.
 fn recipes(arguments: &Arguments) -> Vec<Recipe> {
-    let formats = &arguments.format;
-    if formats.is_empty() {
-        return vec![arguments.common.recipe(None)];
-    }
-    let recipe = |&format: &Format| {
-        let mut recipe = arguments.common.recipe(Some(format));
-        if format != Format::Nvfp4 && formats.contains(&Format::Nvfp4) {
-            recipe.scale = None;
-        }
-        if format == Format::None && formats.iter().any(|&other| other != Format::None) {
-            recipe.skip.clear();
-        }
-        recipe
+    let recipe = arguments.common.recipe(None);
+    if arguments.format.is_empty() { vec![recipe] } else { recipe.for_each(&arguments.format) }
+}
+
+/// KL if there is one, which leaves out the reference itself, and else perplexity.
+fn draw(models: &[&Model], results: &[Quality]) -> anyhow::Result<String> {
+    let has_kl = results.iter().any(|quality| quality.kl > Some(0.0));
+    let point = |(model, quality): (&&Model, &Quality)| Point {
+        label: model.format().name(),
+        bits: model.bits_per_weight(),
+        loss: quality.kl.filter(|_| has_kl).unwrap_or(quality.perplexity).min(1e30),
     };
-    formats.iter().map(recipe).collect()
+    let points =
+        Vec::from_iter(models.iter().zip(results).map(point).filter(|point| point.loss > 0.0));
+    Ok(plot::draw(&points, if has_kl { "KL divergence" } else { "perplexity" })?)
 }
 
 fn load_unquantized(cpu: &Cpu, source: &Source) -> halfbyte_model::Result<Model> {

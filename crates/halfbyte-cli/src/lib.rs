@@ -4,6 +4,7 @@ mod bench;
 mod console;
 mod eval;
 mod options;
+mod plot;
 mod quantize;
 mod run;
 

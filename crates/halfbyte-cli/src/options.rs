@@ -3,7 +3,8 @@
 use crate::console::Console;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
-use halfbyte::{Cpu, ScaleRule, kv};
+use halfbyte::format::{BlockSize, Range};
+use halfbyte::{Clip, Cpu, ScaleRule, kv};
 use halfbyte_model::{Format, Observer, Recipe, Source};
 use std::sync::Arc;
 
@@ -14,9 +15,21 @@ pub(crate) struct Common {
     /// The branch, tag or commit of a hub model [default: main]
     #[arg(long)]
     revision: Option<String>,
-    /// How NVFP4 block scales are chosen: by least error, or from the block maximum [default: search]
+    /// How scales are chosen: by least error, or from a block's extremes [default: search, but max with --clip or --scale-shift]
     #[arg(long, value_parser = one_of(&[ScaleRule::Search, ScaleRule::Max], scale_name))]
     scale: Option<ScaleRule>,
+    /// For int and nf formats: the weights that share a range [default: 64]
+    #[arg(long, value_name = "N|tensor", value_parser = parse_block_size)]
+    block_size: Option<BlockSize>,
+    /// For int and nf formats: one magnitude per block, or both ends [default: absmax for nf, minmax for int]
+    #[arg(long, value_parser = one_of(&[Range::Absmax, Range::MinMax], range_name))]
+    range: Option<Range>,
+    /// For int and nf formats: clip outliers by block_percentage, tensor_percentage, zscore or iqr
+    #[arg(long, value_name = "METHOD:THRESHOLD", value_parser = parse_clip)]
+    clip: Option<Clip>,
+    /// For int formats: codes stand for the middles of equal bins
+    #[arg(long)]
+    scale_shift: bool,
     /// Leave matching layers unquantized; may be repeated
     #[arg(long, value_name = "GLOB")]
     skip: Vec<String>,
@@ -37,6 +50,8 @@ impl Common {
     pub(crate) fn recipe(&self, format: Option<Format>) -> Recipe {
         let mut recipe = Recipe::default();
         (recipe.format, recipe.scale, recipe.skip) = (format, self.scale, self.skip.clone());
+        (recipe.block_size, recipe.range) = (self.block_size, self.range);
+        (recipe.clip, recipe.scale_shift) = (self.clip, self.scale_shift);
         recipe
     }
 }
@@ -82,6 +97,25 @@ fn parse_cache_bits(text: &str) -> Result<[u32; 2], &'static str> {
         [Ok(keys @ (4 | 8 | 16)), Ok(values @ (4 | 8 | 16))] => Ok([keys, values]),
         _ => Err("it must be 16, 8 or 4, or two of those for keys and values, such as 8,4"),
     }
+}
+
+fn parse_block_size(text: &str) -> Result<BlockSize, &'static str> {
+    match text.parse() {
+        Ok(size @ 1..) => Ok(BlockSize::Values(size)),
+        _ if text == "tensor" => Ok(BlockSize::Tensor),
+        _ => Err("it must be a number from 1 up, or `tensor`"),
+    }
+}
+
+fn parse_clip(text: &str) -> Result<Clip, String> {
+    let parts =
+        text.split_once(':').and_then(|(method, setting)| Some((method, setting.parse().ok()?)));
+    let (method, setting) = parts.ok_or("write a method and a number, such as zscore:3")?;
+    Clip::new(method, setting).map_err(|error| error.to_string())
+}
+
+fn range_name(range: Range) -> &'static str {
+    if range == Range::Absmax { "absmax" } else { "minmax" }
 }
 
 fn scale_name(rule: ScaleRule) -> &'static str {

@@ -47,6 +47,7 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
             "bytes_after": report.bytes_after,
             "bytes_quantized": report.bytes_quantized,
             "layers": report.layers,
+            "outliers": report.outliers,
             "skipped": skipped.collect::<Vec<_>>(),
         }));
     }
@@ -59,6 +60,9 @@ fn print_summary(report: &Report) -> anyhow::Result<()> {
     print_line(format!("Size: {} before, {} after", size(before), size(after)))?;
     let share = 100.0 * report.bytes_quantized as f64 / before as f64;
     print_line(format!("Quantized: {} layers, {share:.1}% of the bytes", report.layers))?;
+    if report.outliers > 0 {
+        print_line(format!("Clipped: {} weights", report.outliers))?;
+    }
     print_line("Skipped:")?;
     // Tensors that differ only in their layer's number share a line.
     let mut alike = BTreeMap::<_, Vec<_>>::new();

@@ -35,15 +35,15 @@ mod staging;
 mod text;
 mod tokenizer;
 
-pub use checkpoint::Layout;
+pub use checkpoint::{Layout, Part, Scheme};
 pub use decoder::{Model, Session};
 pub use error::{Error, Result};
 pub use eval::{Quality, Windows, evaluate};
 pub use generate::{Answer, Finish, GenerationConfig, Generator, Prompt, Sampling};
 pub use observer::Observer;
 pub use quantize::{Output, Report, quantize};
-pub use recipe::{Format, Recipe};
+pub use recipe::{Encoding, Format, Recipe};
 pub use source::Source;
-pub use staging::discard_unfinished;
+pub use staging::{discard_unfinished, write_whole};
 pub use text::{decode_text, read_text};
 pub use tokenizer::{Message, Tokenizer};

@@ -1,8 +1,10 @@
 //! What to do to a model's weights.
 
-use crate::{Error, Result};
-use halfbyte::ScaleRule;
-use halfbyte::format::{Nvfp4, Q8_0};
+use crate::{Error, Result, Scheme};
+use halfbyte::format::{
+    BlockSize, Blocks, Blockwise, FloatType, Levels, Matrix, Nvfp4, Packed, Q8_0, Range,
+};
+use halfbyte::{Clip, Cpu, ScaleRule};
 
 /// How the weights of a model's Linear layers are held.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -11,6 +13,8 @@ pub enum Format {
     /// NVFP4, at 4.5 bits a weight.
     #[default]
     Nvfp4,
+    /// Integers, NormalFloat or Q4_0, under a range per block.
+    Blockwise(Levels),
     /// llama.cpp's Q8_0, at 8.5 bits a weight.
     Q8_0,
     /// Unquantized, in the checkpoint's own type.
@@ -19,24 +23,49 @@ pub enum Format {
 
 impl Format {
     /// Every format.
-    pub const ALL: &[Self] = &[Self::Nvfp4, Self::Q8_0, Self::None];
+    pub const ALL: &[Self] = &[
+        Self::Nvfp4,
+        Self::Blockwise(Levels::Nf4),
+        Self::Blockwise(Levels::Nf3),
+        Self::Blockwise(Levels::Int(2)),
+        Self::Blockwise(Levels::Int(3)),
+        Self::Blockwise(Levels::Int(4)),
+        Self::Blockwise(Levels::Int(5)),
+        Self::Blockwise(Levels::Int(6)),
+        Self::Blockwise(Levels::Int(7)),
+        Self::Blockwise(Levels::Int(8)),
+        Self::Blockwise(Levels::Q4_0),
+        Self::Q8_0,
+        Self::None,
+    ];
 
     /// The name that the command line and checkpoints use.
     pub fn name(self) -> &'static str {
+        const INTEGERS: [&str; 7] = ["int2", "int3", "int4", "int5", "int6", "int7", "int8"];
         match self {
             Self::Nvfp4 => "nvfp4",
+            Self::Blockwise(Levels::Nf4) => "nf4",
+            Self::Blockwise(Levels::Nf3) => "nf3",
+            Self::Blockwise(Levels::Int(bits @ 2..=8)) => INTEGERS[bits as usize - 2],
+            Self::Blockwise(Levels::Q4_0) => "q4_0",
+            Self::Blockwise(_) => "an unknown format",
             Self::Q8_0 => "q8_0",
             Self::None => "none",
         }
     }
 
     /// What a layer's number of inputs must divide by.
-    pub(crate) fn block(self) -> usize {
+    pub fn width_multiple(self) -> usize {
         match self {
             Self::Nvfp4 => Nvfp4::BLOCK,
-            Self::Q8_0 => Q8_0::BLOCK,
-            Self::None => 1,
+            Self::Q8_0 | Self::Blockwise(Levels::Q4_0) => Q8_0::BLOCK,
+            Self::Blockwise(_) | Self::None => 1,
         }
+    }
+
+    /// Whether the format's blocks can be chosen.
+    pub(crate) fn is_adjustable(self) -> bool {
+        matches!(self, Self::Blockwise(levels) if levels != Levels::Q4_0)
     }
 }
 
@@ -47,44 +76,160 @@ impl Format {
 pub struct Recipe {
     /// The format of the Linear layers.
     pub format: Option<Format>,
-    /// How NVFP4's block scales are chosen.
+    /// How scales or ranges are chosen. By default they are searched, unless `clip` or
+    /// `scale_shift` is given.
     pub scale: Option<ScaleRule>,
+    /// For integers and NormalFloat, as are the next two: the weights that share a range.
+    pub block_size: Option<BlockSize>,
+    /// What is stored of a range.
+    pub range: Option<Range>,
+    /// How outliers are clipped.
+    pub clip: Option<Clip>,
+    /// For integers: see [`Blocks::scale_shift`].
+    pub scale_shift: bool,
     /// Glob patterns of layers to leave unquantized. A pattern may match any run of whole parts of
     /// a tensor's dotted name, such as `down_proj` or `layers.0`.
     pub skip: Vec<String>,
 }
 
+/// One of a recipe's options.
+struct Setting {
+    flag: &'static str,
+    is_given: fn(&Recipe) -> bool,
+    clear: fn(&mut Recipe),
+    suits: fn(Format) -> bool,
+}
+
+const SETTINGS: [Setting; 6] = [
+    Setting {
+        flag: "--scale",
+        is_given: |recipe| recipe.scale.is_some(),
+        clear: |recipe| recipe.scale = None,
+        suits: |format| matches!(format, Format::Nvfp4 | Format::Blockwise(_)),
+    },
+    Setting {
+        flag: "--block-size",
+        is_given: |recipe| recipe.block_size.is_some(),
+        clear: |recipe| recipe.block_size = None,
+        suits: Format::is_adjustable,
+    },
+    Setting {
+        flag: "--range",
+        is_given: |recipe| recipe.range.is_some(),
+        clear: |recipe| recipe.range = None,
+        suits: Format::is_adjustable,
+    },
+    Setting {
+        flag: "--clip",
+        is_given: |recipe| recipe.clip.is_some(),
+        clear: |recipe| recipe.clip = None,
+        suits: Format::is_adjustable,
+    },
+    Setting {
+        flag: "--scale-shift",
+        is_given: |recipe| recipe.scale_shift,
+        clear: |recipe| recipe.scale_shift = false,
+        suits: |format| matches!(format, Format::Blockwise(Levels::Int(_))),
+    },
+    Setting {
+        flag: "--skip",
+        is_given: |recipe| !recipe.skip.is_empty(),
+        clear: |recipe| recipe.skip.clear(),
+        suits: |format| format != Format::None,
+    },
+];
+
 impl Recipe {
-    /// The format for an unquantized source, if the other options suit it.
-    pub(crate) fn checked_format(&self) -> Result<Format> {
-        let format = self.format.unwrap_or_default();
-        let unused = if self.scale.is_some() && format != Format::Nvfp4 {
-            "--scale"
-        } else if !self.skip.is_empty() && format == Format::None {
-            "--skip"
-        } else {
-            return Ok(format);
+    /// A recipe for each of `formats`. An option is dropped for those that have no use for it,
+    /// unless none has.
+    pub fn for_each(&self, formats: &[Format]) -> Vec<Self> {
+        let recipe_for = |&format: &Format| {
+            let mut recipe = Self { format: Some(format), ..self.clone() };
+            for Setting { suits, clear, .. } in SETTINGS {
+                if !suits(format) && formats.iter().copied().any(suits) {
+                    clear(&mut recipe);
+                }
+            }
+            recipe
         };
-        Err(Error::Input(format!(
-            "{unused} has no effect with --format {}; drop it",
-            format.name()
-        )))
+        formats.iter().map(recipe_for).collect()
+    }
+
+    /// How a matrix is encoded, if the options suit the format.
+    pub fn encoding(&self) -> Result<Encoding> {
+        let format = self.format.unwrap_or_default();
+        if let Some(Setting { flag, suits, .. }) =
+            SETTINGS.iter().find(|setting| (setting.is_given)(self) && !(setting.suits)(format))
+        {
+            let suited =
+                Vec::from_iter(Format::ALL.iter().filter(|&&one| suits(one)).map(|one| one.name()));
+            return Err(Error::Input(format!(
+                "{flag} has no effect with --format {}; drop it, or use one of {}",
+                format.name(),
+                suited.join(", ")
+            )));
+        }
+        let mut scheme = Scheme::new(format);
+        if let Some(blocks) = &mut scheme.blocks {
+            blocks.size = self.block_size.unwrap_or(blocks.size);
+            (blocks.range, blocks.scale_shift) =
+                (self.range.unwrap_or(blocks.range), self.scale_shift);
+            blocks.check()?;
+        }
+        let is_plain = self.clip.is_some() || self.scale_shift;
+        let rule = self.scale.unwrap_or(if is_plain { ScaleRule::Max } else { ScaleRule::Search });
+        Ok(Encoding { scheme, rule, clip: self.clip })
     }
 
     /// Checks that nothing is asked of `model`, which is stored as `format`, but what it holds.
     pub(crate) fn check_stored(&self, model: &str, format: Format) -> Result<()> {
-        let unused = if self.format.is_some_and(|asked| asked != format) {
-            "--format"
-        } else if self.scale.is_some() {
-            "--scale"
-        } else if !self.skip.is_empty() {
-            "--skip"
-        } else {
-            return Ok(());
-        };
-        Err(Error::Input(format!(
-            "{model} is already quantized to {}; drop {unused}, or use the original model",
-            format.name()
-        )))
+        let other_format = self.format.is_some_and(|asked| asked != format).then_some("--format");
+        let given = SETTINGS.iter().find(|setting| (setting.is_given)(self));
+        match other_format.or(given.map(|setting| setting.flag)) {
+            Some(unused) => Err(Error::Input(format!(
+                "{model} is already quantized to {}; drop {unused}, or use the original model",
+                format.name()
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+/// A checked recipe for single matrices.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Encoding {
+    scheme: Scheme,
+    rule: ScaleRule,
+    clip: Option<Clip>,
+}
+
+impl Encoding {
+    /// What a checkpoint has to say about the result.
+    pub fn scheme(&self) -> Scheme {
+        self.scheme
+    }
+
+    /// Encodes a matrix, and counts the values that were clipped. `group_max` is for NVFP4: see
+    /// [`Nvfp4::encode_in_group`].
+    pub fn encode(
+        &self,
+        cpu: &Cpu,
+        matrix: Matrix,
+        group_max: f32,
+    ) -> halfbyte::Result<(Packed, usize)> {
+        match (self.scheme.format, self.scheme.blocks) {
+            (_, Some(blocks)) => Blockwise::encode(cpu, matrix, blocks, self.rule, self.clip)
+                .map(|(matrix, outliers)| (Packed::Blockwise(matrix), outliers)),
+            (Format::Nvfp4, _) => {
+                Ok((Packed::Nvfp4(Nvfp4::encode_in_group(cpu, matrix, self.rule, group_max)?), 0))
+            }
+            (Format::Q8_0, _) => Ok((Packed::Q8_0(Q8_0::encode(cpu, matrix)?), 0)),
+            _ => Err(halfbyte::Error::Setting("the format none encodes nothing".into())),
+        }
+    }
+
+    pub(crate) fn end_type(&self, source: FloatType) -> FloatType {
+        let for_blocks = |blocks: Blocks| Blockwise::end_type_for(blocks, self.rule, source);
+        self.scheme.blocks.map_or(source, for_blocks)
     }
 }

@@ -24,6 +24,16 @@ pub fn discard_unfinished() {
     std::mem::forget(paths);
 }
 
+/// Writes a file that appears whole or not at all, replacing any file that is there.
+pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
+    if path.is_dir() {
+        return Err(std::io::Error::from(std::io::ErrorKind::IsADirectory)).writing(path);
+    }
+    let staging = Staging::new(path)?;
+    fs::write(staging.path(), bytes).writing(path)?;
+    staging.commit()
+}
+
 /// A hidden folder on the same file system as a target. It is deleted when dropped.
 #[derive(Debug)]
 pub(crate) struct Staging {

@@ -1,30 +1,12 @@
 //! The key-value cache on borrowed tensors, which are contiguous `f32` unless they are masks.
-//!
-//! As with torch's own operations, Python code must not write a tensor from another thread during a
-//! call. Outputs are fresh tensors that nothing else can reach yet.
-#![allow(unsafe_code)]
 
 use crate::cpu::Cpu;
-use crate::tensor::{Element, Tensor};
+use crate::tensor::{Capsule, input, output};
 use crate::to_python;
 use halfbyte::format::Matrix;
 use halfbyte::kv::{self, Per, Scales, Shape};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
-
-type Capsule<'py> = Bound<'py, PyCapsule>;
-
-fn input<'a, T: Element>(capsule: &'a Capsule) -> PyResult<&'a [T]> {
-    // SAFETY: no call writes its inputs, and see the module's rule.
-    Tensor::new(capsule).and_then(|tensor| unsafe { tensor.slice() }).map_err(to_python)
-}
-
-#[expect(clippy::mut_from_ref, reason = "the capsule only keeps the memory alive")]
-fn output<'a, T: Element>(capsule: &'a Capsule) -> PyResult<&'a mut [T]> {
-    // SAFETY: by the module's rule nothing else uses an output, and each is borrowed once.
-    Tensor::new(capsule).and_then(|tensor| unsafe { tensor.slice_mut() }).map_err(to_python)
-}
 
 /// Bits, grouping, symmetry, and any fixed scales and zero points.
 #[derive(FromPyObject)]

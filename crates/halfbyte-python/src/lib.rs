@@ -2,10 +2,12 @@
 
 mod cpu;
 mod kv;
+mod linear;
 mod method;
 mod openmp;
 mod optim;
 mod tensor;
+mod weights;
 
 use pyo3::exceptions::{PyMemoryError, PyValueError};
 use pyo3::prelude::*;
@@ -33,6 +35,14 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<kv::Quantized>()?;
     module.add_class::<kv::View>()?;
     module.add_class::<method::Method>()?;
+    module.add_class::<linear::Linear>()?;
+    module.add_class::<weights::Encoding>()?;
+    module.add_class::<weights::Packed>()?;
+    module.add_function(wrap_pyfunction!(linear::forward, module)?)?;
+    module.add_function(wrap_pyfunction!(weights::interleaved_rows, module)?)?;
+    module.add_function(wrap_pyfunction!(weights::pack, module)?)?;
+    module.add_function(wrap_pyfunction!(weights::swizzle, module)?)?;
+    module.add_function(wrap_pyfunction!(weights::swizzled_shape, module)?)?;
     module.add_function(wrap_pyfunction!(optim::step, module)?)?;
     module.add_function(wrap_pyfunction!(optim::newton_schulz, module)?)?;
     module.add_function(wrap_pyfunction!(run_command, module)?)

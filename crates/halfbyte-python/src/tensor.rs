@@ -1,6 +1,10 @@
 //! Borrows tensors from DLPack capsules, without copies.
+//!
+//! As with torch's own operations, Python code must not write a tensor from another thread during a
+//! call. Outputs are fresh tensors that nothing else can reach yet.
 #![allow(unsafe_code)]
 
+use crate::to_python;
 use bytemuck::Pod;
 use half::{bf16, f16};
 use halfbyte::format::{Floats, FloatsMut};
@@ -109,7 +113,7 @@ impl<'a> Tensor<'a> {
 
     /// # Safety
     /// Nothing may write the tensor's [`addresses`](Self::addresses) while the slice lives.
-    pub(crate) unsafe fn slice<T: Element>(&self) -> Result<&'a [T]> {
+    unsafe fn slice<T: Element>(&self) -> Result<&'a [T]> {
         // SAFETY: the capsule owns these elements, and the caller rules out writers.
         Ok(unsafe { slice::from_raw_parts(self.pointer()?, self.extent) })
     }
@@ -146,6 +150,26 @@ impl<'a> Tensor<'a> {
             }
         }
     }
+}
+
+pub(crate) type Capsule<'py> = Bound<'py, PyCapsule>;
+
+/// A contiguous tensor to read.
+pub(crate) fn input<'a, T: Element>(capsule: &'a Capsule) -> PyResult<&'a [T]> {
+    // SAFETY: no call writes its inputs, and see the module's rule.
+    Tensor::new(capsule).and_then(|tensor| unsafe { tensor.slice() }).map_err(to_python)
+}
+
+pub(crate) fn input_floats<'a>(capsule: &'a Capsule) -> PyResult<Floats<'a>> {
+    // SAFETY: as in `input`.
+    Tensor::new(capsule).and_then(|tensor| unsafe { tensor.floats() }).map_err(to_python)
+}
+
+/// A contiguous tensor to fill.
+#[allow(clippy::mut_from_ref, reason = "the capsule only keeps the memory alive")]
+pub(crate) fn output<'a, T: Element>(capsule: &'a Capsule) -> PyResult<&'a mut [T]> {
+    // SAFETY: by the module's rule nothing else uses an output, and each is borrowed once.
+    Tensor::new(capsule).and_then(|tensor| unsafe { tensor.slice_mut() }).map_err(to_python)
 }
 
 /// Whether each of `written` is clear of the others, and of all that is `read`.

@@ -22,7 +22,6 @@
 mod cpu;
 mod error;
 pub mod format;
-mod gemm;
 pub mod kv;
 pub mod linear;
 pub mod ops;
@@ -31,4 +30,4 @@ mod quantize;
 
 pub use cpu::{Cpu, Kernels, Team};
 pub use error::{Error, Result};
-pub use quantize::ScaleRule;
+pub use quantize::{Clip, ScaleRule};

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from halfbyte import _cpu, _tensors
-from halfbyte.kv._states import States, Step, forbid_backward
+from halfbyte._gradients import forbid_backward
+from halfbyte.kv._states import NO_TRAINING, States, Step
 
 
 def make_mask(*arguments: Any, **options: Any) -> Any:
@@ -91,7 +92,7 @@ def _on_pages(
     output = _tensors.empty(batch, tokens, heads, head_size)
     queries = _tensors.lend_floats(query.transpose(1, 2))
     step.view.attend(_cpu.current(), settings, queries, _tensors.lend(output))
-    return forbid_backward(output.to(query.dtype), query, *step.new)
+    return forbid_backward(NO_TRAINING, output.to(query.dtype), query, *step.new)
 
 
 def _learn_padding(step: Step, seen: torch.Tensor) -> None:

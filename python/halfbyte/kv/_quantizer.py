@@ -43,10 +43,7 @@ class Quantized:
         """`(code - zero_point) * scale`, in the source's type."""
         values = _tensors.empty(*self.shape)
         self._packed.decode(_cpu.current(), _tensors.lend(values))
-        if self.dtype.itemsize < 4:
-            # Rounding the zero point can carry a value past the largest that the type holds.
-            values.clamp_(torch.finfo(self.dtype).min, torch.finfo(self.dtype).max)
-        return values.to(self.dtype)
+        return _tensors.narrow(values, self.dtype)
 
     def _grid(self, numbers: list[float]) -> torch.Tensor:
         *tokens, channels = self.shape

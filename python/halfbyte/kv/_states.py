@@ -8,7 +8,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from halfbyte import _cpu, _native, _tensors
+from halfbyte._gradients import forbid_backward
 
+NO_TRAINING = "halfbyte.KVCache; train without a cache"
 Pair = tuple[torch.Tensor, torch.Tensor]
 
 
@@ -40,7 +42,8 @@ class Step:
     @functools.cached_property
     def decoded(self) -> Pair:
         keys, values = decode(self.view, self.shape, self.new[0].dtype)
-        return forbid_backward(keys, self.new[0]), forbid_backward(values, self.new[1])
+        keys = forbid_backward(NO_TRAINING, keys, self.new[0])
+        return keys, forbid_backward(NO_TRAINING, values, self.new[1])
 
 
 class States(torch.Tensor):
@@ -74,20 +77,3 @@ DESCRIPTIONS = [
     torch.Tensor.dim,
     *(getattr(torch.Tensor, name).__get__ for name in ["shape", "ndim", "dtype", "device"]),
 ]
-
-
-class _NoBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, result: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
-        return result.detach()
-
-    @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> None:
-        raise RuntimeError("gradients cannot pass through halfbyte.KVCache; train without a cache")
-
-
-def forbid_backward(result: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
-    """Makes a backward pass raise, where it would otherwise miss `sources` in silence."""
-    if torch.is_grad_enabled() and any(source.requires_grad for source in sources):
-        result = _NoBackward.apply(result, *sources)  # type: ignore[no-untyped-call]
-    return result

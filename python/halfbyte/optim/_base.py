@@ -114,7 +114,9 @@ class NativeOptimizer(torch.optim.Optimizer):
             requests.append(Request(member.name, number, method, member.sides, *capsules, buffers))
             stepping.append((member, state))
 
-        moved = _native.step(_cpu.current(borrow=False), requests, _arguments.number("scale", scale))
+        moved = _native.step(
+            _cpu.current(borrow=False), requests, _arguments.number("scale", scale)
+        )
         self._record(stepping, moved)
         return loss
 

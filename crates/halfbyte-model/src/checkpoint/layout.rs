@@ -1,17 +1,12 @@
 //! How quantized weights are named, shaped and described in a checkpoint.
 
 use super::ignore::ignore_list;
-use super::{Entry, Tensor, Writer};
+use super::{Entry, Part, Scheme, Tensor, Writer, float_type};
 use crate::settings::Settings;
-use crate::{Error, Format, Result};
-use halfbyte::Cpu;
-use halfbyte::format::{Nvfp4, Q8_0};
-use halfbyte::linear::Linear;
-use safetensors::Dtype;
+use crate::{Format, Result};
+use halfbyte::format::{FloatType, Nvfp4, Packed};
 use serde_json::{Value, json};
 
-/// The version of the `halfbyte` layout. Every earlier one must stay readable.
-const FORMAT_VERSION: u64 = 1;
 const NVFP4_PACKED: &str = "nvfp4-pack-quantized";
 
 /// A convention for storing quantized weights in safetensors files.
@@ -37,26 +32,11 @@ impl Layout {
     }
 }
 
-/// A layer's quantized weights, with a row per output.
-pub(crate) enum Packed {
-    Nvfp4(Nvfp4),
-    Q8_0(Q8_0),
-}
-
-impl Packed {
-    pub(crate) fn into_linear(self, cpu: &Cpu) -> Result<Linear> {
-        Ok(match self {
-            Self::Nvfp4(weights) => Linear::from_nvfp4(cpu, &weights)?,
-            Self::Q8_0(weights) => Linear::from_q8_0(cpu, &weights)?,
-        })
-    }
-}
-
 /// A quantized format in a layout that can hold it.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Storage {
     pub(crate) layout: Layout,
-    pub(crate) format: Format,
+    pub(crate) scheme: Scheme,
 }
 
 impl Storage {
@@ -68,11 +48,11 @@ impl Storage {
             let remedy = "halfbyte cannot read that; use the unquantized model";
             return Err(config.unsupported("quant_method", remedy));
         };
-        let format = match layout {
-            Layout::CompressedTensors => compressed_tensors_format(&config)?,
-            Layout::Halfbyte => halfbyte_format(&config)?,
+        let scheme = match layout {
+            Layout::CompressedTensors => Scheme::new(compressed_tensors_format(&config)?),
+            Layout::Halfbyte => Scheme::from_config(&config)?,
         };
-        Ok(Some(Self { layout, format }))
+        Ok(Some(Self { layout, scheme }))
     }
 
     /// The `quantization_config` of a model with these quantized and unquantized modules.
@@ -85,67 +65,61 @@ impl Storage {
                 "config_groups": {"group_0": {"targets": ["Linear"], "weights": nvfp4_scheme()}},
                 "ignore": ignore_list(quantized, dense),
             }),
-            Layout::Halfbyte => json!({
-                "quant_method": self.layout.name(),
-                "format_version": FORMAT_VERSION,
-                "format": self.format.name(),
-            }),
+            Layout::Halfbyte => self.scheme.config(),
         }
     }
 
     /// The tensors that stand for the weights of `module`, the codes first.
-    pub(crate) fn entries(self, module: &str, (rows, columns): (usize, usize)) -> Vec<Entry> {
-        let entry = |suffix: &str, dtype, shape: &[usize]| Entry {
-            name: format!("{module}.weight_{suffix}"),
-            dtype,
-            shape: shape.into(),
-        };
-        let blocks = columns / self.format.block();
-        if self.format == Format::Q8_0 {
-            return vec![entry("packed", Dtype::U8, &[rows, blocks * Q8_0::BLOCK_BYTES])];
-        }
-        let global = match self.layout {
-            Layout::CompressedTensors => "global_scale",
-            Layout::Halfbyte => "tensor_scale",
-        };
-        vec![
-            entry("packed", Dtype::U8, &[rows, columns / 2]),
-            entry("scale", Dtype::F8_E4M3, &[rows, blocks]),
-            entry(global, Dtype::F32, &[1]),
-        ]
+    pub(crate) fn entries(
+        self,
+        module: &str,
+        shape: (usize, usize),
+        end_type: FloatType,
+    ) -> Vec<Entry> {
+        self.scheme
+            .parts(shape, end_type)
+            .into_iter()
+            .map(|part| self.entry(module, part))
+            .collect()
+    }
+
+    fn entry(self, module: &str, part: Part) -> Entry {
+        let suffix = if self.inverts(&part) { "global_scale" } else { part.suffix };
+        Entry { name: format!("{module}.weight_{suffix}"), dtype: part.dtype, shape: part.shape }
     }
 
     pub(crate) fn write(self, writer: &mut Writer, module: &str, packed: &Packed) -> Result<()> {
-        let mut append = |shape, parts: &[&[u8]]| {
-            let entries = self.entries(module, shape);
-            entries.iter().zip(parts).try_for_each(|(entry, part)| writer.append(&entry.name, part))
-        };
-        match packed {
-            Packed::Q8_0(weights) => append(weights.shape(), &[weights.as_bytes()]),
-            Packed::Nvfp4(weights) => {
-                let global = self.convert_global(weights.global_scale()).to_le_bytes();
-                append(weights.shape(), &[weights.codes(), weights.scales(), &global])
-            }
-        }
+        self.scheme.split(packed).into_iter().try_for_each(|(part, bytes)| {
+            let bytes = self.convert(&part, bytes);
+            writer.append(&self.entry(module, part).name, &bytes)
+        })
     }
 
     /// Reads the tensors that [`entries`](Self::entries) describes.
-    pub(crate) fn read(self, parts: &[Tensor], (rows, columns): (usize, usize)) -> Result<Packed> {
-        let bytes = |tensor: &Tensor| tensor.read::<u8>(0..tensor.bytes);
-        let packed = match parts {
-            [codes, scales, global] => {
-                let global = self.convert_global(global.read(0..1)?[0]);
-                Nvfp4::from_parts(rows, columns, bytes(codes)?, bytes(scales)?, global)
-                    .map(Packed::Nvfp4)
-            }
-            _ => Q8_0::from_bytes(rows, columns, &bytes(&parts[0])?).map(Packed::Q8_0),
+    pub(crate) fn read(self, tensors: &[Tensor], shape: (usize, usize)) -> Result<Packed> {
+        let end_type =
+            tensors.last().and_then(|last| float_type(last.dtype)).unwrap_or(FloatType::F32);
+        let read = |(part, tensor): (Part, &Tensor)| {
+            Ok(self.convert(&part, tensor.read(0..tensor.bytes)?))
         };
-        packed.map_err(|error| parts[0].blame(error))
+        let data = self.scheme.parts(shape, end_type).into_iter().zip(tensors).map(read);
+        let packed = self.scheme.join(shape, end_type, data.collect::<Result<_>>()?);
+        packed.map_err(|error| tensors[0].blame(error))
     }
 
-    /// Converts between NVFP4's global scale and its stored form, in either direction.
-    fn convert_global(self, value: f32) -> f32 {
-        if self.layout == Layout::CompressedTensors { 1.0 / value } else { value }
+    /// compressed-tensors stores the reciprocal of NVFP4's global scale.
+    fn inverts(self, part: &Part) -> bool {
+        self.layout == Layout::CompressedTensors && part.suffix == "tensor_scale"
+    }
+
+    /// Converts a part to or from its stored form.
+    fn convert(self, part: &Part, bytes: Vec<u8>) -> Vec<u8> {
+        match bytes[..].try_into() {
+            Ok(scale) if self.inverts(part) => {
+                f32::from_le_bytes(scale).recip().to_le_bytes().into()
+            }
+            _ => bytes,
+        }
     }
 }
 
@@ -177,14 +151,4 @@ fn compressed_tensors_format(config: &Settings) -> Result<Format> {
         }
     }
     Ok(Format::Nvfp4)
-}
-
-fn halfbyte_format(config: &Settings) -> Result<Format> {
-    let newer = |key| -> Error { config.unsupported(key, "that needs a newer halfbyte; upgrade") };
-    if !(1..=FORMAT_VERSION).contains(&config.require("format_version")?) {
-        return Err(newer("format_version"));
-    }
-    let name: String = config.require("format")?;
-    let format = Format::ALL.iter().find(|f| f.name() == name && **f != Format::None);
-    format.copied().ok_or_else(|| newer("format"))
 }

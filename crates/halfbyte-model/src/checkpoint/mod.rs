@@ -3,12 +3,15 @@
 mod ignore;
 mod layout;
 mod reader;
+mod scheme;
 mod tensor;
 mod writer;
 
 pub use layout::Layout;
-pub(crate) use layout::{Packed, Storage};
+pub(crate) use layout::Storage;
 pub(crate) use reader::Checkpoint;
+pub(crate) use scheme::float_type;
+pub use scheme::{Part, Scheme};
 pub(crate) use tensor::Tensor;
 pub(crate) use writer::{Entry, Writer};
 

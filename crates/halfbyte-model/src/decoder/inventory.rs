@@ -1,10 +1,11 @@
 //! Matches a checkpoint's tensors with its config, before any of them is read.
 
 use super::dimensions::{Dimensions, Family};
-use crate::checkpoint::{Checkpoint, Storage, Tensor};
+use crate::checkpoint::{Checkpoint, Storage, Tensor, float_type};
 use crate::quantize::names::is_derived_buffer;
 use crate::settings::Settings;
 use crate::{Error, Result};
+use halfbyte::format::FloatType;
 use std::collections::BTreeMap;
 
 pub(super) enum StoredWeights {
@@ -175,7 +176,10 @@ impl Shelf<'_> {
         let name = format!("{module}.weight");
         let weights = match self.storage.filter(|_| !self.left.contains_key(&name)) {
             Some(storage) => {
-                let parts = storage.entries(module, shape).into_iter().map(|entry| {
+                let highs = self.left.get(&format!("{name}_max"));
+                let end_type =
+                    highs.and_then(|highs| float_type(highs.dtype)).unwrap_or(FloatType::F32);
+                let parts = storage.entries(module, shape, end_type).into_iter().map(|entry| {
                     let tensor = self.tensor(&entry.name, &entry.shape)?;
                     if tensor.dtype != entry.dtype {
                         return Err(

@@ -23,10 +23,10 @@ impl Model {
             Behaviour::from_config(&source.config, &sizes)?;
         let storage = Storage::from_config(&source.config)?;
         let format = match storage {
-            Some(Storage { format, .. }) => {
-                recipe.check_stored(source.name(), format).map(|()| format)
+            Some(Storage { scheme, .. }) => {
+                recipe.check_stored(source.name(), scheme.format).map(|()| scheme.format)
             }
-            None => recipe.checked_format(),
+            None => recipe.encoding().map(|encoding| encoding.scheme().format),
         }?;
         let checkpoint = Checkpoint::open(source)?;
         let stored = Inventory::take(&sizes, &checkpoint, storage)?;
@@ -114,7 +114,7 @@ impl Loader<'_> {
         let layer = match &stored.weights {
             StoredWeights::Packed { parts, storage } => {
                 self.task.advance(parts.iter().map(|part| part.bytes).sum());
-                storage.read(parts, stored.shape)?.into_linear(self.cpu)?
+                Linear::from_packed(self.cpu, &storage.read(parts, stored.shape)?)?
             }
             StoredWeights::Dense { tensor, transposed } => {
                 self.task.advance(tensor.bytes);
@@ -129,9 +129,9 @@ impl Loader<'_> {
 
     fn dense(&self, tensor: &Tensor, shape: (usize, usize), transposed: bool) -> Result<Linear> {
         if let Some(plan) = &self.plan
-            && let Some(packed) = plan.encode(self.cpu, &tensor.name)?
+            && let Some((packed, _)) = plan.encode(self.cpu, &tensor.name)?
         {
-            return packed.into_linear(self.cpu);
+            return Ok(Linear::from_packed(self.cpu, &packed)?);
         }
         let values = tensor.matrix(transposed)?;
         let matrix = Matrix::new(values.floats(), shape.0, shape.1)?;

@@ -6,7 +6,7 @@ mod plan;
 
 pub(crate) use plan::Plan;
 
-use crate::checkpoint::{Checkpoint, Entry, Storage, Tensor, Writer};
+use crate::checkpoint::{Checkpoint, Entry, Storage, Tensor, Writer, float_type};
 use crate::decoder::check_consistency;
 use crate::error::IoContext;
 use crate::observer::Task;
@@ -14,6 +14,7 @@ use crate::source::CONFIG;
 use crate::staging::Staging;
 use crate::{Error, Format, Layout, Recipe, Result, Source};
 use halfbyte::Cpu;
+use halfbyte::format::FloatType;
 use plan::Reason;
 use serde_json::{Map, Value, json};
 use std::path::{Path, PathBuf};
@@ -89,6 +90,8 @@ pub struct Report {
     pub bytes_quantized: u64,
     /// The number of layers that were quantized.
     pub layers: usize,
+    /// The number of weights that were clipped.
+    pub outliers: usize,
     /// The name of each tensor that was copied unchanged, and the reason.
     pub skipped: Vec<(String, String)>,
 }
@@ -104,7 +107,7 @@ pub fn quantize(cpu: &Cpu, source: &Source, recipe: &Recipe, output: &Output) ->
     if source.is_quantized() {
         return already_quantized();
     }
-    if recipe.checked_format()? == Format::None {
+    if recipe.encoding()?.scheme().format == Format::None {
         return Err(Error::Input(
             "--format none leaves nothing to quantize; choose another".into(),
         ));
@@ -128,7 +131,10 @@ pub fn quantize(cpu: &Cpu, source: &Source, recipe: &Recipe, output: &Output) ->
     }
 
     let entries = |tensor: &Tensor| match plan.targets.get(&tensor.name) {
-        Some(target) => storage.entries(tensor.module(), target.shape),
+        Some(target) => {
+            let source_type = float_type(tensor.dtype).unwrap_or(FloatType::F32);
+            storage.entries(tensor.module(), target.shape, plan.encoding.end_type(source_type))
+        }
         None => vec![Entry {
             name: tensor.name.clone(),
             dtype: tensor.dtype,
@@ -142,9 +148,13 @@ pub fn quantize(cpu: &Cpu, source: &Source, recipe: &Recipe, output: &Output) ->
     companions::copy(source, &writer)?;
 
     let mut task = Task::start(&*source.observer, "quantizing", checkpoint.bytes());
+    let mut outliers = 0;
     for (name, tensor) in &checkpoint.tensors {
         match plan.encode(cpu, name)? {
-            Some(packed) => storage.write(&mut writer, tensor.module(), &packed)?,
+            Some((packed, clipped)) => {
+                storage.write(&mut writer, tensor.module(), &packed)?;
+                outliers += clipped;
+            }
             None => drop(tensor.scan(cpu, |piece| writer.append(name, piece))?),
         }
         task.advance(tensor.bytes);
@@ -160,6 +170,7 @@ pub fn quantize(cpu: &Cpu, source: &Source, recipe: &Recipe, output: &Output) ->
         bytes_after,
         bytes_quantized: plan.targets.values().map(|target| target.tensor.bytes as u64).sum(),
         layers: plan.targets.len(),
+        outliers,
         skipped: plan.skipped.into_iter().map(|(name, why)| (name, why.to_string())).collect(),
     })
 }
@@ -183,7 +194,7 @@ fn choose_storage(source: &Source, plan: &Plan, asked: Option<Layout>) -> Result
         }
         (asked, _) => asked.unwrap_or(Layout::CompressedTensors),
     };
-    Ok(Storage { layout, format: plan.format })
+    Ok(Storage { layout, scheme: plan.encoding.scheme() })
 }
 
 fn config(source: &Source, checkpoint: &Checkpoint, plan: &Plan, storage: Storage) -> Value {

@@ -1,11 +1,11 @@
 //! Decides from the headers alone which tensors are quantized, and encodes those.
 
 use super::names::{Role, is_transposed, role};
-use crate::checkpoint::{Checkpoint, Packed, Tensor};
-use crate::{Error, Format, Recipe, Result, Source};
+use crate::checkpoint::{Checkpoint, Tensor};
+use crate::{Encoding, Error, Format, Recipe, Result, Source};
 use glob::Pattern;
-use halfbyte::format::{Matrix, Nvfp4, Q8_0};
-use halfbyte::{Cpu, ScaleRule};
+use halfbyte::Cpu;
+use halfbyte::format::{Matrix, Packed};
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::fmt;
@@ -69,7 +69,7 @@ struct Group {
 
 pub(crate) struct Plan {
     pub(super) format: Format,
-    rule: ScaleRule,
+    pub(super) encoding: Encoding,
     /// By tensor name, as is `skipped`.
     pub(super) targets: BTreeMap<String, Target>,
     pub(super) skipped: BTreeMap<String, Reason>,
@@ -102,14 +102,8 @@ impl Plan {
         for target in targets.values() {
             groups.entry(target.group.clone()).or_default().members.push(target.tensor.clone());
         }
-        let plan = Self {
-            format,
-            rule: recipe.scale.unwrap_or_default(),
-            targets,
-            skipped,
-            groups,
-            patterns,
-        };
+        let plan =
+            Self { format, encoding: recipe.encoding()?, targets, skipped, groups, patterns };
         plan.announce(source);
         if plan.targets.is_empty() {
             return Err(Error::Input(format!(
@@ -140,8 +134,8 @@ impl Plan {
         self.patterns.iter().any(|pattern| matches(pattern, name))
     }
 
-    /// The quantized form of the tensor `name`, unless it is skipped.
-    pub(crate) fn encode(&self, cpu: &Cpu, name: &str) -> Result<Option<Packed>> {
+    /// The quantized form of the tensor `name` and its number of outliers, unless it is skipped.
+    pub(crate) fn encode(&self, cpu: &Cpu, name: &str) -> Result<Option<(Packed, usize)>> {
         let Some(Target { tensor, shape: (rows, columns), transposed, group }) =
             self.targets.get(name)
         else {
@@ -149,12 +143,9 @@ impl Plan {
         };
         let values = tensor.matrix(*transposed)?;
         let matrix = Matrix::new(values.floats(), *rows, *columns)?;
-        let packed = if self.format == Format::Q8_0 {
-            Q8_0::encode(cpu, matrix).map(Packed::Q8_0)
-        } else {
-            let largest = self.groups[group].largest(cpu)?;
-            Nvfp4::encode_in_group(cpu, matrix, self.rule, largest).map(Packed::Nvfp4)
-        };
+        let is_shared = self.format == Format::Nvfp4;
+        let largest = if is_shared { self.groups[group].largest(cpu)? } else { 0.0 };
+        let packed = self.encoding.encode(cpu, matrix, largest);
         packed.map(Some).map_err(|error| tensor.blame(error))
     }
 }
@@ -191,7 +182,7 @@ fn identify(source: &Source, tensor: &Tensor) -> std::result::Result<Target, Rea
 }
 
 fn obstacle(target: &Target, format: Format, patterns: &[Pattern]) -> Option<Reason> {
-    let (tensor, columns, block) = (&target.tensor, target.shape.1, format.block());
+    let (tensor, columns, block) = (&target.tensor, target.shape.1, format.width_multiple());
     if let Some(pattern) = patterns.iter().find(|pattern| matches(pattern, &tensor.name)) {
         Some(Reason::Pattern(pattern.to_string()))
     } else if !tensor.is_float() {

@@ -1,6 +1,6 @@
 //! Unquantized values in any of the three floating-point types.
 
-use super::TASK_VALUES;
+use super::{FloatType, TASK_VALUES};
 use crate::cpu::dispatch;
 use crate::cpu::simd::{LANES, Simd};
 use crate::error::check_len;
@@ -103,6 +103,14 @@ impl FloatsMut<'_> {
 impl<'a> Floats<'a> {
     pub(crate) fn len(self) -> usize {
         with_floats!(self, |values| values.len())
+    }
+
+    pub(crate) fn kind(self) -> FloatType {
+        match self {
+            Self::F32(_) => FloatType::F32,
+            Self::F16(_) => FloatType::F16,
+            Self::Bf16(_) => FloatType::Bf16,
+        }
     }
 
     pub(crate) fn as_f32(self) -> Cow<'a, [f32]> {

@@ -1,13 +1,24 @@
 //! Number formats: how values are encoded, decoded and packed.
 
+pub(crate) mod bits;
+mod blockwise;
 pub(crate) mod e2m1;
 pub(crate) mod e4m3;
 pub(crate) mod float;
+mod float_type;
+pub(crate) mod levels;
 pub(crate) mod nvfp4;
+mod packed;
 pub(crate) mod q8_0;
+pub mod serving;
 
+pub use bits::NibbleOrder;
+pub use blockwise::Blockwise;
 pub use float::{Floats, FloatsMut, Matrix};
+pub use float_type::FloatType;
+pub use levels::{BlockSize, Blocks, Levels, Range};
 pub use nvfp4::Nvfp4;
+pub use packed::Packed;
 pub use q8_0::Q8_0;
 
 use crate::{Error, Result};

@@ -7,6 +7,7 @@ use crate::cpu::simd::{FloatVector, Simd};
 use crate::error::check_len;
 use crate::quantize::nvfp4::encode_blocks;
 use crate::{Cpu, Error, Result, ScaleRule};
+use std::ops::Range;
 
 pub(crate) const BLOCK: usize = 16;
 /// The codes of one block. Even columns are in the low nibbles.
@@ -41,12 +42,29 @@ impl Nvfp4 {
         rule: ScaleRule,
         group_max: f32,
     ) -> Result<Self> {
-        let Matrix { values, rows, columns } = matrix;
-        let blocks = rows * blocks_per_row("NVFP4", columns, BLOCK)?;
         if !group_max.is_finite() {
             return Err(Error::Scale(format!("group_max is {group_max}, but must be finite")));
         }
         let global_scale = global_scale(matrix.max_magnitude(cpu)?.max(group_max));
+        Self::encode_finite(cpu, matrix, rule, global_scale)
+    }
+
+    /// Encodes activations for W4A4: by the standard rule, under a global scale chosen in advance.
+    /// Values beyond 2688 times that scale saturate.
+    pub fn encode_input(cpu: &Cpu, matrix: Matrix, global_scale: f32) -> Result<Self> {
+        Self::check_global_scale(global_scale)?;
+        matrix.max_magnitude(cpu)?;
+        Self::encode_finite(cpu, matrix, ScaleRule::Max, global_scale)
+    }
+
+    fn encode_finite(
+        cpu: &Cpu,
+        matrix: Matrix,
+        rule: ScaleRule,
+        global_scale: f32,
+    ) -> Result<Self> {
+        let Matrix { values, rows, columns } = matrix;
+        let blocks = rows * blocks_per_row("NVFP4", columns, BLOCK)?;
         let (mut codes, mut scales) = (vec![0; blocks * BLOCK / 2], vec![0; blocks]);
         let outputs = codes.chunks_mut(TASK_VALUES / 2).zip(scales.chunks_mut(TASK_VALUES / BLOCK));
         with_floats!(values, |values| {
@@ -70,10 +88,7 @@ impl Nvfp4 {
         let blocks = blocks_per_row("NVFP4", columns, BLOCK)?;
         check_len("codes", codes.len(), rows, columns / 2)?;
         check_len("scales", scales.len(), rows, blocks)?;
-        if !(global_scale.is_finite() && global_scale > 0.0) {
-            let problem = format!("the global scale is {global_scale}, not finite and positive");
-            return Err(Error::Scale(problem));
-        }
+        Self::check_global_scale(global_scale)?;
         // Unlike a search that stops early, the maximum vectorizes.
         if scales.iter().fold(0, |largest, &scale| scale.max(largest)) > e4m3::MAX_CODE {
             let index = scales.iter().take_while(|&&scale| scale <= e4m3::MAX_CODE).count();
@@ -83,6 +98,34 @@ impl Nvfp4 {
             )));
         }
         Ok(Self { rows, columns, codes, scales, global_scale })
+    }
+
+    pub(crate) fn check_global_scale(scale: f32) -> Result<()> {
+        if scale.is_finite() && scale > 0.0 {
+            return Ok(());
+        }
+        Err(Error::Scale(format!("the global scale is {scale}, not finite and positive")))
+    }
+
+    /// One rank's part for tensor parallelism, with the same codes. Columns are cut between blocks.
+    pub fn slice(&self, rows: Range<usize>, columns: Range<usize>) -> Result<Self> {
+        let fits = |range: &Range<usize>, len| range.start <= range.end && range.end <= len;
+        let is_aligned = columns.start.is_multiple_of(BLOCK) && columns.end.is_multiple_of(BLOCK);
+        if !(fits(&rows, self.rows) && fits(&columns, self.columns) && is_aligned) {
+            return Err(Error::Shape(format!(
+                "cannot take rows {rows:?} and columns {columns:?} of {} × {}; \
+                 stay inside it, and cut columns at multiples of {BLOCK}",
+                self.rows, self.columns
+            )));
+        }
+        let take = |data: &[u8], per_byte: usize| {
+            let part = |row: usize| {
+                &data[(row * self.columns + columns.start) / per_byte..][..columns.len() / per_byte]
+            };
+            rows.clone().flat_map(part).copied().collect()
+        };
+        let (codes, scales) = (take(&self.codes, 2), take(&self.scales, BLOCK));
+        Ok(Self { rows: rows.len(), columns: columns.len(), codes, scales, ..*self })
     }
 
     /// The values, row by row.

@@ -2,6 +2,7 @@
 
 use crate::Cpu;
 use crate::cpu::InstructionSet;
+use crate::format::{Nvfp4, e2m1, e4m3};
 use bytemuck::{Pod, Zeroable};
 
 pub(super) const BLOCK: usize = 16;
@@ -71,6 +72,31 @@ impl Scratch {
                 }
             }
         });
+    }
+
+    /// Takes inputs that are NVFP4 already, and returns the factor that their products still need.
+    pub(super) fn take_encoded(&mut self, cpu: &Cpu, input: &Nvfp4) -> f32 {
+        let (per_token, words) = (input.shape().1 / BLOCK, input.codes().as_chunks().0);
+        // Doubled, every E2M1 value is an integer.
+        let levels: [i8; 16] = std::array::from_fn(|code| (2.0 * e2m1::decode(code as u8)) as i8);
+        self.blocks.resize(words.len().max(self.blocks.len()), ActivationBlock::zeroed());
+        cpu.pool.for_each_chunk(
+            &mut self.blocks[..words.len()],
+            GROUP * per_token,
+            |start, group| {
+                for (block, targets) in group.chunks_mut(group.len() / per_token).enumerate() {
+                    for (index, target) in (start + block..).step_by(per_token).zip(targets) {
+                        let word = u64::from_le_bytes(words[index]);
+                        let codes =
+                            COLUMN_ORDER.map(|column| levels[(word >> (4 * column) & 15) as usize]);
+                        let sum = codes.iter().map(|&code| i32::from(code)).sum();
+                        *target =
+                            ActivationBlock::new(codes, sum, e4m3::decode(input.scales()[index]));
+                    }
+                }
+            },
+        );
+        input.global_scale() / 2.0
     }
 
     /// The blocks of one group of tokens.

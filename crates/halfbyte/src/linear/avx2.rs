@@ -3,9 +3,10 @@
 
 use super::activations::{ActivationBlock, BLOCK, scale_for};
 use super::kernel::{ByteTile, Kernel, NibbleTile};
-use super::tiles::{ByteTiles, PerRow};
-use crate::cpu::avx2::{Avx2, Floats, with_intrinsics};
-use crate::cpu::simd::{FloatVector, Simd};
+use super::plane_kernel::Bytes;
+use super::tiles::{ByteTiles, decode_scales};
+use crate::cpu::avx2::{Avx2, Floats, Ints, with_intrinsics};
+use crate::cpu::simd::{FloatVector, IntVector, Simd};
 use bytemuck::cast;
 use std::arch::x86_64::*;
 
@@ -25,16 +26,6 @@ pub(super) fn prefetch_beyond<T>(item: &T) {
         // SAFETY: every x86-64 processor has the instruction, and it never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(address) };
     }
-}
-
-/// E4M3 scales times [`SCALE_UNIT`](super::tiles::SCALE_UNIT).
-#[inline(always)]
-pub(super) fn decode_scales<S: Simd>(simd: S, scales: &PerRow<u8>) -> S::F32 {
-    let mut shifted = [0u16; 16];
-    for (shifted, &scale) in shifted.iter_mut().zip(scales) {
-        *shifted = u16::from(scale) << 7;
-    }
-    simd.load_f16(&cast(shifted))
 }
 
 with_intrinsics! {
@@ -103,6 +94,30 @@ impl Kernel<ByteTile<'_>> for Avx2 {
                 }
             }
             (to_floats(self, dots[0], dots[1]) * self.splat(input.scale)).mul_add(weights.scales, sums)
+        }
+    }
+}
+
+impl Bytes for Avx2 {
+    const HAS_DOT: bool = false;
+
+    #[inline(never)]
+    fn apart(self, body: impl FnOnce(Self)) {
+        self.enable(body);
+    }
+
+    with_intrinsics! {
+        fn lookup_bytes(self, table: &[u8; 16], codes: Ints) -> Ints {
+            let (table, [low, high]) = (cast([*table; 2]), cast(codes.to_array()));
+            self.load_ints(&cast([_mm256_shuffle_epi8(table, low), _mm256_shuffle_epi8(table, high)]))
+        }
+        fn pair_products(self, unsigned: Ints, signed: Ints) -> Ints {
+            let ([a, b], [c, d]) = (cast(unsigned.to_array()), cast(signed.to_array()));
+            self.load_ints(&cast([_mm256_maddubs_epi16(a, c), _mm256_maddubs_epi16(b, d)]))
+        }
+        fn join_pairs(self, pairs: Ints) -> Ints {
+            let ([low, high], ones) = (cast(pairs.to_array()), _mm256_set1_epi16(1));
+            self.load_ints(&cast([_mm256_madd_epi16(low, ones), _mm256_madd_epi16(high, ones)]))
         }
     }
 }

@@ -1,13 +1,15 @@
-//! The AVX-512 kernels for processors without VNNI. They give the same bits as the AVX2 ones.
+//! The AVX-512 kernels for processors without VNNI, and the byte operations for all. They
+//! give the same bits as the AVX2 ones.
 #![allow(unsafe_code)]
 
 use super::activations::ActivationBlock;
-use super::avx2::{decode_scales, prefetch_beyond};
+use super::avx2::prefetch_beyond;
 use super::kernel::{ByteTile, Kernel, NibbleTile};
-use super::tiles::ByteTiles;
+use super::plane_kernel::Bytes;
+use super::tiles::{ByteTiles, decode_scales};
 use crate::cpu::avx2::with_intrinsics;
-use crate::cpu::avx512::{Avx512, Floats};
-use crate::cpu::simd::{FloatVector, Simd};
+use crate::cpu::avx512::{Avx512, Floats, Ints};
+use crate::cpu::simd::{FloatVector, IntVector, Simd};
 use bytemuck::cast;
 use std::arch::x86_64::*;
 
@@ -71,6 +73,34 @@ impl Kernel<ByteTile<'_>> for Avx512<false> {
             }
             let dot = self.load(&cast(_mm512_cvtepi32_ps(dot)));
             (dot * self.splat(input.scale)).mul_add(weights.scales, sums)
+        }
+    }
+}
+
+impl<const VNNI: bool> Bytes for Avx512<VNNI> {
+    const HAS_DOT: bool = VNNI;
+
+    #[inline(never)]
+    fn apart(self, body: impl FnOnce(Self)) {
+        self.enable(body);
+    }
+
+    with_intrinsics! {
+        fn lookup_bytes(self, table: &[u8; 16], codes: Ints) -> Ints {
+            self.load_ints(&cast(_mm512_shuffle_epi8(cast([*table; 4]), cast(codes.to_array()))))
+        }
+        fn pair_products(self, unsigned: Ints, signed: Ints) -> Ints {
+            self.load_ints(&cast(_mm512_maddubs_epi16(cast(unsigned.to_array()), cast(signed.to_array()))))
+        }
+        fn join_pairs(self, pairs: Ints) -> Ints {
+            self.load_ints(&cast(_mm512_madd_epi16(cast(pairs.to_array()), _mm512_set1_epi16(1))))
+        }
+        fn add_dots(self, sums: Ints, unsigned: Ints, signed: Ints) -> Ints {
+            if const { !VNNI } {
+                return sums + self.join_pairs(self.pair_products(unsigned, signed));
+            }
+            let (unsigned, signed) = (cast(unsigned.to_array()), cast(signed.to_array()));
+            self.load_ints(&cast(_mm512_dpbusd_epi32(cast(sums.to_array()), unsigned, signed)))
         }
     }
 }

@@ -5,6 +5,8 @@
 //! tile, only that decoding and the product of a decoded block with one token.
 
 use super::activations::{ActivationBlock, LEVEL_OFFSET};
+use super::plane_kernel::{self, Bytes};
+use super::planes::PlaneTiles;
 use super::tiles::{ByteBlock, ByteTiles, NibbleBlock, NibbleTiles, PerRow};
 use super::{Group, IntegerKernels, Sums};
 use crate::cpu::simd::{FloatVector, Simd};
@@ -40,7 +42,7 @@ pub(super) trait Kernel<T>: Simd {
 
 impl<K> IntegerKernels for K
 where
-    K: for<'a> Kernel<NibbleTile<'a>> + for<'a> Kernel<ByteTile<'a>>,
+    K: Bytes + for<'a> Kernel<NibbleTile<'a>> + for<'a> Kernel<ByteTile<'a>>,
 {
     #[inline(always)]
     fn multiply_nibbles(self, weights: &NibbleTiles, tile: usize, group: &Group, sums: &mut Sums) {
@@ -56,6 +58,11 @@ where
     fn multiply_bytes(self, weights: &ByteTiles, tile: usize, group: &Group, sums: &mut Sums) {
         let tile = ByteTile { codes: weights.codes.tile(tile), scales: weights.scales.tile(tile) };
         multiply(self, &tile, group, sums);
+    }
+
+    #[inline(always)]
+    fn multiply_planes(self, weights: &PlaneTiles, tile: usize, group: &Group, sums: &mut Sums) {
+        plane_kernel::multiply(self, weights, tile, group, sums);
     }
 }
 

@@ -1,29 +1,53 @@
 //! Matrix products on packed weights.
 //!
-//! Inputs and outputs are row-major `f32` matrices with a row per token. A quantized layer rounds
-//! its input to eight bits in blocks of 16 and multiplies integers; it never expands its weights.
+//! Inputs and outputs are row-major `f32` matrices with a row per token. By default a quantized
+//! layer rounds its input to eight bits and multiplies integers. It never expands all its weights.
 
 mod activations;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod decode;
+mod floats;
 #[cfg(target_arch = "x86_64")]
 mod kernel;
+#[cfg(target_arch = "x86_64")]
+mod plane_kernel;
+mod planes;
 mod product;
 mod scalar;
+mod shards;
 mod tiles;
 #[cfg(target_arch = "x86_64")]
 mod vnni;
 
 pub use activations::Scratch;
-pub use product::{forward_stacked, forward_swiglu};
+pub use product::{Inputs, forward_stacked, forward_swiglu};
+pub use shards::Shards;
 
 use crate::error::check_len;
-use crate::format::{Floats, Matrix, Nvfp4, Q8_0};
-use crate::{Cpu, Error, Result};
+use crate::format::{Blockwise, Floats, Matrix, Nvfp4, Packed, Q8_0};
+use crate::{Cpu, Error, Kernels, Result};
 use half::{bf16, f16};
+use planes::PlaneTiles;
 use tiles::{ByteTiles, IntegerTiles, NibbleTiles, PerRow, TILE_ROWS, Tiled};
+
+/// What a quantized layer does to its input.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub enum Compute {
+    /// Rounds it to eight bits in blocks of 16, which is fastest. Blockwise weights whose ranges end
+    /// inside such a block compute as with `Float`.
+    Int8,
+    /// Leaves it unrounded.
+    Float,
+    /// W4A4, for NVFP4 weights: encodes it as NVFP4, as a Blackwell GPU does.
+    Nvfp4 {
+        /// The input's global scale.
+        input_scale: f32,
+    },
+}
 
 /// A layer that computes `input · weightsᵀ + bias`.
 #[derive(Debug)]
@@ -31,6 +55,7 @@ pub struct Linear {
     rows: usize,
     columns: usize,
     weights: Weights,
+    compute: Compute,
     /// Multiplies every weight.
     factor: f32,
     /// An entry per tile, or none.
@@ -41,6 +66,9 @@ pub struct Linear {
 enum Weights {
     Nibbles(NibbleTiles),
     Bytes(ByteTiles),
+    Planes(PlaneTiles),
+    /// Blockwise weights that cannot be tiled.
+    Ragged(Blockwise),
     F32(Tiled<PerRow<f32>>),
     F16(Tiled<PerRow<f16>>),
     Bf16(Tiled<PerRow<bf16>>),
@@ -51,6 +79,7 @@ enum Weights {
 trait IntegerKernels {
     fn multiply_nibbles(self, weights: &NibbleTiles, tile: usize, group: &Group, sums: &mut Sums);
     fn multiply_bytes(self, weights: &ByteTiles, tile: usize, group: &Group, sums: &mut Sums);
+    fn multiply_planes(self, weights: &PlaneTiles, tile: usize, group: &Group, sums: &mut Sums);
 }
 
 /// The rounded inputs of a group of tokens, as `[block][token]`.
@@ -72,6 +101,30 @@ impl Linear {
         Self::new(weights.shape(), || {
             Ok((Weights::Bytes(ByteTiles::from_q8_0(cpu, weights)?), 1.0))
         })
+    }
+
+    /// Packs weights of any format for the kernels.
+    pub fn from_packed(cpu: &Cpu, weights: &Packed) -> Result<Self> {
+        match weights {
+            Packed::Nvfp4(weights) => Self::from_nvfp4(cpu, weights),
+            Packed::Q8_0(weights) => Self::from_q8_0(cpu, weights),
+            Packed::Blockwise(weights) => Self::new(weights.shape(), || {
+                let tiles = PlaneTiles::new(cpu, weights)?;
+                Ok((tiles.map_or_else(|| Weights::Ragged(weights.clone()), Weights::Planes), 1.0))
+            }),
+        }
+    }
+
+    /// The quantized weights that the layer was made from, byte for byte.
+    pub fn to_packed(&self, cpu: &Cpu) -> Result<Packed> {
+        let (rows, columns) = self.shape();
+        match &self.weights {
+            Weights::Nibbles(tiles) => tiles.restore(rows, columns, self.factor).map(Packed::Nvfp4),
+            Weights::Bytes(tiles) => tiles.restore(rows, columns).map(Packed::Q8_0),
+            Weights::Planes(tiles) => Ok(Packed::Blockwise(tiles.restore(cpu, rows, columns))),
+            Weights::Ragged(matrix) => Ok(Packed::Blockwise(matrix.clone())),
+            _ => Err(Error::Setting("the layer is not quantized".into())),
+        }
     }
 
     /// Copies unquantized weights of any width in their own type. The layer computes in `f32`.
@@ -96,7 +149,28 @@ impl Linear {
             return Err(Error::Shape(format!("a layer cannot be {rows} × {columns}")));
         }
         let (weights, factor) = pack()?;
-        Ok(Self { rows, columns, weights, factor, bias: Vec::new() })
+        let layer = Self { rows, columns, weights, compute: Compute::Float, factor, bias: vec![] };
+        layer.with_compute(Compute::Int8)
+    }
+
+    /// Chooses how the input is rounded.
+    pub fn with_compute(mut self, compute: Compute) -> Result<Self> {
+        self.compute = match (compute, &self.weights) {
+            (Compute::Nvfp4 { input_scale }, Weights::Nibbles(_)) => {
+                Nvfp4::check_global_scale(input_scale).map(|()| compute)?
+            }
+            (Compute::Nvfp4 { .. }, _) => {
+                return Err(Error::Setting("an input scale needs NVFP4 weights; drop it".into()));
+            }
+            (_, Weights::Nibbles(_) | Weights::Bytes(_) | Weights::Planes(_)) => compute,
+            _ => Compute::Float,
+        };
+        Ok(self)
+    }
+
+    /// What the layer does to its input.
+    pub fn compute(&self) -> Compute {
+        self.compute
     }
 
     /// Adds a bias, with a value per output.
@@ -117,6 +191,8 @@ impl Linear {
         match &self.weights {
             Weights::Nibbles(tiles) => tiles.codes.bytes() + tiles.scales.bytes(),
             Weights::Bytes(tiles) => tiles.codes.bytes() + tiles.scales.bytes(),
+            Weights::Planes(tiles) => tiles.words.bytes() + tiles.ends.bytes(),
+            Weights::Ragged(matrix) => matrix.bytes(),
             Weights::F32(tiles) => tiles.bytes(),
             Weights::F16(tiles) => tiles.bytes(),
             Weights::Bf16(tiles) => tiles.bytes(),
@@ -143,6 +219,9 @@ impl Linear {
         match &self.weights {
             Weights::Nibbles(tiles) => tiles.read_row(row, output),
             Weights::Bytes(tiles) => tiles.read_row(row, output),
+            Weights::Planes(_) | Weights::Ragged(_) => {
+                self.read_tile(Kernels::fastest(), row, output)
+            }
             Weights::F32(tiles) => tiles.read_row(row, output),
             Weights::F16(tiles) => tiles.read_row(row, output),
             Weights::Bf16(tiles) => tiles.read_row(row, output),

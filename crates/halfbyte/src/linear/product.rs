@@ -1,38 +1,57 @@
 //! Shares products among threads and hands each tile to its kernel.
 
 use super::activations::{GROUP, Scratch};
+use super::decode::{STRIP, Strip};
+use super::floats::{self, Strided};
 use super::tiles::{PerRow, TILE_ROWS};
-use super::{IntegerKernels, Linear, Weights};
+use super::{Compute, IntegerKernels, Linear, Weights};
 use crate::cpu::dispatch;
 use crate::cpu::pool::Patch;
 use crate::cpu::simd::{FloatVector, Simd};
 use crate::error::{check_len, count_rows};
-use crate::format::float::Float;
-use crate::gemm::{Strided, multiply_add};
+use crate::format::{Matrix, Nvfp4};
 use crate::ops::silu_lanes;
 use crate::{Cpu, Error, Kernels, Result};
+use std::borrow::Borrow;
 use std::ops::Range;
 
 /// Multiplications in a task: a few microseconds, so that threads finish close together.
 const TASK_WORK: usize = 1 << 15;
 
+/// A product's input, with a row per token.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub enum Inputs<'a> {
+    /// Each layer rounds them as its [`Compute`] says.
+    Floats(&'a [f32]),
+    /// For W4A4 layers: already encoded, under their own global scale.
+    Encoded(&'a Nvfp4),
+}
+
+impl<'a, T: AsRef<[f32]> + ?Sized> From<&'a T> for Inputs<'a> {
+    fn from(floats: &'a T) -> Self {
+        Self::Floats(floats.as_ref())
+    }
+}
+
 /// Applies several layers to one input, with their outputs side by side in each row of `output`.
 ///
 /// The input is rounded once and the threads meet once. The layers may differ in format, and each
 /// keeps its own scales.
-pub fn forward_stacked(
+pub fn forward_stacked<'a>(
     cpu: &Cpu,
-    layers: &[Linear],
-    input: &[f32],
+    layers: &[impl Borrow<Linear> + Sync],
+    input: impl Into<Inputs<'a>>,
     output: &mut [f32],
     scratch: &mut Scratch,
 ) -> Result<()> {
-    let width = layers.iter().map(|layer| layer.rows).sum();
-    let input = Input::prepare(cpu, layers.iter(), input, (output.len(), width), scratch)?;
+    let layers = layers.iter().map(Borrow::borrow);
+    let width = layers.clone().map(|layer: &Linear| layer.rows).sum();
+    let input = Input::prepare(cpu, layers.clone(), input.into(), (output.len(), width), scratch)?;
     cpu.pool.for_each_patch(output, width, input.patch_size(), |mut patch| {
         with_sums(patch.rows().len(), |sums| {
             let mut left = 0;
-            for layer in layers {
+            for layer in layers.clone() {
                 let own = left..left + layer.rows;
                 for (tile, columns) in tiles_in(patch.columns(), own) {
                     input.multiply(layer, tile, patch.rows(), sums);
@@ -46,11 +65,11 @@ pub fn forward_stacked(
 }
 
 /// Computes `silu(gate(input)) * up(input)` without storing either factor.
-pub fn forward_swiglu(
+pub fn forward_swiglu<'a>(
     cpu: &Cpu,
     gate: &Linear,
     up: &Linear,
-    input: &[f32],
+    input: impl Into<Inputs<'a>>,
     output: &mut [f32],
     scratch: &mut Scratch,
 ) -> Result<()> {
@@ -58,7 +77,8 @@ pub fn forward_swiglu(
     if up.rows != width {
         return Err(Error::Shape(format!("gate has {width} outputs, but up has {}", up.rows)));
     }
-    let input = Input::prepare(cpu, [gate, up].into_iter(), input, (output.len(), width), scratch)?;
+    let input =
+        Input::prepare(cpu, [gate, up].into_iter(), input.into(), (output.len(), width), scratch)?;
     cpu.pool.for_each_patch(output, width, input.patch_size(), |mut patch| {
         let tokens = patch.rows();
         with_sums(tokens.len(), |gates| {
@@ -126,13 +146,15 @@ struct Input<'a> {
     columns: usize,
     floats: &'a [f32],
     rounded: &'a Scratch,
+    /// Multiplies every rounded input.
+    factor: f32,
 }
 
 impl<'a> Input<'a> {
     fn prepare<'l>(
         cpu: &Cpu,
-        mut layers: impl Iterator<Item = &'l Linear> + Clone,
-        floats: &'a [f32],
+        layers: impl Iterator<Item = &'l Linear> + Clone,
+        inputs: Inputs<'a>,
         (output_len, output_width): (usize, usize),
         scratch: &'a mut Scratch,
     ) -> Result<Self> {
@@ -145,12 +167,38 @@ impl<'a> Input<'a> {
                 other.columns
             )));
         }
-        let tokens = count_rows("the input", floats.len(), columns)?;
-        check_len("the output", output_len, tokens, output_width)?;
-        if layers.any(|layer| matches!(layer.weights, Weights::Nibbles(_) | Weights::Bytes(_))) {
-            scratch.quantize(cpu, floats, columns);
+        let mut modes = layers.clone().map(Linear::compute).filter(|&mode| mode != Compute::Float);
+        let mode = modes.next().unwrap_or(Compute::Float);
+        if let Some(other) = modes.find(|&other| other != mode) {
+            return Err(Error::Setting(format!(
+                "layers with {mode:?} and {other:?} cannot share an input"
+            )));
         }
-        Ok(Self { kernels: cpu.kernels(), columns, floats, rounded: scratch })
+        let (floats, tokens) = match inputs {
+            Inputs::Floats(floats) => (floats, count_rows("the input", floats.len(), columns)?),
+            Inputs::Encoded(encoded) => {
+                check_len("a row of the input", encoded.shape().1, 1, columns)?;
+                if !layers.clone().all(|layer| matches!(layer.compute, Compute::Nvfp4 { .. })) {
+                    return Err(Error::Setting(
+                        "encoded input needs layers with an input scale".into(),
+                    ));
+                }
+                (&[][..], encoded.shape().0)
+            }
+        };
+        check_len("the output", output_len, tokens, output_width)?;
+        let mut factor = 1.0;
+        match (inputs, mode) {
+            (Inputs::Encoded(encoded), _) => factor = scratch.take_encoded(cpu, encoded),
+            (_, Compute::Nvfp4 { input_scale }) => {
+                let encoded =
+                    Nvfp4::encode_input(cpu, Matrix::new(floats, tokens, columns)?, input_scale)?;
+                factor = scratch.take_encoded(cpu, &encoded);
+            }
+            (_, Compute::Int8) => scratch.quantize(cpu, floats, columns),
+            (_, Compute::Float) => {}
+        }
+        Ok(Self { kernels: cpu.kernels(), columns, floats, rounded: scratch, factor })
     }
 
     /// The tokens and outputs of a task.
@@ -166,35 +214,54 @@ impl<'a> Input<'a> {
         tokens: Range<usize>,
         sums: &mut [PerRow<f32>],
     ) {
+        let is_rounded = layer.compute != Compute::Float;
+        let floats = self.floats.get(tokens.start * self.columns..).unwrap_or_default();
+        let input = Strided { values: floats, stride: self.columns };
         dispatch!(self.kernels, |simd| {
             sums.fill([0.0; TILE_ROWS]);
             let group = || self.rounded.group(&tokens, self.columns);
-            let input = Strided {
-                values: &self.floats[tokens.start * self.columns..],
-                stride: self.columns,
-            };
             match &layer.weights {
-                Weights::Nibbles(weights) => simd.multiply_nibbles(weights, tile, group(), sums),
-                Weights::Bytes(weights) => simd.multiply_bytes(weights, tile, group(), sums),
-                Weights::F32(weights) => multiply_floats(simd, weights.tile(tile), input, sums),
-                Weights::F16(weights) => multiply_floats(simd, weights.tile(tile), input, sums),
-                Weights::Bf16(weights) => multiply_floats(simd, weights.tile(tile), input, sums),
+                Weights::Nibbles(weights) if is_rounded => {
+                    simd.multiply_nibbles(weights, tile, group(), sums)
+                }
+                Weights::Bytes(weights) if is_rounded => {
+                    simd.multiply_bytes(weights, tile, group(), sums)
+                }
+                Weights::Planes(weights) if is_rounded => {
+                    simd.multiply_planes(weights, tile, group(), sums)
+                }
+                Weights::F32(weights) => {
+                    floats::multiply(self.kernels, weights.tile(tile), input, sums)
+                }
+                Weights::F16(weights) => {
+                    floats::multiply(self.kernels, weights.tile(tile), input, sums)
+                }
+                Weights::Bf16(weights) => {
+                    floats::multiply(self.kernels, weights.tile(tile), input, sums)
+                }
+                _ => multiply_decoded(self.kernels, layer, tile, input, sums),
             }
+            let factor = simd.splat(layer.factor * if is_rounded { self.factor } else { 1.0 });
             let bias = simd.load(layer.bias.get(tile).unwrap_or(&[0.0; TILE_ROWS]));
             for sums in sums {
-                *sums = (simd.load(sums) * simd.splat(layer.factor) + bias).to_array();
+                *sums = (simd.load(sums) * factor + bias).to_array();
             }
         });
     }
 }
 
-#[inline(always)]
-fn multiply_floats<S: Simd, T: Float>(
-    simd: S,
-    tile: &[PerRow<T>],
-    input: Strided<f32>,
+#[inline(never)]
+fn multiply_decoded(
+    kernels: Kernels,
+    layer: &Linear,
+    tile: usize,
+    input: Strided,
     sums: &mut [PerRow<f32>],
 ) {
-    let weights = Strided { values: tile.as_flattened(), stride: TILE_ROWS };
-    multiply_add(simd, input, weights, tile.len(), sums.as_flattened_mut());
+    let mut strip = Strip::new();
+    for left in (0..layer.columns).step_by(STRIP) {
+        let width = layer.decode_strip(kernels, tile, left, &mut strip);
+        let input = Strided { values: &input.values[left..], ..input };
+        floats::multiply(kernels, &strip.0[..width], input, sums);
+    }
 }

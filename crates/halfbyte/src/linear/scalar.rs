@@ -1,9 +1,11 @@
 //! The reference kernels.
 
 use super::activations::{ActivationBlock, BLOCK, COLUMN_ORDER, scale_for};
+use super::planes::PlaneTiles;
 use super::tiles::{ByteTiles, IntegerTiles, NibbleTiles, TILE_ROWS};
 use super::{Group, IntegerKernels, Sums};
 use crate::cpu::portable::Portable;
+use crate::cpu::simd::FloatVector;
 use crate::format::float::Float;
 
 pub(super) fn quantize<'a>(
@@ -24,6 +26,31 @@ impl IntegerKernels for Portable {
 
     fn multiply_bytes(self, weights: &ByteTiles, tile: usize, group: &Group, sums: &mut Sums) {
         multiply(weights, tile, group, sums);
+    }
+
+    fn multiply_planes(self, weights: &PlaneTiles, tile: usize, group: &Group, sums: &mut Sums) {
+        let whole = &weights.whole;
+        let level = |code: u8| {
+            let number =
+                if weights.book.table.is_some() { whole.table[usize::from(code)] } else { code };
+            whole.first + whole.spacing * f32::from(number)
+        };
+        let rows: [_; TILE_ROWS] =
+            std::array::from_fn(|lane| weights.row_codes(tile * TILE_ROWS + lane));
+        for (block, inputs) in group.chunks_exact(sums.len()).enumerate() {
+            let ends = weights.group_ends(weights.ends.tile(tile), block * BLOCK / weights.group);
+            let [steps, offsets] = weights.grid(self, ends).map(FloatVector::to_array);
+            for (lane, codes) in rows.iter().enumerate() {
+                let values = COLUMN_ORDER.map(|column| {
+                    level(codes[block * BLOCK + column]) * steps[lane] + offsets[lane]
+                });
+                for (input, sums) in inputs.iter().zip(&mut *sums) {
+                    let dot: f32 =
+                        values.iter().zip(input.codes).map(|(w, x)| w * f32::from(x)).sum();
+                    sums[lane] += dot * input.scale;
+                }
+            }
+        }
     }
 }
 

@@ -5,6 +5,7 @@
 
 use super::activations::{BLOCK, COLUMN_ORDER};
 use crate::cpu::memory::Buffer;
+use crate::cpu::simd::Simd;
 use crate::format::float::Float;
 use crate::format::{Nvfp4, Q8_0, e2m1, e4m3, q8_0};
 use crate::{Cpu, Result};
@@ -23,6 +24,16 @@ pub(super) type NibbleBlock = [PerRow<u32>; 2];
 /// A block of 8-bit codes: four runs of four per row, in [`COLUMN_ORDER`].
 pub(super) type ByteBlock = [PerRow<[i8; 4]>; 4];
 
+/// E4M3 scales times [`SCALE_UNIT`].
+#[inline(always)]
+pub(super) fn decode_scales<S: Simd>(simd: S, scales: &PerRow<u8>) -> S::F32 {
+    let mut shifted = [0u16; 16];
+    for (shifted, &scale) in shifted.iter_mut().zip(scales) {
+        *shifted = u16::from(scale) << 7;
+    }
+    simd.load_f16(&bytemuck::cast(shifted))
+}
+
 /// Items of `T`, the same number for every tile.
 #[derive(Debug)]
 pub(super) struct Tiled<T> {
@@ -32,7 +43,7 @@ pub(super) struct Tiled<T> {
 
 impl<T: Pod + Send> Tiled<T> {
     /// Calls `fill(items, lane, row)` for each row, with the items of the row's tile.
-    fn build(
+    pub(super) fn build(
         cpu: &Cpu,
         rows: usize,
         per_tile: usize,
@@ -97,6 +108,17 @@ pub(super) struct NibbleTiles {
 }
 
 impl NibbleTiles {
+    /// The inverse of [`from_nvfp4`](Self::from_nvfp4).
+    pub(super) fn restore(&self, rows: usize, columns: usize, factor: f32) -> Result<Nvfp4> {
+        let (mut codes, mut scales) = (Vec::with_capacity(rows * columns / 2), Vec::new());
+        for (tile, lane) in (0..rows).map(|row| (row / TILE_ROWS, row % TILE_ROWS)) {
+            let words = self.codes.tile(tile).as_flattened().iter();
+            codes.extend(words.flat_map(|words| words[lane].to_le_bytes()));
+            scales.extend(self.scales.tile(tile).iter().map(|scales| scales[lane]));
+        }
+        Nvfp4::from_parts(rows, columns, codes, scales, factor * (2.0 * SCALE_UNIT))
+    }
+
     /// Returns the tiles and the factor that their products still need.
     pub(super) fn from_nvfp4(cpu: &Cpu, matrix: &Nvfp4) -> Result<(Self, f32)> {
         let (rows, columns) = matrix.shape();
@@ -132,6 +154,21 @@ pub(super) struct ByteTiles {
 
 impl ByteTiles {
     pub(super) const BLOCKS_PER_SCALE: usize = q8_0::BLOCK / BLOCK;
+
+    /// The inverse of [`from_q8_0`](Self::from_q8_0).
+    pub(super) fn restore(&self, rows: usize, columns: usize) -> Result<Q8_0> {
+        let mut bytes = Vec::new();
+        for (row, block) in
+            (0..rows).flat_map(|row| (0..columns / BLOCK).map(move |block| (row, block)))
+        {
+            let (levels, scale) = self.block(row, block);
+            if block.is_multiple_of(Self::BLOCKS_PER_SCALE) {
+                bytes.extend(f16::from_f32(scale).to_le_bytes());
+            }
+            bytes.extend(levels.map(i8::cast_unsigned));
+        }
+        Q8_0::from_bytes(rows, columns, &bytes)
+    }
 
     pub(super) fn from_q8_0(cpu: &Cpu, matrix: &Q8_0) -> Result<Self> {
         let (rows, columns) = matrix.shape();

@@ -2,9 +2,9 @@
 #![allow(unsafe_code)]
 
 use super::activations::{ActivationBlock, LEVEL_OFFSET};
-use super::avx2::{decode_scales, prefetch_beyond};
+use super::avx2::prefetch_beyond;
 use super::kernel::{ByteTile, Kernel, NibbleTile};
-use super::tiles::ByteTiles;
+use super::tiles::{ByteTiles, decode_scales};
 use crate::cpu::avx2::with_intrinsics;
 use crate::cpu::avx512::{Avx512, Floats};
 use crate::cpu::simd::{FloatVector, Simd};

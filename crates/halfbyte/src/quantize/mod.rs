@@ -1,6 +1,10 @@
 //! Choosing scales and codes well.
 
+pub(crate) mod blockwise;
+mod clip;
 pub(crate) mod nvfp4;
+
+pub use clip::Clip;
 
 /// How an encoder chooses each block's scale. Codes are always chosen under the stored scale.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -9,6 +13,6 @@ pub enum ScaleRule {
     /// The scale with the least squared error.
     #[default]
     Search,
-    /// The standard recipe: the block's largest magnitude maps to the largest code.
+    /// The standard recipe: the block's extremes map to the outermost codes.
     Max,
 }

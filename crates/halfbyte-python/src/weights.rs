@@ -1,0 +1,199 @@
+//! Encoding, storing and rearranging quantized matrices.
+
+use crate::cpu::Cpu;
+use crate::tensor::{Capsule, input, input_floats, output};
+use crate::to_python;
+use halfbyte::format::{self, BlockSize, FloatType, Matrix, NibbleOrder, Range, serving};
+use halfbyte::{Clip, ScaleRule};
+use halfbyte_model::{Format, Recipe};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyByteArray;
+
+/// Finds `given` among named choices.
+fn choose<T: Copy>(argument: &str, given: &str, choices: &[(&str, T)]) -> PyResult<T> {
+    choices.iter().find(|choice| choice.0 == given).map(|choice| choice.1).ok_or_else(|| {
+        let names = Vec::from_iter(choices.iter().map(|choice| choice.0)).join(", ");
+        PyValueError::new_err(format!("{argument} is {given:?}, but must be one of {names}"))
+    })
+}
+
+/// A part's suffix, type and shape.
+type Part = (&'static str, String, Vec<usize>);
+
+fn describe(part: halfbyte_model::Part) -> Part {
+    (part.suffix, part.dtype.to_string(), part.shape)
+}
+
+fn float_type(name: &str) -> PyResult<FloatType> {
+    choose(
+        "the ranges' type",
+        name,
+        &[("F32", FloatType::F32), ("F16", FloatType::F16), ("BF16", FloatType::Bf16)],
+    )
+}
+
+#[pyclass(frozen, module = "halfbyte._native")]
+pub(crate) struct Encoding(halfbyte_model::Encoding);
+
+#[pymethods]
+impl Encoding {
+    /// A block size of 0 stands for the whole tensor.
+    #[new]
+    fn new(
+        format: &str,
+        block_size: Option<usize>,
+        clip: Option<(String, f64)>,
+        scale_shift: bool,
+        range: Option<&str>,
+        scale: Option<&str>,
+    ) -> PyResult<Self> {
+        let formats = Format::ALL.iter().filter(|&&one| one != Format::None);
+        let mut recipe = Recipe::default();
+        recipe.format =
+            Some(choose("format", format, &Vec::from_iter(formats.map(|&one| (one.name(), one))))?);
+        recipe.block_size = block_size
+            .map(|size| if size == 0 { BlockSize::Tensor } else { BlockSize::Values(size) });
+        recipe.clip = clip
+            .map(|(method, setting)| Clip::new(&method, setting))
+            .transpose()
+            .map_err(to_python)?;
+        recipe.scale_shift = scale_shift;
+        let ranges = [("absmax", Range::Absmax), ("minmax", Range::MinMax)];
+        recipe.range = range.map(|name| choose("range", name, &ranges)).transpose()?;
+        let rules = [("search", ScaleRule::Search), ("max", ScaleRule::Max)];
+        recipe.scale = scale.map(|name| choose("scale", name, &rules)).transpose()?;
+        // The message names the command line's flags, and the arguments are spelled alike.
+        let reword =
+            |error: halfbyte_model::Error| error.to_string().replace("--", "").replace('-', "_");
+        recipe.encoding().map(Self).map_err(|error| PyValueError::new_err(reword(error)))
+    }
+
+    fn config(&self) -> String {
+        self.0.scheme().config().to_string()
+    }
+
+    fn width_multiple(&self) -> usize {
+        self.0.scheme().format().width_multiple()
+    }
+
+    fn encode(
+        &self,
+        py: Python,
+        cpu: &Cpu,
+        values: Capsule,
+        shape: (usize, usize),
+    ) -> PyResult<(Packed, usize)> {
+        let matrix = Matrix::new(input_floats(&values)?, shape.0, shape.1);
+        let (packed, outliers) =
+            py.detach(|| self.0.encode(&cpu.0, matrix?, 0.0)).map_err(to_python)?;
+        Ok((Packed(packed), outliers))
+    }
+
+    fn parts(&self, shape: (usize, usize), end_type: &str) -> PyResult<Vec<Part>> {
+        Ok(self.0.scheme().parts(shape, float_type(end_type)?).into_iter().map(describe).collect())
+    }
+
+    fn split<'py>(&self, py: Python<'py>, matrix: &Packed) -> Vec<(Part, Bound<'py, PyByteArray>)> {
+        let parts = self.0.scheme().split(&matrix.0).into_iter();
+        parts.map(|(part, bytes)| (describe(part), PyByteArray::new(py, &bytes))).collect()
+    }
+
+    fn join(&self, shape: (usize, usize), end_type: &str, parts: Vec<Capsule>) -> PyResult<Packed> {
+        let data =
+            parts.iter().map(|part| input::<u8>(part).map(Vec::from)).collect::<PyResult<_>>()?;
+        self.0.scheme().join(shape, float_type(end_type)?, data).map(Packed).map_err(to_python)
+    }
+}
+
+#[pyclass(frozen, module = "halfbyte._native")]
+pub(crate) struct Packed(pub(crate) format::Packed);
+
+impl Packed {
+    pub(crate) fn nvfp4(&self) -> PyResult<&format::Nvfp4> {
+        match &self.0 {
+            format::Packed::Nvfp4(matrix) => Ok(matrix),
+            _ => Err(PyValueError::new_err("this needs the format nvfp4")),
+        }
+    }
+}
+
+#[pymethods]
+impl Packed {
+    #[staticmethod]
+    fn encode_input(
+        cpu: &Cpu,
+        values: Capsule,
+        shape: (usize, usize),
+        input_scale: f32,
+    ) -> PyResult<Self> {
+        let matrix = Matrix::new(input_floats(&values)?, shape.0, shape.1).map_err(to_python)?;
+        let encoded =
+            format::Nvfp4::encode_input(&cpu.0, matrix, input_scale).map_err(to_python)?;
+        Ok(Self(format::Packed::Nvfp4(encoded)))
+    }
+
+    fn shape(&self) -> (usize, usize) {
+        self.0.shape()
+    }
+
+    fn bytes(&self) -> usize {
+        self.0.bytes()
+    }
+
+    fn decode<'py>(&self, py: Python<'py>, cpu: &Cpu) -> Bound<'py, PyByteArray> {
+        PyByteArray::new(py, bytemuck::cast_slice(&py.detach(|| self.0.decode(&cpu.0))))
+    }
+
+    fn slice(&self, rows: (usize, usize), columns: (usize, usize)) -> PyResult<Self> {
+        let part = self.nvfp4()?.slice(rows.0..rows.1, columns.0..columns.1).map_err(to_python)?;
+        Ok(Self(format::Packed::Nvfp4(part)))
+    }
+}
+
+fn fill(target: &Capsule, bytes: halfbyte::Result<Vec<u8>>) -> PyResult<()> {
+    let (bytes, target) = (bytes.map_err(to_python)?, output(target)?);
+    if bytes.len() != target.len() {
+        return Err(PyValueError::new_err("the output has the wrong size"));
+    }
+    target.copy_from_slice(&bytes);
+    Ok(())
+}
+
+#[pyfunction]
+pub(crate) fn pack(
+    source: Capsule,
+    target: Capsule,
+    columns: usize,
+    order: &str,
+    inverse: bool,
+) -> PyResult<()> {
+    let order = choose(
+        "order",
+        order,
+        &[("low-first", NibbleOrder::LowFirst), ("high-first", NibbleOrder::HighFirst)],
+    )?;
+    let convert = if inverse { NibbleOrder::unpack } else { NibbleOrder::pack };
+    fill(&target, convert(order, input(&source)?, columns))
+}
+
+#[pyfunction]
+pub(crate) fn swizzle(
+    source: Capsule,
+    target: Capsule,
+    shape: (usize, usize),
+    inverse: bool,
+) -> PyResult<()> {
+    let convert = if inverse { serving::unswizzle_scales } else { serving::swizzle_scales };
+    fill(&target, convert(input(&source)?, shape.0, shape.1))
+}
+
+#[pyfunction]
+pub(crate) fn swizzled_shape(rows: usize, columns: usize) -> (usize, usize) {
+    serving::swizzled_shape(rows, columns)
+}
+
+#[pyfunction]
+pub(crate) fn interleaved_rows(rows: usize, group: usize) -> PyResult<Vec<usize>> {
+    serving::interleaved_rows(rows, group).map_err(to_python)
+}

@@ -1,0 +1,171 @@
+//! The integer kernel of every blockwise format, written once over a few byte operations.
+//!
+//! As for NVFP4, a block is decoded into registers and stays there while a group of tokens passes.
+
+use super::activations::{ActivationBlock, BLOCK, LEVEL_OFFSET};
+use super::avx2::prefetch_beyond;
+use super::planes::{PlaneTiles, load_run};
+use super::tiles::PerRow;
+use super::{Group, Sums};
+use crate::cpu::simd::{FloatVector, IntVector, Simd};
+
+/// Operations on the bytes of an instruction set's vectors.
+pub(super) trait Bytes: Simd {
+    /// Whether `add_dots` is one instruction that takes any unsigned byte.
+    const HAS_DOT: bool;
+
+    /// Runs `body` in a function of its own for this instruction set.
+    fn apart(self, body: impl FnOnce(Self));
+    fn lookup_bytes(self, table: &[u8; 16], codes: Self::I32) -> Self::I32;
+    /// Sums of two products of unsigned with signed bytes, which must fit 16 bits.
+    fn pair_products(self, unsigned: Self::I32, signed: Self::I32) -> Self::I32;
+    /// The sum of each lane's signed halves.
+    fn join_pairs(self, pairs: Self::I32) -> Self::I32;
+
+    #[inline(always)]
+    fn add_dots(self, sums: Self::I32, unsigned: Self::I32, signed: Self::I32) -> Self::I32 {
+        sums + self.join_pairs(self.pair_products(unsigned, signed))
+    }
+}
+
+#[inline(always)]
+pub(super) fn multiply<S: Bytes>(
+    simd: S,
+    weights: &PlaneTiles,
+    tile: usize,
+    group: &Group,
+    sums: &mut Sums,
+) {
+    macro_rules! choose {
+        ($($bits:literal $table:literal),+) => {
+            match (weights.blocks.bits(), weights.book.table.is_some()) {
+                $(($bits, $table) => simd.apart(
+                    #[inline(always)]
+                    |simd| Decoder::<S, $bits, $table>::new(simd, weights, tile).multiply(group, sums),
+                ),)+
+                other => unreachable!("no format is {other:?}"),
+            }
+        };
+    }
+    choose!(2 false, 3 false, 4 false, 5 false, 6 false, 7 false, 8 false, 3 true, 4 true);
+}
+
+/// Goes through a tile's blocks in order.
+struct Decoder<'a, S: Simd, const BITS: u32, const TABLE: bool> {
+    simd: S,
+    weights: &'a PlaneTiles,
+    words: &'a [PerRow<i32>],
+    ends: &'a [u8],
+    next_group: usize,
+    blocks_left: usize,
+    grid: [S::F32; 2],
+}
+
+struct Decoded<S: Simd> {
+    runs: [S::I32; 4],
+    /// The factors on a token's scaled dot product and on its correction.
+    grid: [S::F32; 2],
+}
+
+impl<'a, S: Bytes, const BITS: u32, const TABLE: bool> Decoder<'a, S, BITS, TABLE> {
+    #[inline(always)]
+    fn new(simd: S, weights: &'a PlaneTiles, tile: usize) -> Self {
+        let (words, ends, grid) =
+            (weights.words.tile(tile), weights.ends.tile(tile), [simd.splat(0.0); 2]);
+        Self { simd, weights, words, ends, next_group: 0, blocks_left: 0, grid }
+    }
+
+    /// A token gets the same bits alone as in a batch.
+    #[inline(always)]
+    fn multiply(mut self, group: &Group, sums: &mut Sums) {
+        let (simd, mut units) = (self.simd, self.words.chunks_exact(BITS as usize));
+        let (tokens, paired) = (sums.len(), group.len() / (2 * sums.len()) * 2 * sums.len());
+        if let [sums] = sums {
+            let mut running = simd.load(sums);
+            for ([first, second], unit) in group.as_chunks().0.iter().zip(&mut units) {
+                running = Self::accumulate(simd, &self.decode::<0>(unit), first, running);
+                running = Self::accumulate(simd, &self.decode::<1>(unit), second, running);
+            }
+            *sums = running.to_array();
+        } else {
+            for (inputs, unit) in group.chunks_exact(2 * tokens).zip(&mut units) {
+                let ((first, second), weights) = (inputs.split_at(tokens), self.decode::<0>(unit));
+                if S::VECTORS < 32 {
+                    Self::pass(simd, &weights, first, sums);
+                    Self::pass(simd, &self.decode::<1>(unit), second, sums);
+                    continue;
+                }
+                let next = self.decode::<1>(unit);
+                for ((first, second), sums) in first.iter().zip(second).zip(&mut *sums) {
+                    let running = Self::accumulate(simd, &weights, first, simd.load(sums));
+                    *sums = Self::accumulate(simd, &next, second, running).to_array();
+                }
+            }
+        }
+        if let Some(unit) = units.next() {
+            Self::pass(simd, &self.decode::<0>(unit), &group[paired..], sums);
+        }
+    }
+
+    #[inline(always)]
+    fn pass(simd: S, weights: &Decoded<S>, inputs: &Group, sums: &mut Sums) {
+        for (input, sums) in inputs.iter().zip(sums) {
+            *sums = Self::accumulate(simd, weights, input, simd.load(sums)).to_array();
+        }
+    }
+
+    #[inline(always)]
+    fn decode<const HALF: usize>(&mut self, unit: &[PerRow<i32>]) -> Decoded<S> {
+        let (simd, weights, whole) = (self.simd, self.weights, &self.weights.whole);
+        if self.blocks_left == 0 {
+            let ends = weights.group_ends(self.ends, self.next_group);
+            prefetch_beyond(&ends[0]);
+            let [step, offset] = weights.grid(simd, ends);
+            let lowest = step.mul_add(simd.splat(whole.first), offset);
+            // A token's correction is its sum times the negated level offset.
+            self.grid = [
+                step * simd.splat(whole.spacing),
+                lowest * simd.splat(-1.0 / f32::from(LEVEL_OFFSET)),
+            ];
+            (self.next_group, self.blocks_left) = (self.next_group + 1, weights.group / BLOCK);
+        }
+        self.blocks_left -= 1;
+        unit.iter().skip(HALF).step_by(2).for_each(prefetch_beyond);
+        let mut runs = [simd.splat_int(0); 4];
+        for (run, codes) in runs.iter_mut().enumerate() {
+            *codes = load_run(simd, unit, BITS, 4 * HALF + run);
+            if TABLE {
+                *codes = simd.lookup_bytes(&whole.table, *codes);
+            }
+        }
+        Decoded { runs, grid: self.grid }
+    }
+
+    #[inline(always)]
+    fn accumulate(simd: S, weights: &Decoded<S>, input: &ActivationBlock, sums: S::F32) -> S::F32 {
+        let (codes, zero) = (bytemuck::cast::<_, [i32; 4]>(input.codes), simd.splat_int(0));
+        let (mut dot, mut pairs, mut upper_pairs) = (zero, zero, zero);
+        for (run, (&levels, codes)) in weights.runs.iter().zip(codes).enumerate() {
+            let codes = simd.splat_int(codes);
+            if S::HAS_DOT || TABLE || BITS == 7 {
+                dot = simd.add_dots(dot, levels, codes);
+            } else if BITS == 8 {
+                // Whole bytes would saturate, so each nibble has a sum of its own.
+                let nibbles = simd.splat_int(0x0f0f_0f0f);
+                pairs = pairs.add_u16(simd.pair_products(levels & nibbles, codes));
+                upper_pairs =
+                    upper_pairs.add_u16(simd.pair_products(levels.shift_right(4) & nibbles, codes));
+                dot = simd.join_pairs(pairs) + simd.join_pairs(upper_pairs).shift_left(4);
+            } else {
+                // Sixteen bits hold eight products of five-bit codes, or four of six-bit ones.
+                pairs = pairs.add_u16(simd.pair_products(levels, codes));
+                if run == 3 || BITS == 6 && run == 1 {
+                    (dot, pairs) = (dot + simd.join_pairs(pairs), zero);
+                }
+            }
+        }
+        let [step, offset] = weights.grid;
+        (dot.to_floats() * simd.splat(input.scale))
+            .mul_add(step, simd.splat(input.correction).mul_add(offset, sums))
+    }
+}

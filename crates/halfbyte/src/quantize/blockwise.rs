@@ -1,0 +1,260 @@
+//! The blockwise encoder. It fuses no operations, so every instruction set gives the same bytes.
+
+use super::ScaleRule;
+use super::clip::Threshold;
+use crate::Kernels;
+use crate::cpu::dispatch;
+use crate::cpu::simd::{FloatVector, IntVector, LANES, Simd};
+use crate::format::levels::Codebook;
+use crate::format::{Blocks, FloatType, Floats, Levels, Range, bits};
+
+/// Beyond this length, a block's extremes may lie far out in its tails.
+const LONG_BLOCK: usize = 256;
+
+pub(crate) struct Encoder {
+    blocks: Blocks,
+    book: Codebook,
+    rule: ScaleRule,
+    end_type: FloatType,
+    clip: Option<Threshold>,
+    /// For a table of levels, the midpoints that each round of a binary search compares with, and
+    /// then the even and the odd levels.
+    tables: [[f32; 8]; 6],
+}
+
+/// A block in whole vectors.
+#[derive(Clone, Copy)]
+struct Block<'a> {
+    vectors: &'a [[f32; LANES]],
+    len: usize,
+}
+
+/// What a grid leaves, in its own steps: sums over the levels `l` and the residuals `r`.
+struct Sums {
+    l: f32,
+    ll: f32,
+    r: f32,
+    rl: f32,
+    rr: f32,
+}
+
+impl Encoder {
+    pub(crate) fn new(
+        blocks: Blocks,
+        rule: ScaleRule,
+        end_type: FloatType,
+        clip: Option<Threshold>,
+    ) -> Self {
+        let (book, mut tables) = (blocks.codebook(), [[0.0; 8]; 6]);
+        for (code, &level) in book.table.unwrap_or_default().iter().enumerate() {
+            tables[4 + code % 2][code / 2] = level;
+            if code > 0 {
+                let later_rounds = code.trailing_zeros();
+                tables[(blocks.bits() - 1 - later_rounds) as usize][code >> (later_rounds + 1)] =
+                    (book.level(code as u8 - 1) + level) / 2.0;
+            }
+        }
+        Self { blocks, book, rule, end_type, clip, tables }
+    }
+
+    /// Fills `stream`, and returns each block's ends and the number of outliers.
+    pub(crate) fn encode(
+        &self,
+        kernels: Kernels,
+        values: Floats,
+        block_len: usize,
+        stream: &mut [u8],
+    ) -> (Vec<[f32; 2]>, usize) {
+        let (values, mut ends, mut outliers) = (values.as_f32(), Vec::new(), 0);
+        let (mut codes, mut padded, mut scratch) = (vec![0; values.len() + LANES], vec![], vec![]);
+        for (start, values) in (0..).step_by(block_len).zip(values.chunks(block_len)) {
+            values.clone_into(&mut padded);
+            outliers += self.clip.map_or(0, |clip| clip.apply(&mut padded, &mut scratch));
+            padded.resize(values.len().next_multiple_of(LANES), padded[0]);
+            let block = Block { vectors: padded.as_chunks().0, len: values.len() };
+            let extremes = dispatch!(kernels, |simd| extremes(simd, block));
+            let standard = self.standard_ends(extremes, &padded);
+            let stored = match self.rule {
+                ScaleRule::Max => self.round(standard),
+                _ => self.search(kernels, block, standard),
+            };
+            let codes = codes[start..].as_chunks_mut().0;
+            if (self.blocks.levels, self.rule) == (Levels::Q4_0, ScaleRule::Max) {
+                q4_0_codes(&padded, standard[1], codes.as_flattened_mut());
+            } else {
+                dispatch!(kernels, |simd| self.write_codes(
+                    simd,
+                    block,
+                    self.book.grid(stored),
+                    codes
+                ));
+            }
+            ends.push(stored);
+        }
+        bits::pack(&codes[..values.len()], self.blocks.bits(), stream);
+        (ends, outliers)
+    }
+
+    fn standard_ends(&self, [low, high]: [f32; 2], values: &[f32]) -> [f32; 2] {
+        let magnitude = high.abs().max(low.abs());
+        match (self.blocks.levels, self.blocks.range) {
+            (Levels::Q4_0, _) => {
+                // The first value of the largest magnitude becomes level −8.
+                let extreme =
+                    values.iter().find(|value| value.abs() == magnitude && magnitude > 0.0);
+                let step = extreme.unwrap_or(&0.0) / -8.0;
+                [-step, step]
+            }
+            (_, Range::Absmax) => [-magnitude, magnitude],
+            (_, Range::MinMax) => [low, high],
+        }
+    }
+
+    fn round(&self, ends: [f32; 2]) -> [f32; 2] {
+        let [low, high] = ends.map(|end| self.end_type.round(end));
+        [if self.blocks.range == Range::MinMax { low } else { -high }, high]
+    }
+
+    /// Rounds under a number of ranges, fits each result by least squares, and keeps the best
+    /// unless the standard range is better once both are stored.
+    fn search(&self, kernels: Kernels, block: Block, standard: [f32; 2]) -> [f32; 2] {
+        let ([low, high], has_lows) = (standard, self.blocks.range == Range::MinMax);
+        let covering = match has_lows {
+            true => [-self.end_type.round_up(-low), self.end_type.round_up(high)],
+            false => self.round(standard),
+        };
+        let unit = self.book.grid(standard)[0];
+        if !unit.is_normal() {
+            return covering;
+        }
+        let mut best = (f32::INFINITY, standard);
+        let mut consider = |ends: Option<[f32; 2]>| {
+            let fit = self.refit(kernels, block, ends.unwrap_or(best.1), unit);
+            best = if fit.0 < best.0 { fit } else { best };
+        };
+        let shrunk =
+            |share: f32, anchor: f32| Some([low, high].map(|end| anchor + (end - anchor) * share));
+        // Candidates give up this many steps at the ends. NormalFloat's outer steps are wide.
+        let steps = self.book.top / if self.book.table.is_some() { 1.5 } else { 1.0 };
+        let keeping = |lost: f32| steps / (steps + lost);
+        if has_lows {
+            for anchor in [low, (low + high) / 2.0, high] {
+                [-0.6, 0.0, 0.4, 0.8, 1.3, 2.0]
+                    .into_iter()
+                    .for_each(|lost| consider(shrunk(keeping(lost), anchor)));
+            }
+        } else {
+            (-5..9).for_each(|third| consider(shrunk(keeping(third as f32 / 3.0), 0.0)));
+        }
+        if block.len > LONG_BLOCK {
+            let values = &block.vectors.as_flattened()[..block.len];
+            let mean = values.iter().map(|&value| f64::from(value)).sum::<f64>() / block.len as f64;
+            let anchor = if has_lows { mean as f32 } else { 0.0 };
+            for share in [0.8, 0.6, 0.45, 0.33, 0.25, 0.18, 0.12, 0.08] {
+                consider(shrunk(share, anchor));
+            }
+        }
+        consider(None);
+        let error = |ends| {
+            let grid = self.book.grid(ends);
+            let squares = dispatch!(kernels, |simd| self.sums(simd, block, grid)).rr;
+            if grid[0].is_normal() { squares * (grid[0] / unit).powi(2) } else { f32::INFINITY }
+        };
+        let found = self.round(best.1);
+        let is_sound = found.iter().all(|end| end.abs() <= 4.0 * high.abs().max(low.abs()));
+        if is_sound && error(found) < error(covering) { found } else { covering }
+    }
+
+    /// The squared error, in steps of `unit`, and the ends that best fit the codes under `ends`.
+    fn refit(&self, kernels: Kernels, block: Block, ends: [f32; 2], unit: f32) -> (f32, [f32; 2]) {
+        let [step, offset] = self.book.grid(ends);
+        let Sums { l, ll, r, rl, rr } =
+            dispatch!(kernels, |simd| self.sums(simd, block, [step, offset]));
+        // Without a low end, the offset stays zero.
+        let share = if self.blocks.range == Range::MinMax { 1.0 / block.len as f32 } else { 0.0 };
+        let (variance, covariance) = (ll - l * l * share, rl - r * l * share);
+        let stretch = if variance > 1e-3 { covariance / variance } else { 0.0 };
+        let error = (rr - r * r * share - stretch * covariance) * (step / unit).powi(2);
+        (error, self.book.ends([step * (1.0 + stretch), offset + step * (r - stretch * l) * share]))
+    }
+
+    #[inline(always)]
+    fn sums<S: Simd>(&self, simd: S, block: Block, grid: [f32; 2]) -> Sums {
+        let [mut l, mut ll, mut r, mut rl, mut rr] = [simd.splat(0.0); 5];
+        let (inverse, offset) = (simd.splat(inverse(grid[0])), simd.splat(grid[1]));
+        for (index, values) in block.vectors.iter().enumerate() {
+            let scaled = (simd.load(values) - offset) * inverse;
+            let mut level = self.nearest(simd, scaled).1;
+            let mut residual = scaled - level;
+            if (index + 1) * LANES > block.len {
+                let is_real =
+                    simd.load(&std::array::from_fn(|lane| f32::from(lane < block.len % LANES)));
+                (level, residual) = (level * is_real, residual * is_real);
+            }
+            (l, ll, r) = (l + level, ll + level * level, r + residual);
+            (rl, rr) = (rl + residual * level, rr + residual * residual);
+        }
+        Sums { l: l.sum(), ll: ll.sum(), r: r.sum(), rl: rl.sum(), rr: rr.sum() }
+    }
+
+    #[inline(always)]
+    fn write_codes<S: Simd>(
+        &self,
+        simd: S,
+        block: Block,
+        grid: [f32; 2],
+        codes: &mut [[u8; LANES]],
+    ) {
+        let (inverse, offset) = (simd.splat(inverse(grid[0])), simd.splat(grid[1]));
+        for (codes, values) in codes.iter_mut().zip(block.vectors) {
+            let wide = self.nearest(simd, (simd.load(values) - offset) * inverse).0;
+            let signed = (wide - simd.splat_int(128)).to_i8();
+            *codes = bytemuck::cast(
+                bytemuck::cast::<_, u128>(signed) ^ u128::from_ne_bytes([128; LANES]),
+            );
+        }
+    }
+
+    /// The nearest codes and their levels. Integers tie to even, and NormalFloat downward.
+    #[inline(always)]
+    fn nearest<S: Simd>(&self, simd: S, scaled: S::F32) -> (S::I32, S::F32) {
+        if self.book.table.is_none() {
+            let (rounder, first) = (simd.splat((1 << 23) as f32), simd.splat(self.book.first));
+            let sum =
+                (scaled - first).max(simd.splat(0.0)).min(simd.splat(self.book.top)) + rounder;
+            return (sum.to_bits() - rounder.to_bits(), sum - rounder + first);
+        }
+        let (mut pair, mut is_above) =
+            (simd.splat_int(0), simd.splat(self.tables[0][0]).less_than(scaled));
+        for midpoints in &self.tables[1..self.blocks.bits() as usize] {
+            pair = pair + pair - is_above;
+            is_above = simd.lookup(midpoints, pair).less_than(scaled);
+        }
+        let (even, odd) = (simd.lookup(&self.tables[4], pair), simd.lookup(&self.tables[5], pair));
+        (pair + pair - is_above, is_above.select(odd.to_bits(), even.to_bits()).as_floats())
+    }
+}
+
+#[inline(always)]
+fn inverse(step: f32) -> f32 {
+    if step.is_normal() { 1.0 / step } else { 0.0 }
+}
+
+#[inline(always)]
+fn extremes<S: Simd>(simd: S, block: Block) -> [f32; 2] {
+    let (mut low, mut high) = (simd.load(&block.vectors[0]), simd.load(&block.vectors[0]));
+    for values in block.vectors {
+        (low, high) = (low.min(simd.load(values)), high.max(simd.load(values)));
+    }
+    // Adding zero drops the sign of a zero, on which processors disagree.
+    [0.0 - (simd.splat(0.0) - low).largest(), high.largest() + 0.0]
+}
+
+/// llama.cpp's rule: divide by the unrounded step, and round halves up.
+fn q4_0_codes(values: &[f32], step: f32, codes: &mut [u8]) {
+    let inverse = inverse(step);
+    codes
+        .iter_mut()
+        .zip(values)
+        .for_each(|(code, value)| *code = ((value * inverse + 8.5) as u8).min(15));
+}

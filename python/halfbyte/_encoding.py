@@ -1,0 +1,107 @@
+"""A weight format with its options, and the tensors that store a matrix in it."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from halfbyte import _cpu, _native, _tensors
+from halfbyte._arguments import flag, number, whole
+
+DTYPES = {
+    "U8": torch.uint8,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+}
+FLOAT_NAMES = {DTYPES[name]: name for name in ["F32", "F16", "BF16"]}
+Parts = dict[str, torch.Tensor]
+
+
+class Encoding:
+    def __init__(
+        self,
+        format: str = "nvfp4",
+        *,
+        block_size: int | str | None = None,
+        clip: tuple[str, float] | None = None,
+        scale_shift: bool = False,
+        range: str | None = None,
+        scale: str | None = None,
+    ) -> None:
+        self.format = format
+        self.options: dict[str, Any] = {
+            "block_size": block_size,
+            "clip": _clip(clip),
+            "scale_shift": flag("scale_shift", scale_shift),
+            "range": None if range is None else str(range),
+            "scale": None if scale is None else str(scale),
+        }
+        _, *others = self.options.values()
+        self._native = _native.Encoding(str(format), _block_size(block_size), *others)
+        # What a checkpoint has to say, which leaves out how the codes were chosen.
+        self.config: dict[str, Any] = json.loads(self._native.config())
+        self.width_multiple = self._native.width_multiple()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (self.format, self.options)
+
+    def encode(self, matrix: torch.Tensor) -> tuple[_native.Packed, int]:
+        """The codes, and the number of values that were clipped."""
+        values = matrix.detach() if matrix.dtype in FLOAT_NAMES else matrix.detach().float()
+        rows, columns = matrix.shape
+        return self._native.encode(
+            _cpu.current(), _tensors.lend(values.contiguous()), (rows, columns)
+        )
+
+    def suffixes(self) -> list[str]:
+        return [suffix for suffix, _, _ in self._native.parts((0, 0), "F32")]
+
+    def split(self, packed: _native.Packed) -> Parts:
+        return {
+            suffix: _tensors.from_bytes(data, DTYPES[dtype]).view(shape)
+            for (suffix, dtype, shape), data in self._native.split(packed)
+        }
+
+    def join(self, shape: tuple[int, int], parts: Mapping[str, torch.Tensor]) -> _native.Packed:
+        end_type = FLOAT_NAMES.get(parts["max"].dtype, "F32") if "max" in parts else "F32"
+        lent = []
+        for suffix, dtype, sizes in self._native.parts(shape, end_type):
+            part = parts[suffix]
+            if dtype == "F8_E4M3" and part.dtype == torch.uint8:
+                part = part.view(DTYPES[dtype])
+            if (part.dtype, list(part.shape)) != (DTYPES[dtype], sizes):
+                raise ValueError(
+                    f"the `{suffix}` tensor is {part.dtype} {list(part.shape)}, but {self.format} "
+                    f"weights of shape {list(shape)} need {DTYPES[dtype]} {sizes}"
+                )
+            lent.append(_tensors.lend_bytes(part))
+        return self._native.join(shape, end_type, lent)
+
+
+def as_matrix(tensor: torch.Tensor) -> torch.Tensor:
+    *outer, columns = tensor.shape or (1,)
+    return tensor.reshape(math.prod(outer), columns)
+
+
+def _rebuild(format: str, options: dict[str, Any]) -> Encoding:
+    return Encoding(format, **options)
+
+
+def _block_size(given: int | str | None) -> int | None:
+    if given is None or given == "tensor":
+        return None if given is None else 0
+    if isinstance(given, str) or given == 0:
+        raise ValueError(f'block_size is {given!r}, but must be at least 1, or "tensor"')
+    return whole("block_size", given)
+
+
+def _clip(given: object) -> tuple[str, float] | None:
+    if given is None:
+        return None
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise ValueError(f'clip is {given!r}, but must be a pair such as ("zscore", 3.0)')
+    return str(given[0]), number("the clip threshold", given[1])

@@ -1,0 +1,120 @@
+"""Quantizing a whole model in place, and undoing it."""
+
+import copy
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from halfbyte._encoding import Encoding
+from halfbyte.nn._linear import Linear
+from halfbyte.nn._matrix import check_compute
+from halfbyte.nn._plan import Place, plan
+from halfbyte.nn._stack import Stack, attach, stacks_of
+from halfbyte.nn._weight import Weight
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """The parameters that were quantized, the reason for each that was not, and all their bytes."""
+
+    quantized: list[str]
+    skipped: dict[str, str]
+    nbytes_before: int
+    nbytes_after: int
+    outliers: int
+
+
+def quantize_model(
+    model: torch.nn.Module,
+    format: str = "nvfp4",
+    *,
+    skip: Iterable[str] = (),
+    compute: str = "int8",
+    **options: Any,
+) -> Report:
+    """Quantizes Linear and Conv1D layers and stacked experts, with the options of `quantize`.
+
+    Embeddings, heads and router gates stay as they are, and so does whatever a glob in `skip`
+    matches. Tied weights stay tied. If anything fails, the model is unchanged.
+    """
+    encoding, compute = Encoding(format, **options), check_compute(compute)
+    owner = _transformers_model(model)
+    if owner is not None and getattr(owner.config, "quantization_config", None) is not None:
+        raise ValueError("the model is quantized already; start from the original")
+    targets, skipped = plan(model, encoding, skip)
+    before = _nbytes(model)
+    stacks = [encode(group[0], group[0].parameter, encoding, compute) for group in targets]
+    if owner is not None:
+        from halfbyte.nn._transformers import HalfbyteConfig
+
+        # With this, `save_pretrained` writes a checkpoint that loads again.
+        owner.config.quantization_config = HalfbyteConfig(format, compute=compute, **options)
+    for group, stack in zip(targets, stacks, strict=True):
+        for place in group:
+            install(place, stack)
+    quantized = [place.path for group in targets for place in group]
+    return Report(quantized, skipped, before, _nbytes(model), sum(one.outliers for one in stacks))
+
+
+def encode(place: Place, weights: torch.Tensor, encoding: Encoding, compute: str) -> Stack:
+    try:
+        if weights.ndim == 2:
+            return Stack.encode(weights.mT if place.is_transposed else weights, encoding, compute)
+        return Stack.encode(weights, encoding, compute, place.is_transposed)
+    except ValueError as error:
+        raise ValueError(f"cannot quantize {place.path}: {error}") from None
+
+
+def install(place: Place, stack: Stack) -> None:
+    """Changes the module in place, so that its hooks and all references to it hold."""
+    module: Any = place.module
+    module._parameters.pop(place.name, None)
+    module.__dict__.pop(place.name, None)
+    attach(module, place.name, stack)
+    if len(stack.shape) == 2:
+        module.__dict__.setdefault("_dense_class", type(module))
+        module.__class__ = Linear
+        module.out_features, module.in_features = stack.shape
+        return
+    module.__dict__[place.name] = Weight.of(stack)
+    if hasattr(getattr(module, "config", None), "_experts_implementation"):
+        # Only this implementation multiplies by one expert at a time.
+        module.config = copy.deepcopy(module.config)
+        module.config._experts_implementation = "eager"
+
+
+def dequantize_model(model: torch.nn.Module) -> None:
+    """Decodes every packed weight into a frozen parameter, in place."""
+    decoded: dict[int, torch.nn.Parameter] = {}
+    for module in model.modules():
+        dense_class = module.__dict__.get("_dense_class", torch.nn.Linear)
+        for stack in stacks_of(module).values():
+            if id(stack) not in decoded:
+                values = stack.decode().mT if dense_class.__name__ == "Conv1D" else stack.decode()
+                decoded[id(stack)] = torch.nn.Parameter(values.contiguous(), requires_grad=False)
+    for module in model.modules():
+        if isinstance(module, Linear):
+            module.__class__ = module.__dict__.pop("_dense_class", torch.nn.Linear)
+        while stacks_of(module):
+            name, stack = stacks_of(module).popitem()
+            module.__dict__.pop(name, None)
+            module.register_parameter(name, decoded[id(stack)])
+        if _is_transformers_model(module):
+            for holder, key in [(module.config, "quantization_config"), (module, "hf_quantizer")]:
+                holder.__dict__.pop(key, None)
+            module.__dict__["is_quantized"] = False
+
+
+def _is_transformers_model(module: torch.nn.Module) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+
+
+def _transformers_model(model: torch.nn.Module) -> Any:
+    return next(filter(_is_transformers_model, model.modules()), None)
+
+
+def _nbytes(model: torch.nn.Module) -> int:
+    stacks = {stack for module in model.modules() for stack in stacks_of(module).values()}
+    return sum(one.nbytes for one in stacks) + sum(one.nbytes for one in model.parameters())

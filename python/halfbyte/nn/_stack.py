@@ -1,0 +1,150 @@
+"""What replaces a parameter: one or more packed matrices, and their place in a state dict."""
+
+import copy
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from halfbyte import _tensors
+from halfbyte._encoding import Encoding, Parts
+from halfbyte.nn._matrix import Matrix
+
+# transformers would take a key that starts with the parameter's name for dense experts.
+STACKED = "stacked_"
+
+
+class Stack:
+    """`shape` is the parameter's. If `transposed`, its matrices have a row per input."""
+
+    def __init__(
+        self, matrices: Iterable[Matrix], shape: torch.Size, dtype: torch.dtype, transposed: bool
+    ) -> None:
+        self.matrices, self.shape, self.dtype = list(matrices), shape, dtype
+        self.transposed, self.outliers = transposed, 0
+
+    @classmethod
+    def encode(
+        cls, weights: torch.Tensor, encoding: Encoding, compute: str, transposed: bool = False
+    ) -> "Stack":
+        _tensors.check_floats("the weights", weights)
+        stack = cls([], weights.shape, weights.dtype, transposed)
+        for dense in stack.orient(weights.detach()):
+            packed, outliers = encoding.encode(dense)
+            stack.matrices.append(Matrix(encoding, packed, compute, None))
+            stack.outliers += outliers
+        return stack
+
+    def orient(self, weights: torch.Tensor) -> torch.Tensor:
+        """As [matrix, output, input]."""
+        stacked = weights if weights.ndim == 3 else weights[None]
+        return stacked.mT if self.transposed else stacked
+
+    @property
+    def nbytes(self) -> int:
+        return sum(matrix.native.bytes() for matrix in self.matrices)
+
+    def decode(self, index: int | None = None) -> torch.Tensor:
+        """All matrices or one, shaped as in the parameter."""
+        if index is None and len(self.shape) == 3:
+            return torch.stack([self.decode(one) for one in range(len(self.matrices))])
+        matrix = self.matrices[index or 0]
+        values = _tensors.narrow(matrix.read(0, matrix.rows), self.dtype)
+        return values.mT if self.transposed else values
+
+    def write(self, weights: torch.Tensor, index: int | None) -> None:
+        """Quantizes new values for all matrices or for one."""
+        chosen = slice(None) if index is None else slice(index, index + 1)
+        self.matrices[chosen] = [
+            Matrix(old.encoding, old.encoding.encode(dense)[0], old.compute, old.input_scale)
+            for old, dense in zip(self.matrices[chosen], self.orient(weights), strict=True)
+        ]
+        warnings.warn(
+            "the changed weights were quantized again, which rounds small changes away; to merge "
+            "an adapter exactly, call halfbyte.nn.dequantize_model first",
+            stacklevel=1,
+        )
+
+    def parts(self) -> Parts:
+        each = [matrix.quantized().parts() for matrix in self.matrices]
+        if len(self.shape) == 2:
+            return each[0]
+        return {suffix: torch.stack([parts[suffix] for parts in each]) for suffix in each[0]}
+
+    def load(
+        self,
+        encoding: Encoding,
+        parts: Mapping[str, torch.Tensor],
+        compute: str,
+        input_scale: float | None,
+    ) -> None:
+        count, rows, columns = self.orient(torch.empty(self.shape, device="meta")).shape
+        stacked = (
+            parts if len(self.shape) == 3 else {key: part[None] for key, part in parts.items()}
+        )
+        if any(part.shape[:1] != (count,) for part in stacked.values()):
+            raise ValueError(f"it must hold {count} matrices")
+        each = ({suffix: part[index] for suffix, part in stacked.items()} for index in range(count))
+        self.matrices = [
+            Matrix(encoding, encoding.join((rows, columns), one), compute, input_scale)
+            for one in each
+        ]
+
+
+def key_of(name: str, ndim: int, suffix: str) -> str:
+    return f"{STACKED if ndim == 3 else ''}{name}_{suffix}"
+
+
+def stacks_of(module: torch.nn.Module) -> dict[str, Stack]:
+    stacks: dict[str, Stack] = module.__dict__.get("_stacks", {})
+    return stacks
+
+
+def attach(module: torch.nn.Module, name: str, stack: Stack) -> None:
+    """Makes `stack` part of the module's state."""
+    if "_stacks" not in module.__dict__:
+        module.__dict__["_stacks"] = {}
+        module.register_state_dict_post_hook(_save)  # type: ignore[no-untyped-call]
+        module.register_load_state_dict_pre_hook(_load)  # type: ignore[no-untyped-call]
+    stacks_of(module)[name] = stack
+
+
+def _save(
+    module: torch.nn.Module, state: dict[str, Any], prefix: str, notes: dict[str, Any]
+) -> None:
+    for name, stack in stacks_of(module).items():
+        first = stack.matrices[0]
+        notes[f"halfbyte_{name}"] = copy.copy(first.encoding.config)
+        for suffix, part in stack.parts().items():
+            state[prefix + key_of(name, len(stack.shape), suffix)] = part
+        if first.input_scale is not None:
+            state[f"{prefix}input_scale"] = torch.tensor(first.input_scale, dtype=torch.float32)
+
+
+def _load(
+    module: torch.nn.Module,
+    state: dict[str, Any],
+    prefix: str,
+    notes: dict[str, Any],
+    _strict: bool,
+    missing: list[str],
+    _unexpected: list[str],
+    errors: list[str],
+) -> None:
+    for name, stack in stacks_of(module).items():
+        first = stack.matrices[0]
+        encoding, suffixes = first.encoding, first.encoding.suffixes()
+        keys = {suffix: prefix + key_of(name, len(stack.shape), suffix) for suffix in suffixes}
+        parts = {suffix: state.pop(key) for suffix, key in keys.items() if key in state}
+        if len(parts) < len(keys):
+            missing.extend(key for suffix, key in keys.items() if suffix not in parts)
+            if parts:
+                errors.append(f"{prefix}{name} has only some of {', '.join(keys.values())}")
+            continue
+        try:
+            if (stored := notes.get(f"halfbyte_{name}", encoding.config)) != encoding.config:
+                raise ValueError(f"it was saved as {stored}; quantize the model the same way first")
+            stack.load(encoding, parts, first.compute, state.pop(f"{prefix}input_scale", None))
+        except ValueError as error:
+            errors.append(f"cannot load {prefix}{name}: {error}")

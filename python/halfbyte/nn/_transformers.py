@@ -1,0 +1,196 @@
+"""`HalfbyteConfig`, and the quantizer through which transformers loads halfbyte's layout."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import ConversionOps, WeightRenaming, rename_source_key
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from halfbyte._encoding import DTYPES, Encoding
+from halfbyte.nn._matrix import check_compute
+from halfbyte.nn._model import dequantize_model, encode, install
+from halfbyte.nn._plan import Place, misfit, places, plan
+from halfbyte.nn._stack import STACKED, Stack, key_of
+
+OPTIONS = ["block_size", "clip", "scale_shift", "range", "scale"]
+
+
+@register_quantization_config("halfbyte")
+class HalfbyteConfig(QuantizationConfigMixin):  # type: ignore[misc]
+    """Quantizes a model while `from_pretrained` loads it, with the options of `quantize_model`."""
+
+    def __init__(
+        self,
+        format: str = "nvfp4",
+        *,
+        skip: Iterable[str] = (),
+        compute: str = "int8",
+        quant_method: str = "halfbyte",
+        format_version: int = 1,
+        **options: Any,
+    ) -> None:
+        if (quant_method, format_version) != ("halfbyte", 1):
+            raise ValueError(f"format_version {format_version} needs a newer halfbyte; upgrade")
+        encoding = Encoding(format, **options)
+        chosen = {key: value for key, value in encoding.options.items() if value}
+        self.__dict__.update(chosen | encoding.config)
+        self.skip, self.compute = (
+            [skip] if isinstance(skip, str) else list(skip),
+            check_compute(compute),
+        )
+
+    def encoding(self) -> Encoding:
+        options = {key: getattr(self, key) for key in OPTIONS if hasattr(self, key)}
+        return Encoding(self.format, **options)
+
+
+@register_quantizer("halfbyte")
+class Quantizer(HfQuantizer):  # type: ignore[misc]
+    """The modules keep their classes while transformers fills them, and are packed afterwards."""
+
+    is_trainable = True
+
+    def __init__(self, quantization_config: HalfbyteConfig, **options: Any) -> None:
+        super().__init__(quantization_config, **options)
+        self.encoding, self.compute = quantization_config.encoding(), quantization_config.compute
+        self.targets: dict[str, Place] = {}
+        self.stacks: dict[str, Stack] = {}
+        self.dtypes: dict[str, dict[str, torch.dtype]] = {}
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
+        devices = device_map.values() if isinstance(device_map, dict) else []
+        if any(str(device) != "cpu" for device in devices):
+            raise ValueError('halfbyte\'s layers run on the CPU; pass device_map="cpu"')
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return not self.pre_quantized and param_name in self.targets
+
+    def get_quantize_ops(self) -> "Quantize":
+        return Quantize(self)
+
+    def _process_model_before_weight_loading(
+        self, model: Any, checkpoint_files: Sequence[str] | None = None, **_: Any
+    ) -> None:
+        if self.pre_quantized:
+            self._expect_parts(model, checkpoint_files or [])
+            return
+        groups, skipped = plan(model, self.encoding, self.quantization_config.skip)
+        ties = getattr(model, "all_tied_weights_keys", {})
+        tied = {*ties, *ties.values()}
+        self.targets = {one.path: one for group in groups for one in group if one.path not in tied}
+        surprises = {path: why for path, why in skipped.items() if "width" in why or "own" in why}
+        surprises |= {
+            one.path: "it is tied" for group in groups for one in group if one.path in tied
+        }
+        if surprises:
+            path, why = next(iter(surprises.items()))
+            warnings.warn(
+                f"not quantizing {len(surprises)} weights, such as {path}: {why}", stacklevel=1
+            )
+
+    def _expect_parts(self, model: Any, files: Sequence[str]) -> None:
+        """Swaps each parameter that the checkpoint has quantized for empty ones like its parts."""
+        headers = {}
+        for file in files:
+            with safe_open(file, "pt") as tensors:
+                for key in tensors.keys():  # noqa: SIM118 (the file is no mapping)
+                    headers[key] = (
+                        tensors.get_slice(key).get_dtype(),
+                        tensors.get_slice(key).get_shape(),
+                    )
+        renamings = [
+            one for one in get_model_conversion_mapping(model) if isinstance(one, WeightRenaming)
+        ]
+        candidates = {place.path: place for place in places(model)}
+        for stem in (key.removesuffix("_packed") for key in headers if key.endswith("_packed")):
+            dense = stem.replace(f".{STACKED}", ".")
+            path, _ = rename_source_key(dense, renamings, [], model.base_model_prefix, candidates)
+            if path not in candidates or misfit(candidates[path]):
+                raise ValueError(
+                    f"{type(model).__name__} has no layer for the quantized tensor {stem}; load "
+                    "the original model with HalfbyteConfig instead"
+                )
+            place = self.targets[path] = candidates[path]
+            self.dtypes[path], ndim = {}, place.parameter.ndim
+            for suffix in self.encoding.suffixes():
+                dtype, shape = headers.get(f"{stem}_{suffix}", (None, None))
+                if dtype not in DTYPES:
+                    raise ValueError(
+                        f"{stem}_{suffix} is missing or damaged; export the model again"
+                    )
+                self.dtypes[path][suffix] = DTYPES[dtype]
+                empty = torch.nn.Parameter(
+                    torch.empty(shape, dtype=DTYPES[dtype], device="meta"), False
+                )
+                place.module.register_parameter(key_of(place.name, ndim, suffix), empty)
+            _retire(place)
+
+    def _join(self, place: Place) -> Stack:
+        dense, parts = place.parameter, {}
+        for suffix, dtype in self.dtypes[place.path].items():
+            part = place.module._parameters.pop(key_of(place.name, dense.ndim, suffix))
+            if part is None or not getattr(part, "_is_hf_initialized", False):
+                raise ValueError(f"transformers did not load the `{suffix}` tensor of {place.path}")
+            # transformers widens the tensors of layers that it keeps in f32.
+            parts[suffix] = part.detach().to(dtype)
+        is_conv1d = place.is_transposed and dense.ndim == 2
+        shape = dense.mT.shape if is_conv1d else dense.shape
+        stack = Stack([], shape, dense.dtype, place.is_transposed and not is_conv1d)
+        try:
+            stack.load(self.encoding, parts, self.compute, None)
+        except ValueError as error:
+            raise ValueError(f"cannot load {place.path}: {error}; export the model again") from None
+        return stack
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        for path, place in self.targets.items():
+            if self.pre_quantized:
+                install(place, self._join(place))
+            elif path in self.stacks:
+                install(place, self.stacks[path])
+        self.targets, self.stacks, self.dtypes = {}, {}, {}
+        return model
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | str) -> Any:
+        dequantize_model(model)
+        return model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+
+
+class Quantize(ConversionOps):  # type: ignore[misc]
+    """Packs each weight as it is read, so that only one is ever held in full."""
+
+    def __init__(self, quantizer: Quantizer) -> None:
+        self.quantizer = quantizer
+
+    def convert(
+        self, tensors: dict[str, Any], missing_keys: set[str] | None = None, **_: Any
+    ) -> dict[str, Any]:
+        own, others = self.quantizer, {}
+        for path, value in tensors.items():
+            weights, place = value[0] if isinstance(value, list) else value, own.targets.get(path)
+            if place is None:
+                others[path] = value
+                continue
+            if weights.shape != place.parameter.shape:
+                raise ValueError(f"{path} has shape {list(weights.shape)}, against the config")
+            own.stacks[path] = encode(place, weights, own.encoding, own.compute)
+            _retire(place)
+            if missing_keys is not None:
+                missing_keys.discard(path)
+        return others
+
+
+def _retire(place: Place) -> None:
+    """Leaves only an empty tensor of the parameter, which transformers neither loads nor fills."""
+    empty: Any = torch.empty_like(place.parameter, device="meta", requires_grad=False)
+    empty._is_hf_initialized = True
+    place.module._parameters.pop(place.name, None)
+    place.module.__dict__[place.name] = empty

@@ -1,0 +1,88 @@
+"""A tensor that stands for packed weights, for code that reads or writes a layer's `weight`."""
+
+import copy
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from halfbyte.nn._matrix import linear
+from halfbyte.nn._stack import Stack
+
+Tensor = torch.Tensor
+PROPERTIES = ["shape", "ndim", "dtype", "device", "layout", "is_meta", "is_cuda", "is_cpu"]
+DESCRIPTIONS = [
+    *(getattr(Tensor, name) for name in ["size", "dim", "numel", "is_floating_point", "__len__"]),
+    *(getattr(Tensor, name).__get__ for name in [*PROPERTIES, "requires_grad", "grad"]),
+]
+DATA: Any = Tensor.data
+WRITING_OPERATORS = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__setitem__"}
+
+
+class Weight(Tensor):
+    """Products with it use the codes. Other operations decode it, and writes quantize it again."""
+
+    # This keeps transformers from initializing it.
+    _is_hf_initialized = True
+    stack: Stack
+    member: int | None
+
+    @staticmethod
+    def of(stack: Stack, member: int | None = None) -> "Weight":
+        shape = stack.shape if member is None else stack.shape[1:]
+        # NaN makes it obvious if anything reads the placeholder itself.
+        blank = torch.full((), torch.nan, dtype=stack.dtype, device="cpu").expand(shape)
+        weight = blank.as_subclass(Weight)
+        weight.stack, weight.member = stack, member
+        return weight
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Weight":
+        return Weight.of(copy.deepcopy(self.stack, memo), self.member)
+
+    def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
+        return Weight.of, (self.stack, self.member)
+
+    def requires_grad_(self, mode: bool = True) -> "Weight":
+        if mode:
+            raise RuntimeError("quantized weights cannot be trained; train a LoRA adapter on them")
+        return self
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if func in DESCRIPTIONS:
+                return func(*args, **kwargs)
+            if (result := _without_decoding(func, args, kwargs)) is not None:
+                return result
+            target, name = args[0] if args else kwargs.get("tensor"), getattr(func, "__name__", "")
+            dense_args, dense_kwargs = tree_map_only(cls, _decode, (args, kwargs))
+            result = func(*dense_args, **dense_kwargs)
+            writes = name in WRITING_OPERATORS or name.endswith("_") and not name.endswith("__")
+            if isinstance(target, cls) and (writes or func == DATA.__set__):
+                target.stack.write(dense_args[0] if args else dense_kwargs["tensor"], target.member)
+                return target if writes else None
+            return result
+
+
+def _decode(weight: Weight) -> Tensor:
+    return weight.stack.decode(weight.member)
+
+
+def _without_decoding(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    first, second, *rest = [*args, None, None]
+    if isinstance(first, Weight):
+        if func in (DATA.__get__, Tensor.detach) or func == DATA.__set__ and second is first:
+            return first
+        is_number = type(second) is int or type(second) is Tensor and second.ndim == 0
+        if func is Tensor.__getitem__ and first.ndim == 3 and is_number:
+            return Weight.of(first.stack, range(len(first.stack.matrices))[second])
+    elif isinstance(second, Weight) and second.ndim == 2:
+        products = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+        if func in (products if second.stack.transposed else [torch.nn.functional.linear]):
+            return linear(
+                first, second.stack.matrices[second.member or 0], kwargs.get("bias", rest[0])
+            )
+    return None
