@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from halfbyte._native import Cpu
+from halfbyte._native import Cpu, surroundings
 
 FIRST_PROCESS = os.getpid()
 
@@ -15,12 +15,13 @@ def current(*, borrow: bool = True) -> Cpu:
 
     Short calls between torch's own `borrow` its threads, which are spinning anyway.
     """
-    chosen = os.environ.get("HALFBYTE_THREADS"), os.environ.get("HALFBYTE_KERNELS")
-    return _start(None if chosen[0] else torch.get_num_threads(), borrow, chosen, os.getpid())
+    return _start(torch.get_num_threads(), borrow, surroundings())
 
 
 @functools.lru_cache(maxsize=2)
-def _start(threads: int | None, borrow: bool, _environment: object, process: int) -> Cpu:
+def _start(threads: int, borrow: bool, around: tuple[str | None, str | None, int]) -> Cpu:
+    chosen_threads, _, process = around
+    if chosen_threads:
+        return Cpu(None, None)
     # A forked child has none of its parent's threads, and OpenMP would wait for them for ever.
-    borrows = borrow and threads is not None and process == FIRST_PROCESS
-    return Cpu(threads, torch._C.__file__ if borrows else None)
+    return Cpu(threads, torch._C.__file__ if borrow and process == FIRST_PROCESS else None)

@@ -1,5 +1,7 @@
 use crate::{openmp, to_python};
 use pyo3::prelude::*;
+use std::env::var_os;
+use std::ffi::OsString;
 
 /// Threads and kernels.
 #[pyclass(frozen, module = "halfbyte._native")]
@@ -21,4 +23,11 @@ impl Cpu {
     fn kernels(&self) -> &'static str {
         self.0.kernels().name()
     }
+}
+
+/// `HALFBYTE_THREADS`, `HALFBYTE_KERNELS` and the process's id. Every layer's call asks, and Python's
+/// own lookup is ten times slower.
+#[pyfunction]
+pub(crate) fn surroundings() -> (Option<OsString>, Option<OsString>, u32) {
+    (var_os("HALFBYTE_THREADS"), var_os("HALFBYTE_KERNELS"), std::process::id())
 }

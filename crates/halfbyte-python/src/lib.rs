@@ -38,6 +38,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<linear::Linear>()?;
     module.add_class::<weights::Encoding>()?;
     module.add_class::<weights::Packed>()?;
+    module.add_function(wrap_pyfunction!(cpu::surroundings, module)?)?;
     module.add_function(wrap_pyfunction!(linear::forward, module)?)?;
     module.add_function(wrap_pyfunction!(weights::interleaved_rows, module)?)?;
     module.add_function(wrap_pyfunction!(weights::pack, module)?)?;

@@ -11,6 +11,7 @@ from halfbyte import _cpu, _native, _tensors
 from halfbyte._arguments import choice, number
 from halfbyte._encoding import Encoding
 from halfbyte._quantize import QuantizedTensor
+from halfbyte._tensors import lend
 
 # The weights that a backward pass decodes at once.
 SLAB_VALUES = 1 << 19
@@ -55,7 +56,7 @@ class Matrix:
 
     def read(self, start: int, end: int) -> torch.Tensor:
         rows = _tensors.empty(end - start, self.columns)
-        self.native.read_rows(_cpu.current(), start, end, _tensors.lend(rows))
+        self.native.read_rows(_cpu.current(), start, end, lend(rows))
         return rows
 
     def __deepcopy__(self, _: object) -> "Matrix":
@@ -80,7 +81,7 @@ def multiply(
     width = first.rows if swiglu else sum(matrix.rows for matrix in matrices)
     output = _tensors.empty(*shape[:-1], width)
     natives = [matrix.native for matrix in matrices]
-    _native.forward(_cpu.current(), natives, given, _tensors.lend(output), swiglu)
+    _native.forward(_cpu.current(), natives, given, lend(output), swiglu)
     return output
 
 
@@ -92,6 +93,12 @@ def linear(
         output, dtype = multiply([matrix], input), torch.bfloat16
     elif torch.compiler.is_compiling() or input.requires_grad and torch.is_grad_enabled():
         output, dtype = _product(input, matrix.handle, matrix.rows), input.dtype
+    elif input.dtype is torch.float32 and input.is_cpu and input.shape[-1:] == (matrix.columns,):
+        # In a small model, each call that this path spares costs as much as a product.
+        output, dtype = input.new_empty(input.shape[:-1] + (matrix.rows,)), torch.float32
+        _native.forward(
+            _cpu.current(), [matrix.native], lend(input.contiguous()), lend(output), False
+        )
     else:
         output, dtype = multiply([matrix], input), input.dtype
     if bias is not None:
