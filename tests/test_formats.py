@@ -169,6 +169,10 @@ def test_awkward_tensors_round_trip_and_are_left_alone(format):
         constant = torch.full((3, 64), value)
         restored = halfbyte.quantize(constant, format).dequantize()
         torch.testing.assert_close(restored, constant, rtol=4e-3, atol=0)
+    minute = (normal((256,), 0) * 1e-6).half()
+    assert (
+        relative_error(halfbyte.quantize(minute, format).dequantize(), minute) < 0.1 + 2 / 2**bits
+    )
     extra = {"nf4": 0.25, "nf3": 0.25}.get(format, 0.5)
     assert halfbyte.quantize(tiny, format).nbytes == pytest.approx(512 * (bits + extra), abs=4)
 

@@ -2,14 +2,12 @@
 
 import copy
 import functools
-import re
 
 import pytest
 import torch
 import transformers
 from support import (
     ENGLISH,
-    ROOT,
     SMOL,
     edit_tensors,
     english_tokens,
@@ -309,9 +307,3 @@ def test_a_real_model_loses_little_and_alike_on_both_fronts(tmp_path):
     (text := tmp_path / "text").write_text(" ".join(ENGLISH.read_text().split()))
     options = ["--format", "none", "--kv", 4, "--context", 384, "--windows", 1]
     assert results("eval", SMOL, "--text", text, *options)[0]["kl"] == pytest.approx(ours, rel=0.25)
-
-
-def test_the_snippets_in_the_manual_run():
-    page, scope = (ROOT / "docs" / "cache.md").read_text(), {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), scope)
-    assert scope["cache"].nbytes > 0

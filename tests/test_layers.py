@@ -71,6 +71,16 @@ def test_a_state_dict_of_another_format_is_refused(dense):
         layer.load_state_dict(dense.state_dict())
 
 
+def test_a_write_to_the_weight_holds_or_raises(dense):
+    layer = Linear.from_float(dense, "int8")
+    for view in [layer.weight.data[0], layer.weight.T, layer.weight.T[1]]:
+        with pytest.raises(RuntimeError, match="view"):
+            view.zero_()
+    with pytest.warns(UserWarning, match="quantized again"):
+        layer.weight.data[0] = 0
+    assert layer.weight[0].abs().max() < 1e-3 < layer.weight[1].abs().max()
+
+
 def test_it_compiles_into_one_graph(dense):
     model = nn.Sequential(
         Linear.from_float(dense), nn.ReLU(), Linear(halfbyte.quantize(normal((4, 50), 0), "nf4"))

@@ -70,10 +70,18 @@ def test_the_fine_tuning_example_learns_and_its_output_quantizes(llama, out):
     halfbyte("run", out.with_name("quantized"), "Hi", "--max-tokens", 3)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/optimizers.md"])
-def test_the_snippets_in_the_docs_run(page):
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+@pytest.mark.parametrize(
+    ("page", "made"),
+    [
+        ("README", "optimizer"),
+        ("docs/optimizers", "optimizer"),
+        ("docs/cache", "cache"),
+        ("docs/layers", "fused"),
+    ],
+)
+def test_the_snippets_in_the_docs_run(page, made):
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / f"{page}.md").read_text(), re.DOTALL)
     scope = {"model": torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))}
     with torch.enable_grad():
         exec("\n".join(snippets), scope)
-    assert isinstance(scope["optimizer"], torch.optim.Optimizer)
+    assert type(scope[made]).__module__.startswith("halfbyte.")

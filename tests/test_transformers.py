@@ -76,7 +76,13 @@ def test_models_quantize_save_and_reload_with_identical_logits(kind, format, tmp
         one.save_pretrained(tmp_path / name)
         assert_identical(one(**inputs).logits, logits)
         assert_identical(load(tmp_path / name, auto)(**inputs).logits, logits)
-    assert relative_error(loaded.dequantize()(**inputs).logits, logits) < 0.06
+    plain = load(
+        tmp_path / "dense", auto, quantization_config=HalfbyteConfig(format, compute="float")
+    )
+    unrounded = plain(**inputs).logits
+    assert relative_error(plain.dequantize()(**inputs).logits, unrounded) < 1e-4
+    # Rounded activations can send a token to another expert.
+    assert relative_error(logits, unrounded) < (0.2 if kind in ["mixtral", "gpt_oss"] else 0.05)
 
 
 @pytest.mark.parametrize(
@@ -149,6 +155,47 @@ def test_adapters_train_save_load_and_merge(llama, out, safe_merge):
     nn.dequantize_model(model)
     for one in [merged, model.merge_and_unload()]:
         assert relative_error(one(tokens).logits, after) < 0.06
+
+
+@pytest.mark.parametrize("adapter_first", [False, True])
+def test_adapters_on_conv1d_layers_merge_the_right_way_round(tmp_path, adapter_first):
+    model, tokens = load(save_model(tmp_path, "gpt2", torch.bfloat16)), random_tokens(24)[None]
+    settings = peft.LoraConfig(
+        target_modules=["c_proj"], init_lora_weights=False, fan_in_fan_out=True
+    )
+    if adapter_first:
+        quantize_model(model := peft.get_peft_model(model.float(), settings), "int8")
+    else:
+        quantize_model(model, "int8")
+        for parameter in model.parameters():
+            parameter.data = parameter.data.float()
+        nn.dequantize_model(model := peft.get_peft_model(model, settings))
+    expected = model(tokens).logits
+    assert relative_error(model.merge_and_unload()(tokens).logits, expected) < 0.05
+
+
+def test_wide_layers_input_scales_and_unused_layers_survive_a_reload(tmp_path):
+    auto, inputs = build("t5", tmp_path / "dense")
+    model = load(
+        tmp_path / "dense", auto, dtype=torch.float16, quantization_config=HalfbyteConfig()
+    )
+    block = model.encoder.block[0].layer[1].DenseReluDense
+    block.wi = nn.Linear(block.wi.quantized(), input_scale=1e-3)
+    model.save_pretrained(tmp_path / "saved")
+    assert_identical(load(tmp_path / "saved", auto)(**inputs).logits, model(**inputs).logits)
+    encoder, tokens = (
+        transformers.T5EncoderModel.from_pretrained(tmp_path / "saved"),
+        inputs["input_ids"],
+    )
+    assert_identical(encoder(tokens)[0], model.encoder(tokens)[0])
+
+
+def test_every_model_inside_is_marked_and_a_mere_part_warns(llama):
+    pair = torch.nn.ModuleList([load(llama), load(llama)])
+    quantize_model(pair)
+    assert [model.config.quantization_config.format for model in pair] == ["nvfp4"] * 2
+    with pytest.warns(UserWarning, match="whole model"):
+        quantize_model(load(llama).model.layers)
 
 
 def test_the_lora_example_lowers_held_out_loss(llama, out):

@@ -4,6 +4,7 @@
 //! with the fixture's weights decoded in Python.
 
 use halfbyte::Cpu;
+use halfbyte::format::Levels;
 use halfbyte_model::{Error, Format, Model, Recipe, Result, Session, Source};
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -27,6 +28,10 @@ fn every_fixture_gives_its_logits() {
         ("compressed-tensors-nvfp4", Format::Nvfp4),
         ("halfbyte-v1-nvfp4", Format::Nvfp4),
         ("halfbyte-v1-q8_0", Format::Q8_0),
+        ("halfbyte-v1-q4_0", Format::Blockwise(Levels::Q4_0)),
+        ("halfbyte-v1-nf4", Format::Blockwise(Levels::Nf4)),
+        ("halfbyte-v1-int3", Format::Blockwise(Levels::Int(3))),
+        ("halfbyte-v1-int5", Format::Blockwise(Levels::Int(5))),
     ] {
         let model = load(&cpu, &fixture(name)).unwrap();
         assert_eq!(model.format(), format);

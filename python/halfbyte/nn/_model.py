@@ -2,13 +2,14 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from halfbyte._encoding import Encoding
-from halfbyte.nn._linear import Linear
+from halfbyte.nn._linear import Linear, is_conv1d
 from halfbyte.nn._matrix import check_compute
 from halfbyte.nn._plan import Place, plan
 from halfbyte.nn._stack import Stack, attach, stacks_of
@@ -40,13 +41,23 @@ def quantize_model(
     matches. Tied weights stay tied. If anything fails, the model is unchanged.
     """
     encoding, compute = Encoding(format, **options), check_compute(compute)
-    owner = _transformers_model(model)
-    if owner is not None and getattr(owner.config, "quantization_config", None) is not None:
-        raise ValueError("the model is quantized already; start from the original")
+    owners = _outermost(model, _is_transformers_model)
+    for owner in owners:
+        is_foreign = getattr(owner, "hf_quantizer", None) is not None
+        if is_foreign or any(map(stacks_of, owner.modules())):
+            raise ValueError("the model is quantized already; start from the original")
     targets, skipped = plan(model, encoding, skip)
     before = _nbytes(model)
     stacks = [encode(group[0], group[0].parameter, encoding, compute) for group in targets]
-    if owner is not None:
+    if not owners and any(
+        type(one).__module__.startswith("transformers.models") for one in model.modules()
+    ):
+        warnings.warn(
+            "this is part of a transformers model, whose save_pretrained will not load again; "
+            "to save it, quantize the whole model and choose layers with `skip`",
+            stacklevel=2,
+        )
+    for owner in owners:
         from halfbyte.nn._transformers import HalfbyteConfig
 
         # With this, `save_pretrained` writes a checkpoint that loads again.
@@ -54,6 +65,7 @@ def quantize_model(
     for group, stack in zip(targets, stacks, strict=True):
         for place in group:
             install(place, stack)
+    _orient_adapters(model)
     quantized = [place.path for group in targets for place in group]
     return Report(quantized, skipped, before, _nbytes(model), sum(one.outliers for one in stacks))
 
@@ -88,9 +100,13 @@ def install(place: Place, stack: Stack) -> None:
 def dequantize_model(model: torch.nn.Module) -> None:
     """Decodes every packed weight into a frozen parameter, in place."""
     decoded: dict[int, torch.nn.Parameter] = {}
+    dtypes = {parameter.dtype for parameter in model.parameters()}
     for module in model.modules():
         dense_class = module.__dict__.get("_dense_class", torch.nn.Linear)
         for stack in stacks_of(module).values():
+            if dtypes == {torch.float32}:
+                # peft widens a model's parameters one by one, which misses the packed ones.
+                stack.dtype = torch.float32
             if id(stack) not in decoded:
                 values = stack.decode().mT if dense_class.__name__ == "Conv1D" else stack.decode()
                 decoded[id(stack)] = torch.nn.Parameter(values.contiguous(), requires_grad=False)
@@ -105,14 +121,24 @@ def dequantize_model(model: torch.nn.Module) -> None:
             for holder, key in [(module.config, "quantization_config"), (module, "hf_quantizer")]:
                 holder.__dict__.pop(key, None)
             module.__dict__["is_quantized"] = False
+    _orient_adapters(model)
+
+
+def _orient_adapters(model: torch.nn.Module) -> None:
+    """peft notes whether the layer under an adapter is a Conv1D, which may just have changed."""
+    for module in model.modules():
+        if hasattr(module, "fan_in_fan_out") and hasattr(module, "base_layer"):
+            module.__dict__["fan_in_fan_out"] = is_conv1d(module.get_submodule("base_layer"))
 
 
 def _is_transformers_model(module: torch.nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
 
 
-def _transformers_model(model: torch.nn.Module) -> Any:
-    return next(filter(_is_transformers_model, model.modules()), None)
+def _outermost(module: torch.nn.Module, is_wanted: Callable[[torch.nn.Module], bool]) -> list[Any]:
+    if is_wanted(module):
+        return [module]
+    return [found for child in module.children() for found in _outermost(child, is_wanted)]
 
 
 def _nbytes(model: torch.nn.Module) -> int:

@@ -1,5 +1,6 @@
 """`HalfbyteConfig`, and the quantizer through which transformers loads halfbyte's layout."""
 
+import re
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -113,6 +114,9 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         for stem in (key.removesuffix("_packed") for key in headers if key.endswith("_packed")):
             dense = stem.replace(f".{STACKED}", ".")
             path, _ = rename_source_key(dense, renamings, [], model.base_model_prefix, candidates)
+            if path not in candidates and ".experts." not in path:
+                # transformers reports it as it does any tensor that this class does not use.
+                continue
             if path not in candidates or misfit(candidates[path]):
                 raise ValueError(
                     f"{type(model).__name__} has no layer for the quantized tensor {stem}; load "
@@ -120,6 +124,9 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
                 )
             place = self.targets[path] = candidates[path]
             self.dtypes[path], ndim = {}, place.parameter.ndim
+            if f"{stem.rpartition('.')[0]}.input_scale" in headers:
+                scale = torch.empty((), dtype=torch.float32, device="meta")
+                place.module.register_parameter("input_scale", torch.nn.Parameter(scale, False))
             for suffix in self.encoding.suffixes():
                 dtype, shape = headers.get(f"{stem}_{suffix}", (None, None))
                 if dtype not in DTYPES:
@@ -133,7 +140,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
                 place.module.register_parameter(key_of(place.name, ndim, suffix), empty)
             _retire(place)
 
-    def _join(self, place: Place) -> Stack:
+    def _join(self, place: Place, kept: dict[str, torch.dtype]) -> Stack:
         dense, parts = place.parameter, {}
         for suffix, dtype in self.dtypes[place.path].items():
             part = place.module._parameters.pop(key_of(place.name, dense.ndim, suffix))
@@ -143,9 +150,11 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             parts[suffix] = part.detach().to(dtype)
         is_conv1d = place.is_transposed and dense.ndim == 2
         shape = dense.mT.shape if is_conv1d else dense.shape
-        stack = Stack([], shape, dense.dtype, place.is_transposed and not is_conv1d)
+        planned = (kept[key] for key in kept if re.search(key.replace("*", ".*"), place.path))
+        input_scale: Any = place.module._parameters.pop("input_scale", None)
+        stack = Stack([], shape, next(planned, dense.dtype), place.is_transposed and not is_conv1d)
         try:
-            stack.load(self.encoding, parts, self.compute, None)
+            stack.load(self.encoding, parts, self.compute, input_scale)
         except ValueError as error:
             raise ValueError(f"cannot load {place.path}: {error}; export the model again") from None
         return stack
@@ -153,7 +162,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         for path, place in self.targets.items():
             if self.pre_quantized:
-                install(place, self._join(place))
+                install(place, self._join(place, model._get_dtype_plan(place.parameter.dtype)))
             elif path in self.stacks:
                 install(place, self.stacks[path])
         self.targets, self.stacks, self.dtypes = {}, {}, {}

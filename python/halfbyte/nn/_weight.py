@@ -57,14 +57,51 @@ class Weight(Tensor):
                 return func(*args, **kwargs)
             if (result := _without_decoding(func, args, kwargs)) is not None:
                 return result
-            target, name = args[0] if args else kwargs.get("tensor"), getattr(func, "__name__", "")
             dense_args, dense_kwargs = tree_map_only(cls, _decode, (args, kwargs))
-            result = func(*dense_args, **dense_kwargs)
-            writes = name in WRITING_OPERATORS or name.endswith("_") and not name.endswith("__")
-            if isinstance(target, cls) and (writes or func == DATA.__set__):
-                target.stack.write(dense_args[0] if args else dense_kwargs["tensor"], target.member)
-                return target if writes else None
-            return result
+            result, target = func(*dense_args, **dense_kwargs), _first(args, kwargs)
+            if isinstance(target, cls) and (_writes(func) or func == DATA.__set__):
+                target.stack.write(_first(dense_args, dense_kwargs), target.member)
+                return target if _writes(func) else None
+            return (
+                _guarded(result, _first(dense_args, dense_kwargs))
+                if isinstance(target, cls)
+                else result
+            )
+
+
+class _View(Tensor):
+    """A view of decoded weights, to which a write would be lost."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        target = _first(args, kwargs or {})
+        if isinstance(target, cls) and _writes(func):
+            raise RuntimeError("cannot write to a view of quantized weights; copy_ to all of them")
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+            return _guarded(result, target) if isinstance(target, cls) else result
+
+
+def _guarded(result: Any, source: Tensor) -> Any:
+    is_new_tensor = (
+        type(result) is Tensor and result is not source and result.layout == torch.strided
+    )
+    is_view = (
+        is_new_tensor and result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+    )
+    return result.as_subclass(_View) if is_view else result
+
+
+def _first(args: Any, kwargs: dict[str, Any]) -> Any:
+    # torch.nn.init passes its tensor by name.
+    return args[0] if args else kwargs.get("tensor")
+
+
+def _writes(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name in WRITING_OPERATORS or name.endswith("_") and not name.endswith("__")
 
 
 def _decode(weight: Weight) -> Tensor:

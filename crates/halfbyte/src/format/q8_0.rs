@@ -1,7 +1,7 @@
 //! llama.cpp's Q8_0: blocks of 32 signed bytes under one `f16` scale.
 
 use super::float::{Float, with_floats};
-use super::{Matrix, TASK_VALUES, blocks_per_row};
+use super::{FloatType, Matrix, TASK_VALUES, blocks_per_row};
 use crate::cpu::dispatch;
 use crate::cpu::simd::{FloatVector, IntVector, LANES, Simd};
 use crate::error::check_len;
@@ -27,7 +27,11 @@ impl Block {
     /// llama.cpp's rule: divide by the unrounded scale, and round halves away from zero.
     #[inline(always)]
     fn encode<S: Simd, T: Float>(simd: S, values: &[T; BLOCK]) -> Self {
-        let scale = T::max_magnitude(values) / 127.0;
+        let mut scale = T::max_magnitude(values) / 127.0;
+        // Here `f16` has so few steps that llama.cpp's rule loses the block.
+        if scale < 16.0 * f16::MIN_POSITIVE_SUBNORMAL.to_f32_const() {
+            scale = FloatType::F16.round_up(scale);
+        }
         let inverse = simd.splat(if scale.is_normal() { 1.0 / scale } else { 0.0 });
         let almost_half = simd.splat(0.5f32.next_down()).to_bits();
         let mut codes = [[0; LANES]; BLOCK / LANES];
@@ -54,7 +58,7 @@ impl Q8_0 {
     /// The bytes of a block: a little-endian `f16` scale, then 32 signed codes.
     pub const BLOCK_BYTES: usize = size_of::<Block>();
 
-    /// Encodes `matrix` to the bytes that llama.cpp gives.
+    /// Encodes `matrix` to the bytes that llama.cpp gives, except in blocks below 1.2e-4.
     pub fn encode(cpu: &Cpu, matrix: Matrix) -> Result<Self> {
         let Matrix { values, rows, columns } = matrix;
         let mut blocks = vec![Block::zeroed(); rows * blocks_per_row("Q8_0", columns, BLOCK)?];
