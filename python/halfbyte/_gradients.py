@@ -19,5 +19,5 @@ class _NoBackward(torch.autograd.Function):
 def forbid_backward(why: str, result: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
     """Makes a backward pass raise, where it would otherwise miss `sources` in silence."""
     if torch.is_grad_enabled() and any(source.requires_grad for source in sources):
-        result = _NoBackward.apply(why, result, *sources)  # type: ignore[no-untyped-call]
+        result = _NoBackward.apply(why, result, *sources)
     return result

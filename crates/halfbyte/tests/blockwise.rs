@@ -77,8 +77,9 @@ fn layers_hold_and_multiply_what_was_encoded() {
             ],
         };
         // Whole numbers up to ±127 pass the rounding unchanged, and the extremes test saturation.
-        let level =
-            |index: usize| if index % 16 == 0 || index < columns { 127 } else { rng.i8(-127..) };
+        let level = |index: usize| {
+            if index.is_multiple_of(16) || index < columns { 127 } else { rng.i8(-127..) }
+        };
         let input = Vec::from_iter((0..tokens * columns).map(level).map(|x| f32::from(x) / 128.0));
         for (packed, cpu) in
             packs.iter().flat_map(|packed| cpus.iter().map(move |cpu| (packed, cpu)))

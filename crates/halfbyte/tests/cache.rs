@@ -78,7 +78,8 @@ fn the_first_and_the_latest_tokens_are_plain_half_precision() {
 #[test]
 fn awkward_data_round_trips() {
     let noise = random_tokens(3, 200);
-    let cases: [(&str, fn(f32) -> f32, f64); 8] = [
+    type Reshape = fn(f32) -> f32;
+    let cases: [(&str, Reshape, f64); 8] = [
         ("zero", |_| 0.0, 0.0),
         ("constant", |_| 3.7, 5e-4),
         ("one-signed", |x| 10.0 + x, 0.01),
@@ -232,7 +233,8 @@ fn options_without_a_meaning_are_refused() {
     fn fixed(scales: &[f32], zero_points: Option<Vec<f32>>) -> Option<Scales> {
         Some(Scales { scales: scales.into(), zero_points })
     }
-    let cases: [(fn(&mut Options), &str); 9] = [
+    type Change = fn(&mut Options);
+    let cases: [(Change, &str); 9] = [
         (|options| options.keys.bits = 3, "4, 8 or 16"),
         (|options| (options.keys.bits, options.keys.symmetric) = (16, true), "no scales"),
         (|options| options.values.fixed = fixed(&[1.0], Some(vec![0.0])), "per token"),

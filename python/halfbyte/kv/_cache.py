@@ -146,7 +146,8 @@ class KVCache(Cache):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[tuple[torch.Tensor | None, torch.Tensor | None, None]]:
         for layer in self._own:
-            yield *(layer.read() if layer.is_initialized else (None, None)), None
+            keys, values = layer.read() if layer.is_initialized else (None, None)
+            yield keys, values, None
 
     def _layer(self, index: int) -> Layer:
         layer = self.layers[index] if 0 <= index < len(self.layers) else None

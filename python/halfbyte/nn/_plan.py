@@ -50,7 +50,8 @@ def plan(
     for pattern in patterns:
         if not any(matches(pattern, place.path) for group in tied.values() for place in group):
             raise ValueError(f"skip={pattern!r} matches no parameter; check the pattern")
-    targets, skipped = [], {}
+    targets = []
+    skipped: dict[str, str] = {}
     for group in tied.values():
         reasons = {place.path: _obstacle(model, place, encoding, patterns) for place in group}
         if culprit := next((path for path in reasons if reasons[path]), None):

@@ -109,7 +109,8 @@ def _decode(weight: Weight) -> Tensor:
 
 
 def _without_decoding(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    first, second, *rest = [*args, None, None]
+    padded: list[Any] = [*args, None, None, None]
+    first, second, third = padded[:3]
     if isinstance(first, Weight):
         if func in (DATA.__get__, Tensor.detach) or func == DATA.__set__ and second is first:
             return first
@@ -120,6 +121,6 @@ def _without_decoding(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | 
         products = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
         if func in (products if second.stack.transposed else [torch.nn.functional.linear]):
             return linear(
-                first, second.stack.matrices[second.member or 0], kwargs.get("bias", rest[0])
+                first, second.stack.matrices[second.member or 0], kwargs.get("bias", third)
             )
     return None

@@ -142,6 +142,7 @@ fn exp2<S: Simd>(simd: S, x: S::F32) -> S::F32 {
     const ROUNDER: f32 = ((3 << 22) + CUTOFF) as f32;
     const RAISE: f32 = (1u128 << (127 - CUTOFF)) as f32;
     // A minimax fit on ±½ that is exact at zero.
+    #[expect(clippy::approx_constant, reason = "the fit moves the term away from ln 2")]
     const COEFFICIENTS: [f32; 6] =
         [0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0];
     let clamped = simd.splat(-CUTOFF as f32).max(x);
