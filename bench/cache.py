@@ -3,7 +3,6 @@
 import argparse
 import copy
 import statistics
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +17,7 @@ from halfbyte import KVCache
 
 DEPTH, NEW_TOKENS = 4096, 32
 WINDOWS, CONTEXT = 4, 1024
-# Flash attention, and the cache's type. A quantized cache is slower yet, and takes minutes to fill.
+# Flash attention, and the cache's type. A quantized cache takes it many minutes to fill.
 LLAMA_CPP_SETTINGS = [(0, "f16"), (1, "f16")]
 
 
@@ -76,7 +75,6 @@ def speed_rows(name: str, tools: Path, threads: int, rounds: int) -> Iterator[li
         for flash, kind in LLAMA_CPP_SETTINGS:
             result = llama_cpp(file, tools, threads, flash, kind)
             runs.setdefault(f"llama.cpp `-fa {flash}`, {kind}", []).append(result)
-        print(runs, file=sys.stderr, flush=True)
     for label, results in runs.items():
         rates = (
             [one[f"{phase}_tokens_per_s"] for one in results] for phase in ["prefill", "decode"]

@@ -3,8 +3,13 @@
 import argparse
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from harness import ROOT, SMALL, Record, print_table, program, records
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+
+import halfbyte
 
 FORMATS = "nvfp4,nf4,nf3,int2,int3,int4,int5,int6,int8,q4_0,q8_0"
 RULES = [
@@ -37,6 +42,26 @@ def rule_rows(model: str, text: Path) -> Iterator[list[str]]:
         yield [f"`{rule}`", *(f"{row['kl']:.3f}" for row in rows), *[""] * (3 - len(rows))]
 
 
+def error_rows(model: str) -> Iterator[list[str]]:
+    stored = load_file(hf_hub_download(model, "model.safetensors"))
+    weights = [tensor.float() for name, tensor in stored.items() if name.endswith("proj.weight")]
+    total = sum(tensor.square().sum().item() for tensor in weights)
+    rules: dict[str, dict[str, Any]] = {
+        "--scale search": {},
+        "--scale max": {"scale": "max"},
+        "--clip block_percentage:0.02": {"clip": ("block_percentage", 0.02)},
+        "--clip zscore:4": {"clip": ("zscore", 4)},
+    }
+
+    def error(format: str, **options: Any) -> str:
+        misses = (halfbyte.quantize(one, format, **options).dequantize() - one for one in weights)
+        return f"{(sum(miss.square().sum().item() for miss in misses) / total) ** 0.5:.3f}"
+
+    for label, rule in rules.items():
+        whole = error("int4", block_size="tensor", **rule)
+        yield [f"`{label}`", error("int2", **rule), error("int4", **rule), whole]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
@@ -45,6 +70,7 @@ def main() -> None:
     model, text = options.model, options.text.resolve()
     print_table(["Format", "Bits", "KL"], format_rows(model, text))
     print_table(["KL", "int3", "int4", "int5, one range per tensor"], rule_rows(model, text))
+    print_table(["Error", "int2", "int4", "int4, one range per tensor"], error_rows(model))
 
 
 if __name__ == "__main__":
