@@ -80,6 +80,7 @@ def test_stray_bytes_and_the_repetition_penalty_match_transformers(llama):
     edit_json(llama / "generation_config.json", repetition_penalty=3.0, eos_token_id=[])
     expected = their_answer(llama, "License", 150, eos_token_id=None)
     arguments = ["run", llama, "License", "--raw", "--format", "none", "--max-tokens", 150]
+    arguments += ["--kv", 16]
     assert subprocess.check_output(command(*arguments)).decode() == expected + "\n"
 
 
@@ -165,7 +166,7 @@ def test_skip_spares_the_embeddings_and_the_head(llama):
 
 
 def test_bench_reports_the_real_cache(llama):
-    options = ["--prompt-tokens", 40, "--tokens", 28, "--depth", 100, "--threads", 3]
+    options = ["--prompt-tokens", 40, "--tokens", 28, "--depth", 100, "--threads", 3, "--kv", 16]
     [result] = results("bench", llama, *options, env={"HALFBYTE_KERNELS": "scalar"})
     layers, keys_and_values, tokens, channels, bytes_each = 2, 2, 128, 32, 2
     assert result["kv_bytes"] == layers * keys_and_values * tokens * channels * bytes_each
