@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ def quantize_model(
     matches. Tied weights stay tied. If anything fails, the model is unchanged.
     """
     encoding, compute = Encoding(format, **options), check_compute(compute)
-    owners = _outermost(model, _is_transformers_model)
+    owners = _outermost_models(model)
     for owner in owners:
         is_foreign = getattr(owner, "hf_quantizer", None) is not None
         if is_foreign or any(map(stacks_of, owner.modules())):
@@ -135,10 +135,10 @@ def _is_transformers_model(module: torch.nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
 
 
-def _outermost(module: torch.nn.Module, is_wanted: Callable[[torch.nn.Module], bool]) -> list[Any]:
-    if is_wanted(module):
+def _outermost_models(module: torch.nn.Module) -> list[Any]:
+    if _is_transformers_model(module):
         return [module]
-    return [found for child in module.children() for found in _outermost(child, is_wanted)]
+    return [found for child in module.children() for found in _outermost_models(child)]
 
 
 def _nbytes(model: torch.nn.Module) -> int:

@@ -1,9 +1,8 @@
 //! Small buffers that start on a cache line, so that no vector load straddles two.
 
+use super::CACHE_LINE;
 use bytemuck::Pod;
 use std::ops::{Deref, DerefMut};
-
-const CACHE_LINE: usize = 64;
 
 /// It skips the start of a plain allocation, which is several times faster than an aligned one.
 #[derive(Debug)]

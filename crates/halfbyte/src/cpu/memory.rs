@@ -4,6 +4,7 @@
 //! Most matrices of a small model are less than one huge page, hence buffers share regions.
 #![allow(unsafe_code)]
 
+use super::CACHE_LINE;
 use crate::{Error, Result};
 use bytemuck::Pod;
 use memmap2::{MmapMut, MmapRaw};
@@ -11,7 +12,6 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-const CACHE_LINE: usize = 64;
 /// Only the pages that are written become resident.
 const REGION_BYTES: usize = 64 << 20;
 

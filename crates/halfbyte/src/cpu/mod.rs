@@ -13,6 +13,7 @@ pub(crate) mod simd;
 use crate::{Error, Result};
 use pool::Pool;
 
+pub(crate) const CACHE_LINE: usize = 64;
 const MAX_THREADS: usize = 1024;
 
 /// Someone else's threads: it calls the closure on up to that many at once, and waits for them.

@@ -21,6 +21,11 @@ pub(crate) fn decode(code: u8) -> f32 {
     if code & SIGN == 0 { magnitude } else { -magnitude }
 }
 
+/// Twice the value of each code, which is an integer.
+pub(crate) fn doubled_levels() -> [i8; 16] {
+    std::array::from_fn(|code| (2.0 * decode(code as u8)) as i8)
+}
+
 /// Returns `magnitudes` plus a power of two whose last place is E2M1's spacing there, so that the
 /// addition itself does the rounding, and that power.
 #[inline(always)]

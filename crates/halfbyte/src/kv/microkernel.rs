@@ -3,15 +3,14 @@
 use super::PAGE_TOKENS;
 use super::packed::{Grid, PackedHead, field_weight, load_field};
 use crate::Kernels;
-use crate::cpu::dispatch;
 use crate::cpu::simd::{FloatVector, LANES, Simd};
+use crate::cpu::{CACHE_LINE, dispatch};
 use crate::format::float::Float;
 
 type Vector = [f32; LANES];
 /// Part of a row of a left-hand side. The fixed length lets one pointer address a whole band.
 pub(super) type Row = [f32; PAGE_TOKENS];
 
-const LINE: usize = 64;
 /// Rows that pass over a decoded head together.
 const BAND: usize = 6;
 
@@ -143,7 +142,7 @@ impl<T: Float, const ROWS: usize> Tiles<ROWS> for FloatBand<'_, T, ROWS> {
             for v in 0..WIDE {
                 lanes[v] = T::load(simd, &b_row[v]);
                 if size_of::<T>() == 2 && v % 2 == 0 {
-                    simd.prefetch(self.ahead + (k * self.vectors + left + v) * LINE / 2);
+                    simd.prefetch(self.ahead + (k * self.vectors + left + v) * CACHE_LINE / 2);
                 }
             }
             for (sums, a) in sums.iter_mut().zip(self.a) {
@@ -193,8 +192,8 @@ impl<'a, const BITS: usize, const ROWS: usize> CodeBand<'a, BITS, ROWS> {
             unreachable!("{ROWS} rows do not fit the registers");
         }
         let codec = &*b.head.page.codec;
-        for line in 0..=size_of_val(b.head.bounds).div_ceil(LINE) {
-            simd.prefetch(b.ranges_ahead + line * LINE);
+        for line in 0..=size_of_val(b.head.bounds).div_ceil(CACHE_LINE) {
+            simd.prefetch(b.ranges_ahead + line * CACHE_LINE);
         }
         b.grid.fill(simd, codec, b.head.bounds);
         let scaled = &mut scratch.as_chunks_mut().0.as_chunks_mut().0[..codec.depth / LANES];
@@ -265,7 +264,7 @@ impl<const BITS: usize, const ROWS: usize> Tiles<ROWS> for CodeBand<'_, BITS, RO
             for band in 0..LANES / fields {
                 let words = &self.b.head.words[index..][..WIDE];
                 for v in 0..WIDE {
-                    simd.prefetch(self.b.ahead + (index + v) * LINE);
+                    simd.prefetch(self.b.ahead + (index + v) * CACHE_LINE);
                 }
                 index += vectors;
                 // Written out, so that every mask is a constant.

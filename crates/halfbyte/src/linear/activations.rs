@@ -77,8 +77,7 @@ impl Scratch {
     /// Takes inputs that are NVFP4 already, and returns the factor that their products still need.
     pub(super) fn take_encoded(&mut self, cpu: &Cpu, input: &Nvfp4) -> f32 {
         let (per_token, words) = (input.shape().1 / BLOCK, input.codes().as_chunks().0);
-        // Doubled, every E2M1 value is an integer.
-        let levels: [i8; 16] = std::array::from_fn(|code| (2.0 * e2m1::decode(code as u8)) as i8);
+        let levels = e2m1::doubled_levels();
         self.blocks.resize(words.len().max(self.blocks.len()), ActivationBlock::zeroed());
         cpu.pool.for_each_chunk(
             &mut self.blocks[..words.len()],

@@ -130,8 +130,7 @@ impl NibbleTiles {
             }
         })?;
         let scales = Tiled::interleave(cpu, matrix.scales(), blocks)?;
-        // Doubled, every E2M1 value is an integer.
-        let levels = std::array::from_fn(|code| (2.0 * e2m1::decode(code as u8)) as i8);
+        let levels = e2m1::doubled_levels();
         Ok((Self { levels, codes, scales }, matrix.global_scale() / (2.0 * SCALE_UNIT)))
     }
 }
