@@ -36,6 +36,7 @@ def layer_rows() -> Iterator[list[str]]:
     layers = {"torch f32": dense, "bitsandbytes NF4": peer.to("cpu").eval()}
     layers |= {name: halfbyte.nn.Linear.from_float(dense, name) for name in [*FORMATS, "q8_0"]}
     layers['nvfp4, `compute="float"`'] = halfbyte.nn.Linear.from_float(dense, compute="float")
+    layers["int4, blocks of 24"] = halfbyte.nn.Linear.from_float(dense, "int4", block_size=24)
     columns = []
     for rows in ROWS:
         x = torch.randn(rows, SIDE)

@@ -11,9 +11,9 @@ pub(super) const GROUP: usize = 64;
 /// The order of a block's codes: the order in which masking and shifting free packed nibbles.
 pub(super) const COLUMN_ORDER: [usize; BLOCK] =
     [0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15];
-/// What kernels add to 4-bit levels for an instruction that wants one operand unsigned. Eight
-/// products of at most 32 × 127 still sum within 16 bits.
-pub(super) const LEVEL_OFFSET: i8 = 16;
+/// What kernels add to levels for an instruction that wants one operand unsigned. Four-bit levels
+/// count double, so that eight products of at most 32 × 127 are summed in 16 bits before doubling.
+pub(super) const LEVEL_OFFSET: i8 = 32;
 
 #[derive(Debug, Clone, Copy, PartialEq, Pod, Zeroable)]
 #[repr(C)]

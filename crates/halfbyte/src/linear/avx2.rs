@@ -62,8 +62,8 @@ impl Kernel<NibbleTile<'_>> for Avx2 {
                     *pairs = _mm256_add_epi16(*pairs, products);
                 }
             }
-            let ones = _mm256_set1_epi16(1);
-            to_floats(self, _mm256_madd_epi16(pairs[0], ones), _mm256_madd_epi16(pairs[1], ones))
+            let twos = _mm256_set1_epi16(2);
+            to_floats(self, _mm256_madd_epi16(pairs[0], twos), _mm256_madd_epi16(pairs[1], twos))
                 .mul_add(self.splat(input.scale), self.splat(input.correction))
                 .mul_add(weights.scales, sums)
         }
@@ -115,9 +115,9 @@ impl Bytes for Avx2 {
             let ([a, b], [c, d]) = (cast(unsigned.to_array()), cast(signed.to_array()));
             self.load_ints(&cast([_mm256_maddubs_epi16(a, c), _mm256_maddubs_epi16(b, d)]))
         }
-        fn join_pairs(self, pairs: Ints) -> Ints {
-            let ([low, high], ones) = (cast(pairs.to_array()), _mm256_set1_epi16(1));
-            self.load_ints(&cast([_mm256_madd_epi16(low, ones), _mm256_madd_epi16(high, ones)]))
+        fn join_pairs(self, pairs: Ints, factor: i16) -> Ints {
+            let ([low, high], factor) = (cast(pairs.to_array()), _mm256_set1_epi16(factor));
+            self.load_ints(&cast([_mm256_madd_epi16(low, factor), _mm256_madd_epi16(high, factor)]))
         }
     }
 }

@@ -41,7 +41,7 @@ impl Kernel<NibbleTile<'_>> for Avx512<false> {
             for (&levels, codes) in weights.runs.iter().zip(cast::<_, [i32; 4]>(input.codes)) {
                 pairs = _mm512_add_epi16(pairs, _mm512_maddubs_epi16(levels, _mm512_set1_epi32(codes)));
             }
-            self.load(&cast(_mm512_cvtepi32_ps(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)))))
+            self.load(&cast(_mm512_cvtepi32_ps(_mm512_madd_epi16(pairs, _mm512_set1_epi16(2)))))
                 .mul_add(self.splat(input.scale), self.splat(input.correction))
                 .mul_add(weights.scales, sums)
         }
@@ -92,12 +92,12 @@ impl<const VNNI: bool> Bytes for Avx512<VNNI> {
         fn pair_products(self, unsigned: Ints, signed: Ints) -> Ints {
             self.load_ints(&cast(_mm512_maddubs_epi16(cast(unsigned.to_array()), cast(signed.to_array()))))
         }
-        fn join_pairs(self, pairs: Ints) -> Ints {
-            self.load_ints(&cast(_mm512_madd_epi16(cast(pairs.to_array()), _mm512_set1_epi16(1))))
+        fn join_pairs(self, pairs: Ints, factor: i16) -> Ints {
+            self.load_ints(&cast(_mm512_madd_epi16(cast(pairs.to_array()), _mm512_set1_epi16(factor))))
         }
         fn add_dots(self, sums: Ints, unsigned: Ints, signed: Ints) -> Ints {
             if const { !VNNI } {
-                return sums + self.join_pairs(self.pair_products(unsigned, signed));
+                return sums + self.join_pairs(self.pair_products(unsigned, signed), 1);
             }
             let (unsigned, signed) = (cast(unsigned.to_array()), cast(signed.to_array()));
             self.load_ints(&cast(_mm512_dpbusd_epi32(cast(sums.to_array()), unsigned, signed)))

@@ -47,11 +47,14 @@ where
     #[inline(always)]
     fn multiply_nibbles(self, weights: &NibbleTiles, tile: usize, group: &Group, sums: &mut Sums) {
         let tile = NibbleTile {
-            unsigned_levels: weights.levels.map(|level| level + LEVEL_OFFSET),
+            unsigned_levels: weights.levels.map(|level| level + LEVEL_OFFSET / 2),
             codes: weights.codes.tile(tile),
             scales: weights.scales.tile(tile),
         };
         multiply(self, &tile, group, sums);
+        for doubled in sums {
+            *doubled = (self.load(doubled) * self.splat(0.5)).to_array();
+        }
     }
 
     #[inline(always)]

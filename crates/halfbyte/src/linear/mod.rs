@@ -74,8 +74,8 @@ enum Weights {
     Bf16(Tiled<PerRow<bf16>>),
 }
 
-/// An instruction set's integer kernels. Each adds one tile's products with a group of tokens to
-/// `sums`, which has an entry per token.
+/// An instruction set's integer kernels. Each leaves one tile's products with a group of tokens in
+/// `sums`, which has an entry per token and starts at zero.
 trait IntegerKernels {
     fn multiply_nibbles(self, weights: &NibbleTiles, tile: usize, group: &Group, sums: &mut Sums);
     fn multiply_bytes(self, weights: &ByteTiles, tile: usize, group: &Group, sums: &mut Sums);

@@ -8,6 +8,7 @@ use super::planes::{PlaneTiles, load_run};
 use super::tiles::PerRow;
 use super::{Group, Sums};
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
+use crate::format::Range;
 
 /// Operations on the bytes of an instruction set's vectors.
 pub(super) trait Bytes: Simd {
@@ -19,12 +20,12 @@ pub(super) trait Bytes: Simd {
     fn lookup_bytes(self, table: &[u8; 16], codes: Self::I32) -> Self::I32;
     /// Sums of two products of unsigned with signed bytes, which must fit 16 bits.
     fn pair_products(self, unsigned: Self::I32, signed: Self::I32) -> Self::I32;
-    /// The sum of each lane's signed halves.
-    fn join_pairs(self, pairs: Self::I32) -> Self::I32;
+    /// The sum of each lane's signed halves, times `factor`.
+    fn join_pairs(self, pairs: Self::I32, factor: i16) -> Self::I32;
 
     #[inline(always)]
     fn add_dots(self, sums: Self::I32, unsigned: Self::I32, signed: Self::I32) -> Self::I32 {
-        sums + self.join_pairs(self.pair_products(unsigned, signed))
+        sums + self.join_pairs(self.pair_products(unsigned, signed), 1)
     }
 }
 
@@ -36,22 +37,29 @@ pub(super) fn multiply<S: Bytes>(
     group: &Group,
     sums: &mut Sums,
 ) {
+    let (bits, has_table) = (weights.blocks.bits(), weights.book.table.is_some());
+    let is_centered = weights.blocks.range == Range::Absmax && bits == 4;
     macro_rules! choose {
-        ($($bits:literal $table:literal),+) => {
-            match (weights.blocks.bits(), weights.book.table.is_some()) {
-                $(($bits, $table) => simd.apart(
+        ($($bits:literal $table:literal $centered:literal),+) => {
+            match (bits, has_table, is_centered) {
+                $(($bits, $table, $centered) => simd.apart(
                     #[inline(always)]
-                    |simd| Decoder::<S, $bits, $table>::new(simd, weights, tile).multiply(group, sums),
+                    |simd| Decoder::<S, $bits, $table, $centered>::new(simd, weights, tile)
+                        .multiply(group, sums),
                 ),)+
                 other => unreachable!("no format is {other:?}"),
             }
         };
     }
-    choose!(2 false, 3 false, 4 false, 5 false, 6 false, 7 false, 8 false, 3 true, 4 true);
+    choose!(
+        2 false false, 3 false false, 4 false false, 5 false false, 6 false false, 7 false false,
+        8 false false, 3 true false, 4 true false, 4 false true, 4 true true
+    );
 }
 
-/// Goes through a tile's blocks in order.
-struct Decoder<'a, S: Simd, const BITS: u32, const TABLE: bool> {
+/// Goes through a tile's blocks in order. If `CENTERED`, the level at [`LEVEL_OFFSET`] stands for
+/// zero, which spares each product an operation.
+struct Decoder<'a, S: Simd, const BITS: u32, const TABLE: bool, const CENTERED: bool> {
     simd: S,
     weights: &'a PlaneTiles,
     words: &'a [PerRow<i32>],
@@ -67,7 +75,12 @@ struct Decoded<S: Simd> {
     grid: [S::F32; 2],
 }
 
-impl<'a, S: Bytes, const BITS: u32, const TABLE: bool> Decoder<'a, S, BITS, TABLE> {
+impl<'a, S: Bytes, const BITS: u32, const TABLE: bool, const CENTERED: bool>
+    Decoder<'a, S, BITS, TABLE, CENTERED>
+{
+    /// What the codes are multiplied by, as a power of two.
+    const SHIFT: u32 = if CENTERED && !TABLE { LEVEL_OFFSET.ilog2() + 1 - BITS } else { 0 };
+
     #[inline(always)]
     fn new(simd: S, weights: &'a PlaneTiles, tile: usize) -> Self {
         let (words, ends, grid) =
@@ -124,7 +137,7 @@ impl<'a, S: Bytes, const BITS: u32, const TABLE: bool> Decoder<'a, S, BITS, TABL
             let lowest = step.mul_add(simd.splat(whole.first), offset);
             // A token's correction is its sum times the negated level offset.
             self.grid = [
-                step * simd.splat(whole.spacing),
+                step * simd.splat(whole.spacing / (1 << Self::SHIFT) as f32),
                 lowest * simd.splat(-1.0 / f32::from(LEVEL_OFFSET)),
             ];
             (self.next_group, self.blocks_left) = (self.next_group + 1, weights.group / BLOCK);
@@ -136,6 +149,8 @@ impl<'a, S: Bytes, const BITS: u32, const TABLE: bool> Decoder<'a, S, BITS, TABL
             *codes = load_run(simd, unit, BITS, 4 * HALF + run);
             if TABLE {
                 *codes = simd.lookup_bytes(&whole.table, *codes);
+            } else if S::HAS_DOT {
+                *codes = codes.shift_left(Self::SHIFT);
             }
         }
         Decoded { runs, grid: self.grid }
@@ -147,7 +162,7 @@ impl<'a, S: Bytes, const BITS: u32, const TABLE: bool> Decoder<'a, S, BITS, TABL
         let (mut dot, mut pairs, mut upper_pairs) = (zero, zero, zero);
         for (run, (&levels, codes)) in weights.runs.iter().zip(codes).enumerate() {
             let codes = simd.splat_int(codes);
-            if S::HAS_DOT || TABLE || BITS == 7 {
+            if S::HAS_DOT || BITS == 7 {
                 dot = simd.add_dots(dot, levels, codes);
             } else if BITS == 8 {
                 // Whole bytes would saturate, so each nibble has a sum of its own.
@@ -155,17 +170,20 @@ impl<'a, S: Bytes, const BITS: u32, const TABLE: bool> Decoder<'a, S, BITS, TABL
                 pairs = pairs.add_u16(simd.pair_products(levels & nibbles, codes));
                 upper_pairs =
                     upper_pairs.add_u16(simd.pair_products(levels.shift_right(4) & nibbles, codes));
-                dot = simd.join_pairs(pairs) + simd.join_pairs(upper_pairs).shift_left(4);
+                dot = simd.join_pairs(pairs, 1) + simd.join_pairs(upper_pairs, 16);
             } else {
                 // Sixteen bits hold eight products of five-bit codes, or four of six-bit ones.
                 pairs = pairs.add_u16(simd.pair_products(levels, codes));
-                if run == 3 || BITS == 6 && run == 1 {
-                    (dot, pairs) = (dot + simd.join_pairs(pairs), zero);
+                if run == 3 || (BITS == 6 || TABLE) && run == 1 {
+                    (dot, pairs) = (dot + simd.join_pairs(pairs, 1 << Self::SHIFT), zero);
                 }
             }
         }
         let [step, offset] = weights.grid;
-        (dot.to_floats() * simd.splat(input.scale))
-            .mul_add(step, simd.splat(input.correction).mul_add(offset, sums))
+        let (scale, correction) = (simd.splat(input.scale), simd.splat(input.correction));
+        if CENTERED {
+            return dot.to_floats().mul_add(scale, correction).mul_add(step, sums);
+        }
+        (dot.to_floats() * scale).mul_add(step, correction.mul_add(offset, sums))
     }
 }

@@ -4,7 +4,7 @@
 //! are split into planes of 8, 4, 2 and 1, and a byte of a plane holds as many runs as fit. A unit
 //! so takes one vector per bit, and a mask and a shift free each plane of a run.
 
-use super::activations::{BLOCK, COLUMN_ORDER};
+use super::activations::{BLOCK, COLUMN_ORDER, LEVEL_OFFSET};
 use super::tiles::{PerRow, TILE_ROWS, Tiled};
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
 use crate::format::levels::Codebook;
@@ -41,16 +41,17 @@ impl WholeLevels {
         let Some(levels) = book.table else {
             return Self { table: [0; 16], first: book.first, spacing: 1.0 };
         };
-        // Seven bits are the most whose products can be summed in pairs without saturating.
+        // Levels within ±32 are the finest of which four products fit 16 bits.
+        let center = f32::from(LEVEL_OFFSET);
         let miss = |&scale: &f32| {
             levels.iter().map(|x| ((x * scale).round() / scale - x).powi(2)).sum::<f32>()
         };
-        let scales = (400..508).map(|eighths| eighths as f32 / 8.0);
-        let scale = scales.min_by(|a, b| miss(a).total_cmp(&miss(b))).unwrap_or(63.0);
+        let scales = (0..64).map(|eighths| center - eighths as f32 / 8.0);
+        let scale = scales.min_by(|a, b| miss(a).total_cmp(&miss(b))).unwrap_or(center);
         let entry = |code: usize| {
-            levels.get(code).map_or(0, |level| ((level * scale).round() + 63.0) as u8)
+            levels.get(code).map_or(0, |level| ((level * scale).round() + center) as u8)
         };
-        Self { table: std::array::from_fn(entry), first: -63.0 / scale, spacing: 1.0 / scale }
+        Self { table: std::array::from_fn(entry), first: -center / scale, spacing: 1.0 / scale }
     }
 }
 

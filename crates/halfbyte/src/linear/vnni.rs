@@ -44,6 +44,7 @@ impl Kernel<NibbleTile<'_>> for Avx512<true> {
             prefetch_beyond(&tile.scales[block]);
             // The lookup reads six bits, so a table repeated four times needs no mask.
             let table = _mm512_broadcast_i32x4(cast(tile.unsigned_levels));
+            let table = _mm512_add_epi8(table, table);
             let [front, back] = cast::<_, [__m512i; 2]>(tile.codes[block]);
             let runs = [
                 _mm512_permutexvar_epi8(front, table),
