@@ -19,7 +19,9 @@
 //! # Ok::<(), halfbyte::Error>(())
 //! ```
 
+pub mod calibrate;
 mod cpu;
+mod dense;
 mod error;
 pub mod format;
 pub mod kv;

@@ -199,12 +199,12 @@ impl Blockwise {
         self.blocks.block_len(self.rows * self.columns)
     }
 
-    fn ends_of(&self, block: usize) -> [f32; 2] {
+    pub(crate) fn ends_of(&self, block: usize) -> [f32; 2] {
         let high = self.end_type.read(&self.highs, block);
         [if self.lows.is_empty() { -high } else { self.end_type.read(&self.lows, block) }, high]
     }
 
-    fn push_ends(&mut self, [low, high]: [f32; 2]) {
+    pub(crate) fn push_ends(&mut self, [low, high]: [f32; 2]) {
         self.end_type.push(&mut self.highs, high);
         if self.blocks.range == Range::MinMax {
             self.end_type.push(&mut self.lows, low);

@@ -14,13 +14,14 @@ pub enum FloatType {
 }
 
 impl FloatType {
-    pub(crate) fn bytes(self) -> usize {
+    /// The size of a value.
+    pub fn bytes(self) -> usize {
         if self == Self::F32 { 4 } else { 2 }
     }
 
     /// Value number `index` of little-endian data.
     #[inline]
-    pub(crate) fn read(self, data: &[u8], index: usize) -> f32 {
+    pub fn read(self, data: &[u8], index: usize) -> f32 {
         match self {
             Self::F32 => f32::from_le_bytes(data.as_chunks().0[index]),
             Self::F16 => f16::from_le_bytes(data.as_chunks().0[index]).to_f32(),
@@ -28,7 +29,8 @@ impl FloatType {
         }
     }
 
-    pub(crate) fn push(self, data: &mut Vec<u8>, value: f32) {
+    /// Appends the nearest value to little-endian data.
+    pub fn push(self, data: &mut Vec<u8>, value: f32) {
         match self {
             Self::F32 => data.extend(value.to_le_bytes()),
             Self::F16 => data.extend(f16::from_f32(value).to_le_bytes()),

@@ -37,6 +37,11 @@ pub enum Levels {
     Q4_0,
 }
 
+impl Levels {
+    /// What NF4's codes stand for.
+    pub const NF4: [f32; 16] = NF4;
+}
+
 /// What a block stores of its range.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Range {
@@ -104,7 +109,8 @@ impl Blocks {
         len.div_ceil(self.block_len(len))
     }
 
-    pub(crate) fn block_len(self, len: usize) -> usize {
+    /// The values in a whole block, when there are `len` in all.
+    pub fn block_len(self, len: usize) -> usize {
         match self.size {
             BlockSize::Values(size) => size.min(len),
             BlockSize::Tensor => len,
@@ -125,7 +131,7 @@ impl Blocks {
             (Levels::Nf3, _) => Codebook { table: Some(&NF3), ..even(-1.0, 0.5, 0.5) },
             (Levels::Nf4, _) => Codebook { table: Some(&NF4), ..even(-1.0, 0.5, 0.5) },
             (Levels::Q4_0, _) => even(-8.0, 0.5, 0.5),
-            (_, Range::Absmax) => even(-(top + 1.0) / 2.0, 1.0 / top, 0.5),
+            (_, Range::Absmax) => even(-(top + 1.0) / 2.0, 1.0 / (top + 1.0), 0.5),
             _ if self.scale_shift => even(0.49, 1.0 / (top + 0.99), 0.0),
             _ => even(0.0, 1.0 / top, 0.0),
         }

@@ -100,7 +100,8 @@ impl Nvfp4 {
         Ok(Self { rows, columns, codes, scales, global_scale })
     }
 
-    pub(crate) fn check_global_scale(scale: f32) -> Result<()> {
+    /// Refuses a global scale, of weights or of inputs, that is not finite and positive.
+    pub fn check_global_scale(scale: f32) -> Result<()> {
         if scale.is_finite() && scale > 0.0 {
             return Ok(());
         }
@@ -167,7 +168,7 @@ impl Nvfp4 {
 }
 
 /// Maps the largest magnitude to the largest code under the largest block scale.
-fn global_scale(max_magnitude: f32) -> f32 {
+pub(crate) fn global_scale(max_magnitude: f32) -> f32 {
     if max_magnitude == 0.0 {
         return 1.0;
     }

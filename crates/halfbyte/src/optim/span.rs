@@ -2,8 +2,7 @@
 
 use crate::cpu::simd::{FloatVector, LANES, Number, Simd};
 use crate::format::float::Float;
-use bytemuck::{Pod, Zeroable};
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::Range;
 
 /// Several buffers of this many values fit in L1.
 const SPAN_VALUES: usize = 2048;
@@ -52,47 +51,7 @@ pub(super) fn pieces(range: Range<usize>, period: usize) -> impl Iterator<Item =
     })
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-struct Line([f32; LANES]);
-
-/// Values that start on a cache line, so that no vector straddles two.
-#[derive(Default)]
-pub(super) struct Aligned {
-    lines: Vec<Line>,
-    len: usize,
-}
-
-impl Aligned {
-    pub(super) fn zeroed(len: usize) -> Self {
-        Self { lines: vec![Line::zeroed(); len.div_ceil(LANES)], len }
-    }
-
-    /// Changes the length. The values are then arbitrary, and no memory is given back.
-    pub(super) fn resize(&mut self, len: usize) {
-        if len > self.lines.len() * LANES {
-            self.lines = Vec::new();
-            *self = Self::zeroed(len);
-        }
-        self.len = len;
-    }
-}
-
-impl Deref for Aligned {
-    type Target = [f32];
-
-    #[inline(always)]
-    fn deref(&self) -> &[f32] {
-        &bytemuck::cast_slice(&self.lines)[..self.len]
-    }
-}
-
-impl DerefMut for Aligned {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut [f32] {
-        &mut bytemuck::cast_slice_mut(&mut self.lines)[..self.len]
-    }
-}
+pub(super) type Aligned = crate::cpu::aligned::Aligned<f32>;
 
 /// Working memory for `N` spans.
 pub(super) struct Buffers<const N: usize>([Aligned; N]);

@@ -50,6 +50,13 @@ macro_rules! state {
             }
         }
 
+        impl StateSizes {
+            /// The bytes that the buffers occupy.
+            pub fn bytes(&self) -> usize {
+                0 $(+ self.$name * size_of::<$type>())+
+            }
+        }
+
         impl<'a> StateMut<'a> {
             /// A state whose buffers are all empty, for the caller to set.
             pub fn new(steps: &'a mut u64) -> Self {

@@ -13,7 +13,7 @@ const LONG_BLOCK: usize = 256;
 
 pub(crate) struct Encoder {
     blocks: Blocks,
-    book: Codebook,
+    pub(crate) book: Codebook,
     rule: ScaleRule,
     end_type: FloatType,
     clip: Option<Threshold>,
@@ -105,6 +105,11 @@ impl Encoder {
                 let step = extreme.unwrap_or(&0.0) / -8.0;
                 [-step, step]
             }
+            (Levels::Int(_), Range::Absmax) => {
+                // As in compressed-tensors, the extreme lies half a step inside the lowest level.
+                let end = magnitude / self.book.top * (self.book.top + 1.0);
+                [-end, end]
+            }
             (_, Range::Absmax) => [-magnitude, magnitude],
             (_, Range::MinMax) => [low, high],
         }
@@ -115,14 +120,49 @@ impl Encoder {
         [if self.blocks.range == Range::MinMax { low } else { -high }, high]
     }
 
+    /// The stored form of `standard` that leaves no value outside, as far as it can.
+    fn covering(&self, standard: [f32; 2]) -> [f32; 2] {
+        match self.blocks.range {
+            Range::MinMax => {
+                [-self.end_type.round_up(-standard[0]), self.end_type.round_up(standard[1])]
+            }
+            Range::Absmax => self.round(standard),
+        }
+    }
+
+    /// The share of a range that is left when it gives up `lost` steps.
+    fn keeping(&self, lost: f32) -> f32 {
+        // NormalFloat's outer steps are wide.
+        let steps = self.book.top / if self.book.table.is_some() { 1.5 } else { 1.0 };
+        steps / (steps + lost)
+    }
+
+    /// Adds the stored ends that calibration tries for a block with these extremes.
+    pub(crate) fn candidates(&self, extremes: [f32; 2], list: &mut Vec<[f32; 2]>) {
+        let [low, high] = self.standard_ends(extremes, &extremes);
+        list.push(self.covering([low, high]));
+        if self.rule == ScaleRule::Max {
+            return;
+        }
+        if self.blocks.range == Range::MinMax {
+            let cuts =
+                [-0.35, 0.0, 0.35, 0.7, 1.2].map(|lost| (high - low) * (1.0 - self.keeping(lost)));
+            list.extend(cuts.iter().flat_map(|a| cuts.map(|b| self.round([low + a, high - b]))));
+            return;
+        }
+        let scaled = |factor: f32| self.round([0.0, high * factor]);
+        list.extend((-8..16).map(|fifth| scaled(self.keeping(fifth as f32 / 5.0))));
+        if self.blocks.levels == Levels::Q4_0 {
+            // With the other sign, the extreme lies at level 7.
+            list.extend((0..8).map(|sixth| scaled(-8.0 / (6.7 + sixth as f32 / 6.0))));
+        }
+    }
+
     /// Rounds under a number of ranges, fits each result by least squares, and keeps the best
     /// unless the standard range is better once both are stored.
     fn search(&self, kernels: Kernels, block: Block, standard: [f32; 2]) -> [f32; 2] {
         let ([low, high], has_lows) = (standard, self.blocks.range == Range::MinMax);
-        let covering = match has_lows {
-            true => [-self.end_type.round_up(-low), self.end_type.round_up(high)],
-            false => self.round(standard),
-        };
+        let covering = self.covering(standard);
         let unit = self.book.grid(standard)[0];
         if !unit.is_normal() {
             return covering;
@@ -134,17 +174,14 @@ impl Encoder {
         };
         let shrunk =
             |share: f32, anchor: f32| Some([low, high].map(|end| anchor + (end - anchor) * share));
-        // Candidates give up this many steps at the ends. NormalFloat's outer steps are wide.
-        let steps = self.book.top / if self.book.table.is_some() { 1.5 } else { 1.0 };
-        let keeping = |lost: f32| steps / (steps + lost);
         if has_lows {
             for anchor in [low, (low + high) / 2.0, high] {
                 [-0.6, 0.0, 0.4, 0.8, 1.3, 2.0]
                     .into_iter()
-                    .for_each(|lost| consider(shrunk(keeping(lost), anchor)));
+                    .for_each(|lost| consider(shrunk(self.keeping(lost), anchor)));
             }
         } else {
-            (-5..9).for_each(|third| consider(shrunk(keeping(third as f32 / 3.0), 0.0)));
+            (-5..9).for_each(|third| consider(shrunk(self.keeping(third as f32 / 3.0), 0.0)));
         }
         if block.len > LONG_BLOCK {
             let values = &block.vectors.as_flattened()[..block.len];
@@ -217,7 +254,7 @@ impl Encoder {
 
     /// The nearest codes and their levels. Integers tie to even, and NormalFloat downward.
     #[inline(always)]
-    fn nearest<S: Simd>(&self, simd: S, scaled: S::F32) -> (S::I32, S::F32) {
+    pub(crate) fn nearest<S: Simd>(&self, simd: S, scaled: S::F32) -> (S::I32, S::F32) {
         if self.book.table.is_none() {
             let (rounder, first) = (simd.splat((1 << 23) as f32), simd.splat(self.book.first));
             let sum =
@@ -236,7 +273,7 @@ impl Encoder {
 }
 
 #[inline(always)]
-fn inverse(step: f32) -> f32 {
+pub(crate) fn inverse(step: f32) -> f32 {
     if step.is_normal() { 1.0 / step } else { 0.0 }
 }
 

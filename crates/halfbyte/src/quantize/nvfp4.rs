@@ -11,7 +11,7 @@ use crate::format::{e2m1, e4m3};
 /// The search's candidates, as distances in E4M3 codes from the standard scale, which comes first
 /// and so wins ties. Eight codes up the scale doubles, and its grid holds nothing that the
 /// standard one lacks. More than three codes down, clipping the maximum costs too much.
-const CANDIDATES: [i32; 11] = [0, -1, -2, -3, 1, 2, 3, 4, 5, 6, 7];
+pub(crate) const CANDIDATES: [i32; 11] = [0, -1, -2, -3, 1, 2, 3, 4, 5, 6, 7];
 
 pub(crate) fn encode_blocks<T: Float>(
     kernels: Kernels,
@@ -35,13 +35,12 @@ pub(crate) fn encode_blocks<T: Float>(
 
 /// With [`ScaleRule::Max`], the order of the operations is ModelOpt's.
 fn encode_block(values: &[f32; BLOCK], global: f32, rule: ScaleRule) -> (BlockCodes, u8) {
-    let largest = Float::max_magnitude(values);
-    let standard = e4m3::encode(if largest > 0.0 { largest / (e2m1::MAX * global) } else { 1.0 });
+    let standard = standard_scale(Float::max_magnitude(values), global);
     let mut scale = standard;
     if rule == ScaleRule::Search {
         let mut least = f32::INFINITY;
         for distance in CANDIDATES {
-            let candidate = (i32::from(standard) + distance).clamp(1, e4m3::MAX_CODE.into()) as u8;
+            let candidate = candidate(standard, distance);
             let error = block_error(values, e4m3::decode(candidate), global);
             if error < least {
                 (least, scale) = (error, candidate);
@@ -51,6 +50,14 @@ fn encode_block(values: &[f32; BLOCK], global: f32, rule: ScaleRule) -> (BlockCo
     let step = e4m3::decode(scale) * global;
     let code = |column: usize| e2m1::encode(values[column] / step);
     (std::array::from_fn(|i| code(2 * i) | code(2 * i + 1) << 4), scale)
+}
+
+pub(crate) fn standard_scale(largest: f32, global: f32) -> u8 {
+    e4m3::encode(if largest > 0.0 { largest / (e2m1::MAX * global) } else { 1.0 })
+}
+
+pub(crate) fn candidate(standard: u8, distance: i32) -> u8 {
+    (i32::from(standard) + distance).clamp(1, e4m3::MAX_CODE.into()) as u8
 }
 
 /// The squared error in units of the global scale, where it neither overflows nor underflows.

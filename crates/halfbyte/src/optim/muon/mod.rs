@@ -2,8 +2,6 @@
 
 mod buffer;
 mod newton_schulz;
-mod panels;
-mod product;
 
 pub(super) use newton_schulz::Workspaces;
 pub use newton_schulz::{Coefficients, newton_schulz};
@@ -13,10 +11,10 @@ use super::parameter::Prepared;
 use super::span::{Buffers, Cuts, pieces};
 use super::{Outcome, Parameter, Shape, StateMut, StateSizes, check_decay, check_rate, require};
 use crate::cpu::dispatch;
+use crate::dense::panels::Region;
 use crate::{Cpu, Error, Result};
 use buffer::Buffer;
 use newton_schulz::{Workspace, check_steps, energy};
-use panels::Region;
 
 /// The factor on an orthogonalized matrix.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

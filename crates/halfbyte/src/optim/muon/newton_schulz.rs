@@ -5,9 +5,9 @@
 //! also stay among them, as R ← ZRZ, and meet Y once with the product of their Zs. That is the Gram
 //! form. In units of n³ for an rn × n matrix, five steps cost 15r + 5 without it and 6r + 14 with it.
 
-use super::panels::{Panels, Region};
-use super::product::{Form, multiply};
 use crate::cpu::dispatch;
+use crate::dense::panels::{Panels, Region};
+use crate::dense::product::{Form, multiply};
 use crate::error::check_len;
 use crate::format::Matrix;
 use crate::optim::span::Aligned;
@@ -31,7 +31,8 @@ pub enum Coefficients {
 }
 
 impl Coefficients {
-    fn at(self, step: usize) -> [f32; 3] {
+    /// The a, b and c of ax + bx³ + cx⁵, for a step counted from 0.
+    pub fn at(self, step: usize) -> [f32; 3] {
         const POLAR_EXPRESS: [[f32; 3]; 7] = [
             [8.287212, -23.595886, 17.300387],
             [4.107059, -2.94785, 0.5448431],

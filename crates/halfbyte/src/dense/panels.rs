@@ -1,37 +1,39 @@
 //! Matrices in the layout that their products read, so that no product packs its operands.
 
+use crate::cpu::aligned::Aligned;
 use crate::cpu::simd::{FloatVector, LANES, Simd, load_partial};
-use crate::optim::span::Aligned;
+use crate::{Error, Result};
 
 /// Columns in a panel. Both tile heights divide it.
-pub(super) const PANEL: usize = 48;
-pub(super) const PANEL_VECTORS: usize = PANEL / LANES;
+pub(crate) const PANEL: usize = 48;
+pub(crate) const PANEL_VECTORS: usize = PANEL / LANES;
 /// One row of a panel.
-pub(super) type Row = [[f32; LANES]; PANEL_VECTORS];
+pub(crate) type Row = [[f32; LANES]; PANEL_VECTORS];
+pub(crate) const ZERO_ROW: Row = [[0.0; LANES]; PANEL_VECTORS];
 
 /// A matrix as `[panel][row][column in the panel]`, padded with zeros to whole panels both ways.
 #[derive(Default)]
-pub(super) struct Panels {
-    pub(super) rows: usize,
-    pub(super) columns: usize,
-    values: Aligned,
+pub(crate) struct Panels {
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+    values: Aligned<f32>,
 }
 
 /// A rectangle of a row-major matrix.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Region {
-    pub(super) start: usize,
-    pub(super) stride: usize,
-    pub(super) rows: usize,
-    pub(super) columns: usize,
+pub(crate) struct Region {
+    pub(crate) start: usize,
+    pub(crate) stride: usize,
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
 }
 
 impl Region {
-    pub(super) fn whole(rows: usize, columns: usize) -> Self {
+    pub(crate) fn whole(rows: usize, columns: usize) -> Self {
         Self { start: 0, stride: columns, rows, columns }
     }
 
-    pub(super) fn row(self, row: usize) -> std::ops::Range<usize> {
+    pub(crate) fn row(self, row: usize) -> std::ops::Range<usize> {
         let start = self.start + row * self.stride;
         start..start + self.columns
     }
@@ -46,8 +48,20 @@ impl Region {
 }
 
 impl Panels {
+    pub(crate) fn zeroed(rows: usize, columns: usize) -> Result<Self> {
+        let padded = |side: usize| side.saturating_add(PANEL - 1) / PANEL * PANEL;
+        let values = Aligned::try_zeroed(padded(rows).saturating_mul(padded(columns)));
+        let no_memory = || Error::Resource(format!("no memory for a {rows} × {columns} matrix"));
+        Ok(Self { rows, columns, values: values.ok_or_else(no_memory)? })
+    }
+
+    #[inline(always)]
+    pub(crate) fn at(&self, row: usize, column: usize) -> f32 {
+        self.values[(column / PANEL * self.height() + row) * PANEL + column % PANEL]
+    }
+
     /// Makes room for a matrix, whose values are left for the caller to set.
-    pub(super) fn reshape(&mut self, rows: usize, columns: usize) {
+    pub(crate) fn reshape(&mut self, rows: usize, columns: usize) {
         if (rows, columns) == (self.rows, self.columns) {
             return;
         }
@@ -59,16 +73,16 @@ impl Panels {
     }
 
     /// The rows of a panel, padding included.
-    pub(super) fn height(&self) -> usize {
+    pub(crate) fn height(&self) -> usize {
         self.rows.next_multiple_of(PANEL)
     }
 
     #[inline(always)]
-    pub(super) fn panel(&self, panel: usize) -> &[Row] {
+    pub(crate) fn panel(&self, panel: usize) -> &[Row] {
         &self.values.as_chunks().0.as_chunks().0[panel * self.height()..][..self.height()]
     }
 
-    pub(super) fn all_mut(&mut self) -> &mut [Row] {
+    pub(crate) fn all_mut(&mut self) -> &mut [Row] {
         self.values.as_chunks_mut().0.as_chunks_mut().0
     }
 
@@ -91,9 +105,22 @@ impl Panels {
 
     /// Becomes `factor` times a region of `source`, transposed if that makes it tall.
     #[inline(always)]
-    pub(super) fn read<S: Simd>(&mut self, simd: S, source: &[f32], region: Region, factor: f32) {
+    pub(crate) fn read<S: Simd>(&mut self, simd: S, source: &[f32], region: Region, factor: f32) {
+        self.read_as(simd, source, region, factor, region.rows < region.columns);
+    }
+
+    #[inline(always)]
+    pub(crate) fn read_as<S: Simd>(
+        &mut self,
+        simd: S,
+        source: &[f32],
+        region: Region,
+        factor: f32,
+        transposed: bool,
+    ) {
         let Region { rows, columns, .. } = region;
-        self.reshape(rows.max(columns), rows.min(columns));
+        let (height, width) = if transposed { (columns, rows) } else { (rows, columns) };
+        self.reshape(height, width);
         for (top, left) in region.squares() {
             let mut square = [simd.splat(0.0); LANES];
             for (lanes, row) in square.iter_mut().zip(top..rows) {
@@ -104,7 +131,7 @@ impl Panels {
                         None => load_partial(simd, values, 0.0),
                     };
             }
-            if rows < columns {
+            if transposed {
                 self.set_square(left, top, S::F32::transpose(square));
             } else {
                 self.set_square(top, left, square);
@@ -114,7 +141,7 @@ impl Panels {
 
     /// The inverse of [`read`](Self::read).
     #[inline(always)]
-    pub(super) fn write<S: Simd>(&self, simd: S, target: &mut [f32], region: Region, factor: f32) {
+    pub(crate) fn write<S: Simd>(&self, simd: S, target: &mut [f32], region: Region, factor: f32) {
         for (top, left) in region.squares() {
             let square = if region.rows < region.columns {
                 S::F32::transpose(self.square(simd, left, top))
@@ -132,14 +159,14 @@ impl Panels {
         }
     }
 
-    pub(super) fn values(&self) -> &[f32] {
+    pub(crate) fn values(&self) -> &[f32] {
         &self.values
     }
 
     /// Completes a symmetric matrix of which the squares on and above the diagonal are set. Given
     /// `x` and `[a, b, c]`, the matrix is x², and becomes a + bx + cx².
     #[inline(always)]
-    pub(super) fn mirror<S: Simd>(&mut self, simd: S, polynomial: Option<(&Self, [f32; 3])>) {
+    pub(crate) fn mirror<S: Simd>(&mut self, simd: S, polynomial: Option<(&Self, [f32; 3])>) {
         for left in (0..self.columns).step_by(LANES) {
             for top in (0..=left).step_by(LANES) {
                 let mut square = self.square(simd, top, left);

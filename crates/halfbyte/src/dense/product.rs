@@ -8,12 +8,15 @@ use crate::cpu::simd::{FloatVector, LANES, Number, Simd};
 use std::ops::Range;
 
 /// The terms that a tile adds at a time. A panel's rows for them stay in L1 while tiles pass.
-const DEPTH: usize = 2 * PANEL;
+pub(crate) const DEPTH: usize = 2 * PANEL;
 /// A task's panels and rows of the result. With their operands they stay in L2.
 const TASK: (usize, usize) = (4, 4 * PANEL);
 
+/// Both tile heights divide this.
+pub(crate) const TILE_MULTIPLE: usize = 24;
+
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Form {
+pub(crate) enum Form {
     /// All of a·b.
     Full,
     /// The squares of a·b on and above the diagonal.
@@ -22,7 +25,16 @@ pub(super) enum Form {
     UpperOfTransposed,
 }
 
-pub(super) fn multiply(cpu: &Cpu, form: Form, a: &Panels, b: &Panels, result: &mut Panels) {
+pub(crate) fn multiply(cpu: &Cpu, form: Form, a: &Panels, b: &Panels, result: &mut Panels) {
+    compute(cpu, form, a, b, result, false);
+}
+
+/// Adds aᵀ·a to the squares of `result` on and above the diagonal.
+pub(crate) fn add_gram(cpu: &Cpu, a: &Panels, result: &mut Panels) {
+    compute(cpu, Form::UpperOfTransposed, a, a, result, true);
+}
+
+fn compute(cpu: &Cpu, form: Form, a: &Panels, b: &Panels, result: &mut Panels, adds: bool) {
     let rows = if form == Form::UpperOfTransposed { a.columns } else { a.rows };
     result.reshape(rows, b.columns);
     let height = result.height();
@@ -34,8 +46,8 @@ pub(super) fn multiply(cpu: &Cpu, form: Form, a: &Panels, b: &Panels, result: &m
                 for panel in panels.clone() {
                     let terms = start..b.rows.min(start + DEPTH);
                     let vectors = (b.columns - panel * PANEL).div_ceil(LANES).min(PANEL_VECTORS);
-                    let strip =
-                        Strip { form, a, b: &b.panel(panel)[terms.clone()], terms, panel, vectors };
+                    let (b, adds) = (&b.panel(panel)[terms.clone()], adds || start > 0);
+                    let strip = Strip { form, a, b, terms, panel, vectors, adds };
                     strip.add(simd, own.start..own.end.min(rows), patch.row(panel));
                 }
             }
@@ -44,19 +56,22 @@ pub(super) fn multiply(cpu: &Cpu, form: Form, a: &Panels, b: &Panels, result: &m
 }
 
 /// Some terms of one panel of a product.
-struct Strip<'a> {
-    form: Form,
-    a: &'a Panels,
-    b: &'a [Row],
-    terms: Range<usize>,
-    panel: usize,
+pub(crate) struct Strip<'a> {
+    pub(crate) form: Form,
+    pub(crate) a: &'a Panels,
+    pub(crate) b: &'a [Row],
+    /// They start at a panel's edge.
+    pub(crate) terms: Range<usize>,
+    pub(crate) panel: usize,
+    /// Whether the result holds earlier terms.
+    pub(crate) adds: bool,
     /// The vectors of a row that are not all padding.
-    vectors: usize,
+    pub(crate) vectors: usize,
 }
 
 impl Strip<'_> {
     #[inline(always)]
-    fn add<S: Simd>(&self, simd: S, rows: Range<usize>, result: &mut [Row]) {
+    pub(crate) fn add<S: Simd>(&self, simd: S, rows: Range<usize>, result: &mut [Row]) {
         if S::VECTORS >= 32 {
             for (top, tile) in rows.step_by(8).zip(result.as_chunks_mut::<8>().0) {
                 let first = self.first_vector(top);
@@ -97,7 +112,7 @@ impl Strip<'_> {
         // Clamping changes nothing, but spares the loops their bounds checks.
         let first = first.min(PANEL_VECTORS - VECTORS);
         let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
-        if self.terms.start > 0 {
+        if self.adds {
             for (sums, row) in sums.iter_mut().zip(&*tile) {
                 for (v, sum) in sums.iter_mut().enumerate() {
                     *sum = simd.load(&row[first + v]);

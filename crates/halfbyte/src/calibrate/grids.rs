@@ -1,0 +1,132 @@
+//! Every format as calibration sees it: a block stores two numbers, which give a step and an offset.
+
+use crate::cpu::simd::{FloatVector, IntVector, Simd};
+use crate::format::{Blockwise, FloatType, Nvfp4, Packed, Q8_0, bits, e2m1, e4m3, nvfp4, q8_0};
+use crate::quantize::blockwise::Encoder;
+use crate::quantize::nvfp4::{CANDIDATES, candidate, standard_scale};
+use crate::{Result, ScaleRule};
+use half::f16;
+
+/// A blockwise format's low and high end. The others keep their scale, or its code, in the second.
+pub(super) type Ends = [f32; 2];
+
+const Q8_0_TOP: f32 = 127.0;
+
+pub(super) struct Grids<'a> {
+    format: Format<'a>,
+    rule: ScaleRule,
+    /// Feedback may ask for more than the largest weight, but gets no range beyond this.
+    limit: f32,
+}
+
+enum Format<'a> {
+    Nvfp4(&'a Nvfp4),
+    Q8_0(&'a Q8_0),
+    Blockwise(&'a Blockwise, Box<Encoder>),
+}
+
+impl<'a> Grids<'a> {
+    pub(super) fn new(plain: &'a Packed, rule: ScaleRule, largest: f32) -> Self {
+        let format = match plain {
+            Packed::Nvfp4(matrix) => Format::Nvfp4(matrix),
+            Packed::Q8_0(matrix) => Format::Q8_0(matrix),
+            Packed::Blockwise(matrix) => {
+                let encoder = Encoder::new(matrix.blocks, rule, matrix.end_type, None);
+                Format::Blockwise(matrix, Box::new(encoder))
+            }
+        };
+        Self { format, rule, limit: 2.0 * largest }
+    }
+
+    pub(super) fn block_len(&self) -> usize {
+        match &self.format {
+            Format::Nvfp4(_) => nvfp4::BLOCK,
+            Format::Q8_0(_) => q8_0::BLOCK,
+            Format::Blockwise(matrix, _) => matrix.block_len(),
+        }
+    }
+
+    /// What the plain encoding stores for a block.
+    pub(super) fn plain(&self, block: usize) -> Ends {
+        match &self.format {
+            Format::Nvfp4(matrix) => [0.0, matrix.scales()[block].into()],
+            Format::Q8_0(matrix) => [0.0, matrix.blocks[block].scale().into()],
+            Format::Blockwise(matrix, _) => matrix.ends_of(block),
+        }
+    }
+
+    /// Adds what a block with these extremes might store. Every block gets as many.
+    pub(super) fn candidates(&self, extremes: [f32; 2], list: &mut Vec<Ends>) {
+        let extremes = extremes.map(|end| end.max(-self.limit).min(self.limit));
+        let largest = extremes[0].abs().max(extremes[1].abs());
+        let count = if self.rule == ScaleRule::Max { 1 } else { usize::MAX };
+        match &self.format {
+            Format::Nvfp4(matrix) => {
+                let standard = standard_scale(largest, matrix.global_scale());
+                let codes = CANDIDATES.iter().map(|&distance| candidate(standard, distance));
+                list.extend(codes.take(count).map(|code| [0.0, code.into()]));
+            }
+            Format::Q8_0(_) => list.push([0.0, FloatType::F16.round_up(largest / Q8_0_TOP)]),
+            Format::Blockwise(_, encoder) => encoder.candidates(extremes, list),
+        }
+    }
+
+    /// The step and the offset.
+    #[inline(always)]
+    pub(super) fn grid(&self, ends: Ends) -> [f32; 2] {
+        match &self.format {
+            Format::Nvfp4(matrix) => [e4m3::decode(ends[1] as u8) * matrix.global_scale(), 0.0],
+            Format::Q8_0(_) => [ends[1], 0.0],
+            Format::Blockwise(_, encoder) => encoder.book.grid(ends),
+        }
+    }
+
+    /// The nearest codes and their levels.
+    #[inline(always)]
+    pub(super) fn nearest<S: Simd>(&self, simd: S, scaled: S::F32) -> (S::I32, S::F32) {
+        match &self.format {
+            Format::Nvfp4(_) => {
+                let sign = scaled.to_bits() & simd.splat_int(i32::MIN);
+                let level = e2m1::round_lanes(simd, scaled.abs()).to_bits() | sign;
+                (e2m1::encode_lanes(simd, scaled), level.as_floats())
+            }
+            Format::Q8_0(_) => {
+                let rounder = simd.splat(1.5 * (1 << 23) as f32);
+                let sum = scaled.max(simd.splat(-Q8_0_TOP)).min(simd.splat(Q8_0_TOP)) + rounder;
+                (sum.to_bits(), sum - rounder)
+            }
+            Format::Blockwise(_, encoder) => encoder.nearest(simd, scaled),
+        }
+    }
+
+    /// The matrix with these codes, and with these ends unless there are none.
+    pub(super) fn assemble(&self, codes: &[u8], ends: &[Ends]) -> Result<Packed> {
+        let all_ends = (0..codes.len().div_ceil(self.block_len()))
+            .map(|block| ends.get(block).copied().unwrap_or_else(|| self.plain(block)));
+        let stream = |width: u32| {
+            let mut stream = vec![0; (codes.len() * width as usize).div_ceil(8)];
+            bits::pack(codes, width, &mut stream);
+            stream
+        };
+        match self.format {
+            Format::Nvfp4(plain) => {
+                let ((rows, columns), global) = (plain.shape(), plain.global_scale());
+                let scales = all_ends.map(|[_, code]| code as u8).collect();
+                Nvfp4::from_parts(rows, columns, stream(4), scales, global).map(Packed::Nvfp4)
+            }
+            Format::Q8_0(plain) => {
+                let ((rows, columns), mut bytes) = (plain.shape(), Vec::new());
+                for ([_, scale], codes) in all_ends.zip(codes.chunks(q8_0::BLOCK)) {
+                    bytes.extend(f16::from_f32(scale).to_le_bytes().iter().chain(codes));
+                }
+                Q8_0::from_bytes(rows, columns, &bytes).map(Packed::Q8_0)
+            }
+            Format::Blockwise(plain, _) => {
+                let codes = stream(plain.blocks.bits());
+                let mut matrix = Blockwise { codes, lows: vec![], highs: vec![], ..*plain };
+                all_ends.for_each(|ends| matrix.push_ends(ends));
+                Ok(Packed::Blockwise(matrix))
+            }
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! What calibration needs to know of a layer's inputs.
+
+use crate::cpu::dispatch;
+use crate::dense::panels::{Panels, Region};
+use crate::dense::product::add_gram;
+use crate::error::count_rows;
+use crate::format::{Matrix, nvfp4};
+use crate::{Cpu, Error, Result};
+
+/// Tokens that are added at once. Their products are read and written once for all of them.
+const CHUNK_TOKENS: usize = 512;
+
+/// The sum over tokens of the product of every two inputs, which is the Hessian of a layer's
+/// squared error. It takes four bytes for each pair of inputs.
+pub struct Moments {
+    /// Only the upper triangle is kept.
+    pub(super) products: Panels,
+    pub(super) tokens: usize,
+    largest: f32,
+}
+
+impl Moments {
+    /// No tokens yet, for a layer with `columns` inputs.
+    pub fn new(columns: usize) -> Result<Self> {
+        if columns == 0 {
+            return Err(Error::Shape("a layer cannot have no inputs".into()));
+        }
+        Ok(Self { products: Panels::zeroed(columns, columns)?, tokens: 0, largest: 0.0 })
+    }
+
+    /// Adds inputs, with a row per token. They must be finite.
+    pub fn add(&mut self, cpu: &Cpu, inputs: &[f32]) -> Result<()> {
+        let columns = self.products.columns;
+        let tokens = count_rows("the input", inputs.len(), columns)?;
+        self.largest = self.largest.max(Matrix::new(inputs, tokens, columns)?.max_magnitude(cpu)?);
+        self.tokens += tokens;
+        let mut panels = Panels::default();
+        for chunk in inputs.chunks(CHUNK_TOKENS * columns) {
+            let region = Region::whole(chunk.len() / columns, columns);
+            dispatch!(cpu.kernels(), |simd| panels.read_as(simd, chunk, region, 1.0, false));
+            add_gram(cpu, &panels, &mut self.products);
+        }
+        Ok(())
+    }
+
+    /// The number of inputs.
+    pub fn columns(&self) -> usize {
+        self.products.columns
+    }
+
+    /// The static global scale that W4A4 needs to hold every input seen, unless all were zero.
+    pub fn input_scale(&self) -> Option<f32> {
+        (self.largest > 0.0).then(|| nvfp4::global_scale(self.largest))
+    }
+}

@@ -1,0 +1,206 @@
+//! Rounds a band of rows with error feedback. A lane is a row, so nothing is summed across lanes.
+
+use super::Feedback;
+use super::grids::{Ends, Grids};
+use crate::Kernels;
+use crate::cpu::dispatch;
+use crate::cpu::simd::{FloatVector, IntVector, Number, Simd};
+use crate::dense::panels::{PANEL, PANEL_VECTORS, Panels, Row, ZERO_ROW};
+use crate::dense::product::{DEPTH, Form, Strip, TILE_MULTIPLE};
+use crate::quantize::blockwise::inverse;
+use std::ops::Range;
+
+/// The columns that are rounded together where scales are not chosen.
+const FIXED_RUN: usize = TILE_MULTIPLE;
+
+/// The step, its inverse and the offset, for each row.
+type Grid = [Row; 3];
+
+pub(super) struct Rounder<'a> {
+    feedback: &'a Feedback,
+    grids: &'a Grids<'a>,
+    first_row: usize,
+    /// Brings errors near 1, so that their squares neither overflow nor vanish.
+    unit: f32,
+}
+
+/// Neighbouring places that are rounded together. Vectors have an entry per place.
+#[derive(Default)]
+struct Run {
+    places: Range<usize>,
+    /// The weights, moved to make up best for the errors so far.
+    goals: Vec<Row>,
+    /// The feedback among the places, as `[receiver][source]`.
+    shares: Vec<f32>,
+    /// One for all places, or one for each.
+    grids: Vec<Grid>,
+    /// What the last pass left of the goals, and the bits of its codes.
+    misses: Vec<Row>,
+    codes: Vec<Row>,
+}
+
+impl<'a> Rounder<'a> {
+    pub(super) fn new(
+        feedback: &'a Feedback,
+        grids: &'a Grids,
+        first_row: usize,
+        unit: f32,
+    ) -> Self {
+        Self { feedback, grids, first_row, unit }
+    }
+
+    /// The codes of up to a panel's worth of rows, and their blocks' ends if those are chosen here.
+    pub(super) fn round(&self, kernels: Kernels, values: &[f32]) -> (Vec<u8>, Vec<Ends>) {
+        let (order, block) = (&self.feedback.order, self.grids.block_len());
+        let (columns, rows) = (order.len(), values.len() / order.len());
+        let chooses = self.feedback.block == Some(block);
+        let (mut codes, mut run) = (vec![0; values.len()], Run::default());
+        let mut ends = vec![[0.0; 2]; if chooses { values.len() / block } else { 0 }];
+        let mut errors = Panels::default();
+        errors.reshape(columns, PANEL);
+        let len = if chooses { block } else { FIXED_RUN };
+        for start in (0..columns).step_by(len).rev() {
+            run.places = start..columns.min(start + len);
+            let own = &order[run.places.clone()];
+            let weights = Vec::from_iter(own.iter().map(|&column| {
+                row_of(|row| values.get(row * columns + column).copied().unwrap_or(0.0))
+            }));
+            self.aim(kernels, &mut run, &weights, errors.panel(0));
+            if chooses {
+                let chosen = self.search(kernels, &mut run);
+                let targets = ends[own[0] / block..].iter_mut().step_by(columns / block);
+                targets.zip(chosen).for_each(|(target, ends)| *target = ends);
+            } else {
+                run.grids.clear();
+                run.grids.extend(own.iter().map(|&column| self.plain_grid(column, rows)));
+            }
+            dispatch!(kernels, |simd| self.pass::<_, true>(simd, &mut run));
+            for (place, error) in errors.all_mut()[run.places.clone()].iter_mut().enumerate() {
+                let [weight, goal, miss, code] = [&weights, &run.goals, &run.misses, &run.codes]
+                    .map(|rows| rows[place].as_flattened());
+                *error = row_of(|row| weight[row] - goal[row] + miss[row]);
+                let targets = codes[own[place]..].iter_mut().step_by(columns);
+                targets.zip(code).for_each(|(target, code)| *target = code.to_bits() as u8);
+            }
+        }
+        (codes, ends)
+    }
+
+    /// Sets the run's goals from the errors of the later places. Those of the others are zero.
+    fn aim(&self, kernels: Kernels, run: &mut Run, weights: &[Row], errors: &[Row]) {
+        let (shares, places, len) = (&self.feedback.shares, run.places.clone(), weights.len());
+        run.shares.clear();
+        for receiver in places.clone() {
+            run.shares.extend(places.clone().map(|source| shares.at(receiver, source)));
+        }
+        run.misses.resize(len, ZERO_ROW);
+        run.codes.resize(len, ZERO_ROW);
+        // Whole tiles must lie within the matrix's padding.
+        let top = places.start.min(shares.height() - len.next_multiple_of(TILE_MULTIPLE));
+        let mut sums = Panels::default();
+        sums.reshape(places.end - top, PANEL);
+        run.goals.clear();
+        dispatch!(kernels, |simd| {
+            for start in (places.end / PANEL * PANEL..shares.rows).step_by(DEPTH) {
+                let terms = start..shares.rows.min(start + DEPTH);
+                let (b, vectors) = (&errors[terms.clone()], PANEL_VECTORS);
+                let strip =
+                    Strip { form: Form::Full, a: shares, b, terms, panel: 0, vectors, adds: true };
+                strip.add(simd, top..places.end, sums.all_mut());
+            }
+            let moves = &mut sums.all_mut()[places.start - top..][..len];
+            for place in (0..len).rev() {
+                let passed = weighted_sum(simd, &run.shares[place * len..][..len], moves, place);
+                for (target, passed) in moves[place].iter_mut().zip(passed) {
+                    *target = (simd.load(target) - passed).to_array();
+                }
+            }
+            for (weights, moves) in weights.iter().zip(&*moves) {
+                run.goals
+                    .push(row_of(|row| weights.as_flattened()[row] + moves.as_flattened()[row]));
+            }
+        });
+    }
+
+    /// Rounds the run under each candidate, and leaves it with each row's best.
+    fn search(&self, kernels: Kernels, run: &mut Run) -> [Ends; PANEL] {
+        let mut list = Vec::new();
+        for row in 0..PANEL {
+            let goals = run.goals.iter().map(|goals| goals.as_flattened()[row]);
+            let widen = |[low, high]: [f32; 2], goal: f32| [low.min(goal), high.max(goal)];
+            self.grids.candidates(goals.fold([f32::MAX, f32::MIN], widen), &mut list);
+        }
+        let count = list.len() / PANEL;
+        let mut best = [(f32::INFINITY, 0); PANEL];
+        for index in (0..count).filter(|_| count > 1) {
+            run.grids.clear();
+            run.grids.push(self.grid(|row| list[row * count + index]));
+            let losses = dispatch!(kernels, |simd| self.pass::<_, false>(simd, run));
+            for (best, &loss) in best.iter_mut().zip(losses.as_flattened()) {
+                *best = if loss < best.0 { (loss, index) } else { *best };
+            }
+        }
+        let chosen = std::array::from_fn(|row| list[row * count + best[row].1]);
+        run.grids.clear();
+        run.grids.push(self.grid(|row| chosen[row]));
+        chosen
+    }
+
+    /// Rounds the run's goals from the last to the first, and returns what that costs each row.
+    #[inline(always)]
+    fn pass<S: Simd, const CODES: bool>(&self, simd: S, run: &mut Run) -> Row {
+        let (len, mut losses) = (run.goals.len(), [simd.splat(0.0); PANEL_VECTORS]);
+        for place in (0..len).rev() {
+            let passed = weighted_sum(simd, &run.shares[place * len..][..len], &run.misses, place);
+            let [steps, inverses, offsets] = &run.grids[place.min(run.grids.len() - 1)];
+            let cost = simd.splat(self.feedback.costs[run.places.start + place] * self.unit);
+            for (v, loss) in losses.iter_mut().enumerate() {
+                let (goal, offset) = (simd.load(&run.goals[place][v]), simd.load(&offsets[v]));
+                let scaled = (goal + passed[v] - offset) * simd.load(&inverses[v]);
+                let (code, level) = self.grids.nearest(simd, scaled);
+                let miss = goal - level.fma(simd.load(&steps[v]), offset);
+                let term = (miss + passed[v]) * cost;
+                (run.misses[place][v], *loss) = (miss.to_array(), term.fma(term, *loss));
+                if CODES {
+                    run.codes[place][v] = code.as_floats().to_array();
+                }
+            }
+        }
+        [losses[0].to_array(), losses[1].to_array(), losses[2].to_array()]
+    }
+
+    fn plain_grid(&self, column: usize, rows: usize) -> Grid {
+        let (columns, block) = (self.feedback.order.len(), self.grids.block_len());
+        self.grid(|row| {
+            self.grids.plain(((self.first_row + row.min(rows - 1)) * columns + column) / block)
+        })
+    }
+
+    fn grid(&self, ends: impl Fn(usize) -> Ends) -> Grid {
+        let grids: [_; PANEL] = std::array::from_fn(|row| self.grids.grid(ends(row)));
+        let steps = row_of(|row| grids[row][0]);
+        [steps, row_of(|row| inverse(grids[row][0])), row_of(|row| grids[row][1])]
+    }
+}
+
+#[inline(always)]
+fn row_of(value: impl FnMut(usize) -> f32) -> Row {
+    bytemuck::cast(std::array::from_fn::<_, PANEL, _>(value))
+}
+
+/// Σ `shares[j] × rows[j]` over the places after `place`. The latest result is needed last.
+#[inline(always)]
+fn weighted_sum<S: Simd>(
+    simd: S,
+    shares: &[f32],
+    rows: &[Row],
+    place: usize,
+) -> [S::F32; PANEL_VECTORS] {
+    let mut sums = [simd.splat(0.0); PANEL_VECTORS];
+    for (&share, row) in shares[place + 1..].iter().zip(&rows[place + 1..]).rev() {
+        for (sum, values) in sums.iter_mut().zip(row) {
+            *sum = simd.splat(share).fma(simd.load(values), *sum);
+        }
+    }
+    sums
+}
