@@ -1,7 +1,7 @@
 //! `halfbyte bench`
 
 use crate::console::{Console, print_line, size};
-use crate::options::{Cache, Common, OneFormat, at_least, cache_name, report_widening};
+use crate::options::{Cache, Common, Method, OneFormat, at_least, cache_name, report_widening};
 use anyhow::bail;
 use halfbyte_model::{Model, Observer, Result, Session};
 use serde_json::json;
@@ -28,12 +28,14 @@ pub(crate) struct Arguments {
     cache: Cache,
     #[command(flatten)]
     common: Common,
+    #[command(flatten)]
+    method: Method,
 }
 
 pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::Result<()> {
     let &Arguments { prompt_tokens, tokens, depth, repetitions, .. } = arguments;
     let (cpu, source) = arguments.common.open(console)?;
-    let model = Model::load(&cpu, &source, &arguments.common.recipe(arguments.format.format))?;
+    let model = Model::load(&cpu, &source, &arguments.method.recipe(arguments.format.format)?)?;
     let lengths = [("--prompt-tokens", prompt_tokens), ("--depth plus --tokens", depth + tokens)];
     if let Some((what, len)) = lengths.iter().find(|(_, len)| *len > model.context()) {
         bail!("{what} is {len}, but the model's context holds {}; lower it", model.context());

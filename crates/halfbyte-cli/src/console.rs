@@ -2,7 +2,7 @@
 
 use anyhow::Context;
 use halfbyte_model::Observer;
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use std::fmt::Display;
 use std::io::{IsTerminal, Write, stderr, stdout};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -59,10 +59,14 @@ impl Console {
     }
 }
 
-/// Writes one line. Messages quote names from files, which must not steer the terminal.
+/// Messages quote names from files, which must not steer the terminal.
+pub(crate) fn printable(message: &str) -> String {
+    message.replace(char::is_control, " ")
+}
+
 fn log(message: &str) {
     // With stderr gone there is nowhere to complain.
-    let _ = writeln!(stderr(), "{}", message.replace(char::is_control, " "));
+    let _ = writeln!(stderr(), "{}", printable(message));
 }
 
 impl Observer for Console {
@@ -86,9 +90,10 @@ impl Observer for Console {
             Task { bar, logged: Instant::now() }
         });
         task.bar.set_position(done);
-        if task.logged.elapsed() >= LOG_INTERVAL && !stderr().is_terminal() {
+        if task.logged.elapsed() >= LOG_INTERVAL && done > 0 && !stderr().is_terminal() {
             task.logged = Instant::now();
-            log(&format!("{name}: {}%", 100 * done / total));
+            let left = task.bar.elapsed().mul_f64((total - done) as f64 / done as f64);
+            log(&format!("{name}: {}%, {} left", 100 * done / total, HumanDuration(left)));
         }
     }
 }

@@ -1,7 +1,7 @@
 //! `halfbyte eval`
 
 use crate::console::{Console, print_line};
-use crate::options::{Cache, Common, at_least, cache_name, one_of, report_widening};
+use crate::options::{Cache, Common, Method, at_least, cache_name, one_of, report_widening};
 use crate::plot::{self, Point};
 use anyhow::{Context, bail};
 use halfbyte::Cpu;
@@ -40,6 +40,8 @@ pub(crate) struct Arguments {
     cache: Cache,
     #[command(flatten)]
     common: Common,
+    #[command(flatten)]
+    method: Method,
 }
 
 pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::Result<()> {
@@ -66,7 +68,7 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
     }
 
     let mut models = Vec::new();
-    for recipe in recipes(arguments) {
+    for recipe in recipes(arguments)? {
         models.push(Model::load(&cpu, &source, &recipe)?);
     }
     let unquantized = models.iter().find(|model| model.format() == Format::None);
@@ -105,9 +107,9 @@ fn cut_windows(arguments: &Arguments, source: &Source, text: &str) -> anyhow::Re
         .with_context(|| arguments.text.display().to_string())
 }
 
-fn recipes(arguments: &Arguments) -> Vec<Recipe> {
-    let recipe = arguments.common.recipe(None);
-    if arguments.format.is_empty() { vec![recipe] } else { recipe.for_each(&arguments.format) }
+fn recipes(arguments: &Arguments) -> anyhow::Result<Vec<Recipe>> {
+    let recipe = arguments.method.recipe(None)?;
+    Ok(if arguments.format.is_empty() { vec![recipe] } else { recipe.for_each(&arguments.format) })
 }
 
 /// KL if there is one, which leaves out the reference itself, and else perplexity.
@@ -136,6 +138,7 @@ fn report(model: &Model, kv: &str, quality: Quality, json: bool) -> anyhow::Resu
         return print_line(json!({
             "format": format,
             "bits_per_weight": bits,
+            "activations": model.quantizes_activations(),
             "kv": kv,
             "tokens": tokens,
             "perplexity": perplexity,
@@ -143,6 +146,7 @@ fn report(model: &Model, kv: &str, quality: Quality, json: bool) -> anyhow::Resu
             "top1": top1,
         }));
     }
+    let format = if model.quantizes_activations() { "w4a4" } else { format };
     let kl = kl.map_or("-".into(), |kl| format!("{kl:.5}"));
     let top1 = top1.map_or("-".into(), |share| format!("{:.1}%", 100.0 * share));
     print_line(format!(

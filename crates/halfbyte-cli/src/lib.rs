@@ -2,7 +2,9 @@
 
 mod bench;
 mod console;
+mod convert;
 mod eval;
+mod inspect;
 mod options;
 mod plot;
 mod quantize;
@@ -35,6 +37,10 @@ enum Command {
     Eval(eval::Arguments),
     /// Measure prefill and decode speed
     Bench(bench::Arguments),
+    /// Show what a checkpoint holds, and check it for faults
+    Inspect(inspect::Arguments),
+    /// Write the same codes in another layout
+    Convert(convert::Arguments),
 }
 
 /// Runs a command line, the program's name first, and returns its exit code: 0 for success, 1 for
@@ -66,6 +72,8 @@ fn execute(
         Command::Quantize(arguments) => quantize::execute(&arguments, console),
         Command::Eval(arguments) => eval::execute(&arguments, console),
         Command::Bench(arguments) => bench::execute(&arguments, console),
+        Command::Inspect(arguments) => inspect::execute(&arguments, console),
+        Command::Convert(arguments) => convert::execute(&arguments, console),
     }
 }
 

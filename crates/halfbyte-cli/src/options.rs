@@ -5,7 +5,8 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use halfbyte::format::{BlockSize, Range};
 use halfbyte::{Clip, Cpu, ScaleRule, kv};
-use halfbyte_model::{Format, Observer, Recipe, Source};
+use halfbyte_model::{Calibration, Format, Layout, Observer, Output, Recipe, Source};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 #[derive(Args)]
@@ -15,6 +16,24 @@ pub(crate) struct Common {
     /// The branch, tag or commit of a hub model [default: main]
     #[arg(long)]
     revision: Option<String>,
+    /// [default: HALFBYTE_THREADS, or else every processor]
+    #[arg(long, value_name = "N", value_parser = at_least(1))]
+    threads: Option<usize>,
+    /// Print one JSON object per result and line
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+impl Common {
+    pub(crate) fn open(&self, console: &Arc<Console>) -> anyhow::Result<(Cpu, Source)> {
+        let cpu = Cpu::from_env(self.threads)?;
+        Ok((cpu, Source::open(&self.model, self.revision.as_deref(), console.clone())?))
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Quantization")]
+pub(crate) struct Method {
     /// How scales are chosen: by least error, or from a block's extremes [default: search, but max with --clip or --scale-shift]
     #[arg(long, value_parser = one_of(&[ScaleRule::Search, ScaleRule::Max], scale_name))]
     scale: Option<ScaleRule>,
@@ -33,26 +52,72 @@ pub(crate) struct Common {
     /// Leave matching layers unquantized; may be repeated
     #[arg(long, value_name = "GLOB")]
     skip: Vec<String>,
-    /// [default: HALFBYTE_THREADS, or else every processor]
-    #[arg(long, value_name = "N", value_parser = at_least(1))]
-    threads: Option<usize>,
-    /// Print one JSON object per result and line
-    #[arg(long)]
-    pub(crate) json: bool,
+    /// Round so that outputs change least on this text, or JSON Lines with `text` or `messages`
+    #[arg(long, value_name = "FILE", group = "calibration")]
+    calibrate: Option<PathBuf>,
+    /// The same, on text that the model writes itself
+    #[arg(long, group = "calibration")]
+    self_calibrate: bool,
+    /// Windows of 512 tokens to calibrate on [default: 32]
+    #[arg(long, value_name = "N", requires = "calibration", value_parser = RangedU64ValueParser::<usize>::new().range(1..=65536))]
+    calibration_windows: Option<usize>,
+    /// For nvfp4: calibrate input scales too, and compute in W4A4
+    #[arg(long, requires = "calibration")]
+    activations: bool,
+    /// Decides the calibration sample [default: 0], and in run the sampling [default: random]
+    #[arg(long, value_name = "N")]
+    pub(crate) seed: Option<u64>,
 }
 
-impl Common {
-    pub(crate) fn open(&self, console: &Arc<Console>) -> anyhow::Result<(Cpu, Source)> {
-        let cpu = Cpu::from_env(self.threads)?;
-        Ok((cpu, Source::open(&self.model, self.revision.as_deref(), console.clone())?))
+impl Method {
+    pub(crate) fn calibrates(&self) -> bool {
+        self.self_calibrate || self.calibrate.is_some()
     }
 
-    pub(crate) fn recipe(&self, format: Option<Format>) -> Recipe {
-        let mut recipe = Recipe::default();
+    pub(crate) fn recipe(&self, format: Option<Format>) -> anyhow::Result<Recipe> {
+        if self.seed.is_some() && !self.calibrates() {
+            return Err(usage_error("--seed needs --calibrate or --self-calibrate; drop it"));
+        }
+        Ok(self.recipe_beside_sampling(format))
+    }
+
+    /// For a command that has its own use for the seed.
+    pub(crate) fn recipe_beside_sampling(&self, format: Option<Format>) -> Recipe {
+        let (mut recipe, mut calibration) =
+            (Recipe::default(), Calibration::new(self.calibrate.clone()));
+        calibration.windows = self.calibration_windows.unwrap_or(calibration.windows);
+        calibration.seed = self.seed.unwrap_or(calibration.seed);
         (recipe.format, recipe.scale, recipe.skip) = (format, self.scale, self.skip.clone());
         (recipe.block_size, recipe.range) = (self.block_size, self.range);
         (recipe.clip, recipe.scale_shift) = (self.clip, self.scale_shift);
+        recipe.calibration = self.calibrates().then_some(calibration);
+        recipe.activations = self.activations;
         recipe
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct Destination {
+    /// The folder to create, or a file that ends in .gguf
+    #[arg(short, long, value_name = "OUT")]
+    output: PathBuf,
+    /// [default in quantize: compressed-tensors for nvfp4, bitsandbytes for nf4, and else halfbyte]
+    #[arg(long, value_parser = one_of(Layout::ALL, Layout::name))]
+    layout: Option<Layout>,
+    /// The largest weights file, such as 500MB [default: 5GB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max_shard_size: Option<u64>,
+    /// Replace OUT if it exists
+    #[arg(long)]
+    force: bool,
+}
+
+impl Destination {
+    pub(crate) fn output(&self) -> Output {
+        let mut output = Output::new(&self.output);
+        (output.layout, output.force) = (self.layout, self.force);
+        output.shard_bytes = self.max_shard_size.unwrap_or(output.shard_bytes);
+        output
     }
 }
 
@@ -139,4 +204,16 @@ pub(crate) fn at_least(least: u64) -> RangedU64ValueParser<usize> {
 /// An error with exit code 2, for a misuse that parsing alone does not show.
 pub(crate) fn usage_error(message: &str) -> anyhow::Error {
     clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, format!("{message}\n")).into()
+}
+
+fn parse_size(text: &str) -> Result<u64, &'static str> {
+    let text = text.to_uppercase();
+    let units = [("GB", 1e9), ("MB", 1e6), ("KB", 1e3), ("", 1.0)];
+    let bytes = units
+        .iter()
+        .find_map(|(name, unit)| Some(text.strip_suffix(name)?.parse::<f64>().ok()? * unit));
+    bytes
+        .filter(|&bytes| bytes >= 1.0)
+        .map(|bytes| bytes as u64)
+        .ok_or("write a size such as 500MB or 2GB")
 }

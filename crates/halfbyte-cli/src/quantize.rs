@@ -1,43 +1,35 @@
 //! `halfbyte quantize`
 
 use crate::console::{Console, print_line, size};
-use crate::options::{Common, OneFormat, one_of};
-use halfbyte_model::{Layout, Output, Report, quantize};
+use crate::options::{Common, Destination, Method, OneFormat};
+use halfbyte_model::{Output, Report, quantize};
 use serde_json::json;
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// The folder to create
-    #[arg(short, long, value_name = "OUT")]
-    output: PathBuf,
-    /// [default: compressed-tensors, or halfbyte where that cannot hold the model]
-    #[arg(long, value_parser = one_of(Layout::ALL, Layout::name))]
-    layout: Option<Layout>,
-    /// The largest weights file, such as 500MB [default: 5GB]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    max_shard_size: Option<u64>,
-    /// Replace OUT if it exists
-    #[arg(long)]
-    force: bool,
+    #[command(flatten)]
+    destination: Destination,
     #[command(flatten)]
     format: OneFormat,
     #[command(flatten)]
     common: Common,
+    #[command(flatten)]
+    method: Method,
 }
 
 pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::Result<()> {
+    let (recipe, output) =
+        (arguments.method.recipe(arguments.format.format)?, arguments.destination.output());
     let (cpu, source) = arguments.common.open(console)?;
-    let mut output = Output::new(&arguments.output);
-    (output.layout, output.force) = (arguments.layout, arguments.force);
-    output.shard_bytes = arguments.max_shard_size.unwrap_or(output.shard_bytes);
-    let report =
-        quantize(&cpu, &source, &arguments.common.recipe(arguments.format.format), &output)?;
+    print_report(&quantize(&cpu, &source, &recipe, &output)?, &output, arguments.common.json)
+}
+
+pub(crate) fn print_report(report: &Report, output: &Output, json: bool) -> anyhow::Result<()> {
     let (path, format, layout) =
         (output.path.display(), report.format.name(), report.layout.name());
-    if arguments.common.json {
+    if json {
         let skipped = report.skipped.iter().map(|(name, why)| json!({"name": name, "reason": why}));
         return print_line(json!({
             "output": path.to_string(),
@@ -52,7 +44,7 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
         }));
     }
     print_line(format!("Wrote {path}: {format} in the {layout} layout"))?;
-    print_summary(&report)
+    print_summary(report)
 }
 
 fn print_summary(report: &Report) -> anyhow::Result<()> {
@@ -63,7 +55,9 @@ fn print_summary(report: &Report) -> anyhow::Result<()> {
     if report.outliers > 0 {
         print_line(format!("Clipped: {} weights", report.outliers))?;
     }
-    print_line("Skipped:")?;
+    if !report.skipped.is_empty() {
+        print_line("Skipped:")?;
+    }
     // Tensors that differ only in their layer's number share a line.
     let mut alike = BTreeMap::<_, Vec<_>>::new();
     for (name, reason) in &report.skipped {
@@ -80,16 +74,4 @@ fn print_summary(report: &Report) -> anyhow::Result<()> {
         }
     }
     Ok(())
-}
-
-fn parse_size(text: &str) -> Result<u64, &'static str> {
-    let text = text.to_uppercase();
-    let units = [("GB", 1e9), ("MB", 1e6), ("KB", 1e3), ("", 1.0)];
-    let bytes = units
-        .iter()
-        .find_map(|(name, unit)| Some(text.strip_suffix(name)?.parse::<f64>().ok()? * unit));
-    bytes
-        .filter(|&bytes| bytes >= 1.0)
-        .map(|bytes| bytes as u64)
-        .ok_or("write a size such as 500MB or 2GB")
 }

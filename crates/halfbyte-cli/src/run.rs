@@ -1,7 +1,7 @@
 //! `halfbyte run`
 
 use crate::console::{Console, print, print_line};
-use crate::options::{Cache, Common, OneFormat, at_least, report_widening, usage_error};
+use crate::options::{Cache, Common, Method, OneFormat, at_least, report_widening, usage_error};
 use anyhow::{Context, bail};
 use halfbyte_model::{
     Error, Finish, GenerationConfig, Generator, Message, Model, Observer, Prompt, Session, Source,
@@ -34,13 +34,12 @@ pub(crate) struct Arguments {
     /// Draw from the likeliest tokens that hold this much probability [default: the model's]
     #[arg(long, value_name = "P", allow_negative_numbers = true, value_parser = parse_top_p)]
     top_p: Option<f32>,
-    /// Makes sampling repeatable [default: random]
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
     #[command(flatten)]
     format: OneFormat,
     #[command(flatten)]
     cache: Cache,
+    #[command(flatten)]
+    method: Method,
 }
 
 pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::Result<()> {
@@ -49,7 +48,11 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
     }
     let (cpu, source) = arguments.common.open(console)?;
     let prompt = read_prompt(arguments)?;
-    let model = Model::load(&cpu, &source, &arguments.common.recipe(arguments.format.format))?;
+    let model = Model::load(
+        &cpu,
+        &source,
+        &arguments.method.recipe_beside_sampling(arguments.format.format),
+    )?;
     let tokenizer = Tokenizer::load(&source)?;
     let config = generation_config(arguments, &source, &tokenizer, console)?;
     let is_chat = !arguments.raw && tokenizer.has_chat_template();
@@ -106,8 +109,11 @@ fn generation_config(
     }
     sampling.temperature = arguments.temperature.unwrap_or(sampling.temperature);
     sampling.top_p = arguments.top_p.unwrap_or(sampling.top_p);
-    sampling.seed = arguments.seed.unwrap_or(sampling.seed);
-    if arguments.seed.is_some() && sampling.temperature == 0.0 {
+    sampling.seed = arguments.method.seed.unwrap_or(sampling.seed);
+    if arguments.method.seed.is_some()
+        && !arguments.method.calibrates()
+        && sampling.temperature == 0.0
+    {
         console.notice("--seed has no effect at temperature 0");
     }
     Ok(config)

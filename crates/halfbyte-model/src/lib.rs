@@ -20,12 +20,16 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+mod calibration;
 mod checkpoint;
+mod convert;
 mod decoder;
 mod error;
 mod eval;
+mod export;
 mod generate;
 mod hub;
+mod inspect;
 mod observer;
 mod quantize;
 mod recipe;
@@ -35,13 +39,17 @@ mod staging;
 mod text;
 mod tokenizer;
 
+pub use calibration::Calibration;
 pub use checkpoint::{Layout, Part, Scheme};
+pub use convert::convert;
 pub use decoder::{Model, Session};
 pub use error::{Error, Result};
 pub use eval::{Quality, Windows, evaluate};
+pub use export::Output;
 pub use generate::{Answer, Finish, GenerationConfig, Generator, Prompt, Sampling};
+pub use inspect::{Group, Inspection, MemoryNeeds, inspect};
 pub use observer::Observer;
-pub use quantize::{Output, Report, quantize};
+pub use quantize::{Report, quantize};
 pub use recipe::{Encoding, Format, Recipe};
 pub use source::Source;
 pub use staging::{discard_unfinished, write_whole};

@@ -43,3 +43,22 @@ impl<'a> Task<'a> {
         }
     }
 }
+
+/// Gives one notice for all the names that share a remark.
+pub(crate) fn summarize(
+    observer: &dyn Observer,
+    opening: &str,
+    remarks: impl IntoIterator<Item = (String, String)>,
+) {
+    let mut names = std::collections::BTreeMap::<_, Vec<_>>::new();
+    for (name, remark) in remarks {
+        names.entry(remark).or_default().push(name);
+    }
+    for (remark, names) in names {
+        let more = match names.len() - 1 {
+            0 => String::new(),
+            count => format!(" and {count} more like it"),
+        };
+        observer.notice(&format!("{opening}{}{more}: {remark}", names[0]));
+    }
+}

@@ -1,6 +1,7 @@
 //! What to do to a model's weights.
 
-use crate::{Error, Result, Scheme};
+use crate::{Calibration, Error, Result, Scheme};
+use halfbyte::calibrate::{Feedback, Moments};
 use halfbyte::format::{
     BlockSize, Blocks, Blockwise, FloatType, Levels, Matrix, Nvfp4, Packed, Q8_0, Range,
 };
@@ -90,6 +91,10 @@ pub struct Recipe {
     /// Glob patterns of layers to leave unquantized. A pattern may match any run of whole parts of
     /// a tensor's dotted name, such as `down_proj` or `layers.0`.
     pub skip: Vec<String>,
+    /// Text on which each layer's output is kept as close as can be to the unquantized layer's.
+    pub calibration: Option<Calibration>,
+    /// For NVFP4 with calibration: layers get static input scales, and compute in W4A4.
+    pub activations: bool,
 }
 
 /// One of a recipe's options.
@@ -100,7 +105,7 @@ struct Setting {
     suits: fn(Format) -> bool,
 }
 
-const SETTINGS: [Setting; 6] = [
+const SETTINGS: [Setting; 8] = [
     Setting {
         flag: "--scale",
         is_given: |recipe| recipe.scale.is_some(),
@@ -137,6 +142,18 @@ const SETTINGS: [Setting; 6] = [
         clear: |recipe| recipe.skip.clear(),
         suits: |format| format != Format::None,
     },
+    Setting {
+        flag: "--calibrate or --self-calibrate",
+        is_given: |recipe| recipe.calibration.is_some(),
+        clear: |recipe| recipe.calibration = None,
+        suits: |format| format != Format::None,
+    },
+    Setting {
+        flag: "--activations",
+        is_given: |recipe| recipe.activations,
+        clear: |recipe| recipe.activations = false,
+        suits: |format| format == Format::Nvfp4,
+    },
 ];
 
 impl Recipe {
@@ -168,6 +185,9 @@ impl Recipe {
                 format.name(),
                 suited.join(", ")
             )));
+        }
+        if self.activations && self.calibration.is_none() {
+            return Err(Error::Input("--activations needs --calibrate or --self-calibrate".into()));
         }
         let mut scheme = Scheme::new(format);
         if let Some(blocks) = &mut scheme.blocks {
@@ -210,8 +230,32 @@ impl Encoding {
     }
 
     /// Encodes a matrix, and counts the values that were clipped. `group_max` is for NVFP4: see
-    /// [`Nvfp4::encode_in_group`].
+    /// [`Nvfp4::encode_in_group`]. With `feedback`, the codes are calibrated.
     pub fn encode(
+        &self,
+        cpu: &Cpu,
+        matrix: Matrix,
+        group_max: f32,
+        feedback: Option<&Feedback>,
+    ) -> halfbyte::Result<(Packed, usize)> {
+        let (plain, outliers) = self.round(cpu, matrix, group_max)?;
+        match feedback {
+            Some(feedback) => Ok((feedback.refine(cpu, matrix, &plain, self.rule)?, outliers)),
+            None => Ok((plain, outliers)),
+        }
+    }
+
+    /// What [`encode`](Self::encode) needs to calibrate the layers that read one input. Ranges that
+    /// are clipped, very long or shared among rows stay as they would be without calibration.
+    pub fn feedback(&self, cpu: &Cpu, moments: &Moments) -> halfbyte::Result<Feedback> {
+        let plain = self.scheme.format.width_multiple();
+        let block = self.scheme.blocks.map_or(plain, |blocks| blocks.block_len(usize::MAX));
+        let is_searched =
+            block <= Feedback::LONGEST_BLOCK && moments.columns().is_multiple_of(block);
+        Feedback::new(cpu, moments, Some(block).filter(|_| is_searched && self.clip.is_none()))
+    }
+
+    fn round(
         &self,
         cpu: &Cpu,
         matrix: Matrix,

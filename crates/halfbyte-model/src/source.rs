@@ -1,5 +1,6 @@
 //! Where a model's files come from.
 
+use crate::checkpoint::{SIDE_FILE, adopt_side_file};
 use crate::hub::Repository;
 use crate::settings::Settings;
 use crate::{Error, Observer, Result};
@@ -48,6 +49,11 @@ impl Source {
         let mut source =
             Self { name: model.into(), place, weights, config: Settings::default(), observer };
         source.config = Settings::read(&source.require(CONFIG, "is it a transformers model?")?)?;
+        if !source.is_quantized()
+            && let Some(file) = source.settings(SIDE_FILE)?
+        {
+            source.config.values.insert("quantization_config".into(), adopt_side_file(&file)?);
+        }
         Ok(source)
     }
 

@@ -11,19 +11,27 @@ pub fn read_text(path: &Path) -> Result<String> {
 
 /// [`read_text`] for bytes that are already in memory. `origin` names them in errors.
 pub fn decode_text(bytes: Vec<u8>, origin: &Path) -> Result<String> {
+    // Whatever cannot be decoded becomes NUL, which no text holds.
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         let (pairs, rest) = bytes.as_chunks();
-        let units: Vec<_> = pairs.iter().copied().map(unit).collect();
-        String::from_utf16(&units).ok().filter(|_| rest.is_empty())
+        let units = pairs.iter().copied().map(unit).chain(rest.iter().map(|_| 0));
+        char::decode_utf16(units).map(|one| one.unwrap_or('\0')).collect()
     };
     let text = match bytes[..] {
         [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
         [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
+        _ => String::from_utf8(bytes).unwrap_or_else(|error| {
+            let sound = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+            format!("{}\0", String::from_utf8_lossy(sound))
+        }),
     };
-    let Some(text) = text.filter(|text| !text.contains('\0')) else {
-        return Err(Error::malformed(origin, "this is not UTF-8 text; save it as UTF-8"));
-    };
+    if let Some((before, _)) = text.split_once('\0') {
+        let line = before.matches('\n').count() + 1;
+        return Err(Error::malformed(
+            origin,
+            format!("line {line} is not UTF-8 text; save it as UTF-8"),
+        ));
+    }
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 
@@ -45,7 +53,7 @@ mod tests {
     fn other_encodings_are_refused_by_name() {
         for bytes in [&b"na\xefve"[..], b"a\0b\0", b"\xff\xfea"] {
             let error = decode_text(bytes.into(), Path::new("a.txt")).unwrap_err();
-            assert_eq!(error.to_string(), "a.txt: this is not UTF-8 text; save it as UTF-8");
+            assert_eq!(error.to_string(), "a.txt: line 1 is not UTF-8 text; save it as UTF-8");
         }
     }
 }

@@ -26,6 +26,9 @@ fn every_fixture_gives_its_logits() {
     let cpu = Cpu::from_env(None).unwrap();
     for (name, format) in [
         ("compressed-tensors-nvfp4", Format::Nvfp4),
+        ("compressed-tensors-int4", Format::Blockwise(Levels::Int(4))),
+        ("modelopt-nvfp4", Format::Nvfp4),
+        ("bitsandbytes-nf4", Format::Blockwise(Levels::Nf4)),
         ("halfbyte-v1-nvfp4", Format::Nvfp4),
         ("halfbyte-v1-q8_0", Format::Q8_0),
         ("halfbyte-v1-q4_0", Format::Blockwise(Levels::Q4_0)),

@@ -1,5 +1,6 @@
 //! `halfbyte._native`: the glue between Python and the core. It is private to the package.
 
+mod calibrate;
 mod cpu;
 mod kv;
 mod linear;
@@ -29,6 +30,8 @@ fn run_command(py: Python, arguments: Vec<OsString>) -> u8 {
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<calibrate::Feedback>()?;
+    module.add_class::<calibrate::Moments>()?;
     module.add_class::<cpu::Cpu>()?;
     module.add_class::<kv::CacheOptions>()?;
     module.add_class::<kv::LayerCache>()?;
@@ -44,6 +47,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(weights::pack, module)?)?;
     module.add_function(wrap_pyfunction!(weights::swizzle, module)?)?;
     module.add_function(wrap_pyfunction!(weights::swizzled_shape, module)?)?;
+    module.add_function(wrap_pyfunction!(optim::polynomials, module)?)?;
     module.add_function(wrap_pyfunction!(optim::step, module)?)?;
     module.add_function(wrap_pyfunction!(optim::newton_schulz, module)?)?;
     module.add_function(wrap_pyfunction!(run_command, module)?)

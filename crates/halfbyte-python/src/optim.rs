@@ -72,6 +72,15 @@ pub(crate) fn newton_schulz(
         .map_err(to_python)
 }
 
+/// Each step's coefficients.
+#[pyfunction]
+pub(crate) fn polynomials(
+    #[pyo3(from_py_with = coefficients)] coefficients: optim::Coefficients,
+    steps: u8,
+) -> Vec<[f32; 3]> {
+    (0..steps.into()).map(|step| coefficients.at(step)).collect()
+}
+
 fn is_unshared(batch: &[Borrowed]) -> bool {
     let written = batch
         .iter()

@@ -1,5 +1,6 @@
 //! Encoding, storing and rearranging quantized matrices.
 
+use crate::calibrate::{Feedback, Moments};
 use crate::cpu::Cpu;
 use crate::tensor::{Capsule, input, input_floats, output};
 use crate::to_python;
@@ -83,11 +84,18 @@ impl Encoding {
         cpu: &Cpu,
         values: Capsule,
         shape: (usize, usize),
+        group_max: f32,
+        feedback: Option<&Feedback>,
     ) -> PyResult<(Packed, usize)> {
+        let feedback = feedback.map(|own| &own.0);
         let matrix = Matrix::new(input_floats(&values)?, shape.0, shape.1);
         let (packed, outliers) =
-            py.detach(|| self.0.encode(&cpu.0, matrix?, 0.0)).map_err(to_python)?;
+            py.detach(|| self.0.encode(&cpu.0, matrix?, group_max, feedback)).map_err(to_python)?;
         Ok((Packed(packed), outliers))
+    }
+
+    fn feedback(&self, py: Python, cpu: &Cpu, moments: &Moments) -> PyResult<Feedback> {
+        py.detach(|| self.0.feedback(&cpu.0, &moments.0)).map(Feedback).map_err(to_python)
     }
 
     fn parts(&self, shape: (usize, usize), end_type: &str) -> PyResult<Vec<Part>> {

@@ -1,5 +1,10 @@
-//! The `ignore` list of compressed-tensors. Its reader takes every `nn.Linear` that the list misses
-//! for a quantized one, and fills it with garbage without an error.
+//! The lists of unquantized modules in configs. A reader takes every `nn.Linear` that its list
+//! misses for a quantized one, and may fill it with garbage without an error.
+
+use super::Layout;
+use crate::Result;
+use crate::settings::Settings;
+use fancy_regex::{Regex, escape};
 
 /// Everything outside the numbered blocks. That takes in heads which the checkpoint lacks, because
 /// they are tied or are added on loading.
@@ -16,6 +21,75 @@ pub(super) fn ignore_list(quantized: &[&str], dense: &[&str]) -> Vec<String> {
     list.sort();
     list.dedup();
     list
+}
+
+/// transformers matches these against the start or the end of a name.
+pub(super) fn bitsandbytes_skips(quantized: &[&str], dense: &[&str]) -> Vec<String> {
+    let mut list = ignore_list(quantized, dense);
+    for entry in &mut list {
+        *entry = entry.strip_prefix("re:").unwrap_or(entry).into();
+    }
+    list
+}
+
+/// Which modules a config says are quantized.
+pub(crate) struct Exclusions {
+    /// If there are none, every Linear layer is a target.
+    targets: Vec<Regex>,
+    ignored: Vec<Regex>,
+}
+
+impl Exclusions {
+    /// Nothing for a layout whose readers go by the tensors alone.
+    pub(crate) fn read(layout: Layout, model: &Settings) -> Result<Option<Self>> {
+        let config = model.section("quantization_config")?.unwrap_or_default();
+        let key = match layout {
+            Layout::CompressedTensors | Layout::ModelOpt => "ignore",
+            Layout::Bitsandbytes => "llm_int8_skip_modules",
+            _ => return Ok(None),
+        };
+        let compile = |key: &str, entry: &str| {
+            let pattern = match (layout, entry.strip_prefix("re:")) {
+                (Layout::ModelOpt, _) => {
+                    format!(r"(.*\.)?{}(\.|$)", escape(entry).replace(r"\*", ".*"))
+                }
+                (Layout::Bitsandbytes, _) => format!("{entry}|.*{}$", escape(entry)),
+                (_, Some(pattern)) => pattern.into(),
+                (_, None) => format!("{}$", escape(entry)),
+            };
+            Regex::new(&format!("^(?:{pattern})")).map_err(|error| config.invalid(key, error))
+        };
+        // Without a list, transformers spares the head from bitsandbytes.
+        let usual = (layout == Layout::Bitsandbytes).then(|| vec!["lm_head".to_owned()]);
+        let ignored = config.get(key)?.or(usual).unwrap_or_default();
+        let (groups, mut targets) = (config.section("config_groups")?.unwrap_or_default(), vec![]);
+        for name in groups.values.keys() {
+            let group = groups.section(name)?.unwrap_or_default();
+            targets.extend(group.get::<Vec<String>>("targets")?.unwrap_or_default());
+        }
+        if targets.iter().any(|target| target == "Linear") {
+            targets.clear();
+        }
+        Ok(Some(Self {
+            targets: targets
+                .iter()
+                .map(|one| compile("config_groups", one))
+                .collect::<Result<_>>()?,
+            ignored: ignored.iter().map(|one| compile(key, one)).collect::<Result<_>>()?,
+        }))
+    }
+
+    pub(crate) fn ignores(&self, module: &str) -> bool {
+        any_matches(&self.ignored, module)
+    }
+
+    pub(crate) fn expects_quantized(&self, module: &str) -> bool {
+        (self.targets.is_empty() || any_matches(&self.targets, module)) && !self.ignores(module)
+    }
+}
+
+fn any_matches(patterns: &[Regex], module: &str) -> bool {
+    patterns.iter().any(|pattern| pattern.is_match(module).unwrap_or(false))
 }
 
 /// The shortest run of final parts of `name` with which none of `others` ends.

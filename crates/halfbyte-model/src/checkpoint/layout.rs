@@ -1,154 +1,110 @@
-//! How quantized weights are named, shaped and described in a checkpoint.
+//! The conventions for storing quantized weights, and what each can hold.
 
-use super::ignore::ignore_list;
-use super::{Entry, Part, Scheme, Tensor, Writer, float_type};
-use crate::settings::Settings;
-use crate::{Format, Result};
-use halfbyte::format::{FloatType, Nvfp4, Packed};
-use serde_json::{Value, json};
+use super::Scheme;
+use crate::Format;
+use halfbyte::format::{BlockSize, Blocks, Levels, Range};
 
-const NVFP4_PACKED: &str = "nvfp4-pack-quantized";
+/// GGUF joins four of NVFP4's blocks.
+const GGUF_NVFP4_WIDTH: usize = 64;
 
-/// A convention for storing quantized weights in safetensors files.
+/// A convention for storing quantized weights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Layout {
-    /// What transformers and vLLM read. It holds NVFP4 `nn.Linear` layers.
+    /// What transformers and vLLM read: NVFP4, or symmetric int4.
     CompressedTensors,
+    /// NVIDIA's layout of NVFP4, for TensorRT-LLM, vLLM and SGLang.
+    ModelOpt,
+    /// NF4 as transformers saves it through bitsandbytes.
+    Bitsandbytes,
     /// halfbyte's own, which holds every format and GPT-2's `Conv1D` layers.
     Halfbyte,
+    /// One file for llama.cpp, in Q4_0, Q8_0 or NVFP4. It is written but not read.
+    Gguf,
+    /// The weights decoded to bf16.
+    Dense,
 }
 
 impl Layout {
     /// Every layout.
-    pub const ALL: &[Self] = &[Self::CompressedTensors, Self::Halfbyte];
+    pub const ALL: &[Self] = &[
+        Self::CompressedTensors,
+        Self::ModelOpt,
+        Self::Bitsandbytes,
+        Self::Halfbyte,
+        Self::Gguf,
+        Self::Dense,
+    ];
 
     /// The name that the command line and a config's `quant_method` use.
     pub fn name(self) -> &'static str {
         match self {
             Self::CompressedTensors => "compressed-tensors",
+            Self::ModelOpt => "modelopt",
+            Self::Bitsandbytes => "bitsandbytes",
             Self::Halfbyte => "halfbyte",
-        }
-    }
-}
-
-/// A quantized format in a layout that can hold it.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Storage {
-    pub(crate) layout: Layout,
-    pub(crate) scheme: Scheme,
-}
-
-impl Storage {
-    /// What a model's config declares, if it is quantized.
-    pub(crate) fn from_config(config: &Settings) -> Result<Option<Self>> {
-        let Some(config) = config.section("quantization_config")? else { return Ok(None) };
-        let method: String = config.require("quant_method")?;
-        let Some(&layout) = Layout::ALL.iter().find(|layout| layout.name() == method) else {
-            let remedy = "halfbyte cannot read that; use the unquantized model";
-            return Err(config.unsupported("quant_method", remedy));
-        };
-        let scheme = match layout {
-            Layout::CompressedTensors => Scheme::new(compressed_tensors_format(&config)?),
-            Layout::Halfbyte => Scheme::from_config(&config)?,
-        };
-        Ok(Some(Self { layout, scheme }))
-    }
-
-    /// The `quantization_config` of a model with these quantized and unquantized modules.
-    pub(crate) fn config(self, quantized: &[&str], dense: &[&str]) -> Value {
-        match self.layout {
-            Layout::CompressedTensors => json!({
-                "quant_method": self.layout.name(),
-                "format": NVFP4_PACKED,
-                "quantization_status": "compressed",
-                "config_groups": {"group_0": {"targets": ["Linear"], "weights": nvfp4_scheme()}},
-                "ignore": ignore_list(quantized, dense),
-            }),
-            Layout::Halfbyte => self.scheme.config(),
+            Self::Gguf => "gguf",
+            Self::Dense => "dense",
         }
     }
 
-    /// The tensors that stand for the weights of `module`, the codes first.
-    pub(crate) fn entries(
-        self,
-        module: &str,
-        shape: (usize, usize),
-        end_type: FloatType,
-    ) -> Vec<Entry> {
-        self.scheme
-            .parts(shape, end_type)
-            .into_iter()
-            .map(|part| self.entry(module, part))
-            .collect()
+    /// The layout that a scheme gets unless another is asked for.
+    pub(crate) fn usual(scheme: Scheme) -> Self {
+        match scheme.format {
+            Format::Nvfp4 => Self::CompressedTensors,
+            _ if Self::Bitsandbytes.holds(scheme) => Self::Bitsandbytes,
+            _ => Self::Halfbyte,
+        }
     }
 
-    fn entry(self, module: &str, part: Part) -> Entry {
-        let suffix = if self.inverts(&part) { "global_scale" } else { part.suffix };
-        Entry { name: format!("{module}.weight_{suffix}"), dtype: part.dtype, shape: part.shape }
-    }
-
-    pub(crate) fn write(self, writer: &mut Writer, module: &str, packed: &Packed) -> Result<()> {
-        self.scheme.split(packed).into_iter().try_for_each(|(part, bytes)| {
-            let bytes = self.convert(&part, bytes);
-            writer.append(&self.entry(module, part).name, &bytes)
-        })
-    }
-
-    /// Reads the tensors that [`entries`](Self::entries) describes.
-    pub(crate) fn read(self, tensors: &[Tensor], shape: (usize, usize)) -> Result<Packed> {
-        let end_type =
-            tensors.last().and_then(|last| float_type(last.dtype)).unwrap_or(FloatType::F32);
-        let read = |(part, tensor): (Part, &Tensor)| {
-            Ok(self.convert(&part, tensor.read(0..tensor.bytes)?))
+    pub(crate) fn holds(self, scheme: Scheme) -> bool {
+        let absmax_block = |wanted: Levels| match scheme.blocks {
+            Some(Blocks {
+                levels, size: BlockSize::Values(size), range: Range::Absmax, ..
+            }) => (levels == wanted).then_some(size),
+            _ => None,
         };
-        let data = self.scheme.parts(shape, end_type).into_iter().zip(tensors).map(read);
-        let packed = self.scheme.join(shape, end_type, data.collect::<Result<_>>()?);
-        packed.map_err(|error| tensors[0].blame(error))
-    }
-
-    /// compressed-tensors stores the reciprocal of NVFP4's global scale.
-    fn inverts(self, part: &Part) -> bool {
-        self.layout == Layout::CompressedTensors && part.suffix == "tensor_scale"
-    }
-
-    /// Converts a part to or from its stored form.
-    fn convert(self, part: &Part, bytes: Vec<u8>) -> Vec<u8> {
-        match bytes[..].try_into() {
-            Ok(scale) if self.inverts(part) => {
-                f32::from_le_bytes(scale).recip().to_le_bytes().into()
+        let is_nvfp4 = scheme.format == Format::Nvfp4;
+        match self {
+            Self::CompressedTensors => {
+                is_nvfp4 || absmax_block(Levels::Int(4)).is_some_and(|size| size.is_multiple_of(8))
             }
-            _ => bytes,
+            Self::ModelOpt => is_nvfp4,
+            Self::Bitsandbytes => absmax_block(Levels::Nf4)
+                .is_some_and(|size| size.is_power_of_two() && (64..=4096).contains(&size)),
+            Self::Gguf => {
+                is_nvfp4 || matches!(scheme.format, Format::Q8_0 | Format::Blockwise(Levels::Q4_0))
+            }
+            Self::Halfbyte | Self::Dense => true,
         }
     }
-}
 
-fn nvfp4_scheme() -> Value {
-    json!({
-        "num_bits": 4,
-        "type": "float",
-        "strategy": "tensor_group",
-        "group_size": Nvfp4::BLOCK,
-        "symmetric": true,
-        "scale_dtype": "torch.float8_e4m3fn",
-    })
-}
-
-fn compressed_tensors_format(config: &Settings) -> Result<Format> {
-    config.require::<String>("format")?;
-    config.allow_only("format", &[json!(NVFP4_PACKED)])?;
-    for key in ["kv_cache_scheme", "sparsity_config", "transform_config"] {
-        config.allow_only(key, &[])?;
-    }
-    let groups = config.section("config_groups")?.unwrap_or_default();
-    for name in groups.values.keys() {
-        let group = groups.section(name)?.unwrap_or_default();
-        group.allow_only("input_activations", &[])?;
-        group.allow_only("output_activations", &[])?;
-        let weights = group.section("weights")?.unwrap_or_default();
-        for (key, value) in nvfp4_scheme().as_object().into_iter().flatten() {
-            weights.allow_only(key, std::slice::from_ref(value))?;
+    /// What [`holds`](Self::holds) accepts, in words.
+    pub(crate) fn repertoire(self) -> &'static str {
+        match self {
+            Self::CompressedTensors => "nvfp4, and int4 with --range absmax in blocks of 8 × n",
+            Self::ModelOpt => "nvfp4",
+            Self::Bitsandbytes => "nf4 with --range absmax in blocks of 64, 128, … 4096",
+            Self::Gguf => "q4_0, q8_0 and nvfp4",
+            Self::Halfbyte | Self::Dense => "every format",
         }
     }
-    Ok(Format::Nvfp4)
+
+    pub(crate) fn holds_conv1d(self) -> bool {
+        matches!(self, Self::Halfbyte | Self::Gguf | Self::Dense)
+    }
+
+    /// Whether its readers keep one global scale for the layers that they fuse.
+    pub(crate) fn fuses(self) -> bool {
+        matches!(self, Self::CompressedTensors | Self::ModelOpt)
+    }
+
+    /// What a layer's number of inputs must divide by.
+    pub(crate) fn width_multiple(self, scheme: Scheme) -> usize {
+        match (self, scheme.format, scheme.blocks.map(|blocks| blocks.size)) {
+            (Self::Gguf, Format::Nvfp4, _) => GGUF_NVFP4_WIDTH,
+            (Self::CompressedTensors, _, Some(BlockSize::Values(size))) => size,
+            _ => scheme.format.width_multiple(),
+        }
+    }
 }

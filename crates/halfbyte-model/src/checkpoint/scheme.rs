@@ -36,6 +36,18 @@ pub(crate) fn float_type(dtype: Dtype) -> Option<FloatType> {
     FLOATS.iter().find(|pair| pair.1 == dtype).map(|pair| pair.0)
 }
 
+pub(super) fn dtype_of(kind: FloatType) -> Dtype {
+    FLOATS.iter().find(|pair| pair.0 == kind).map_or(Dtype::F32, |pair| pair.1)
+}
+
+/// Multiplies stored floats, and stores them as `to`.
+pub(super) fn rescale(data: &[u8], from: FloatType, factor: f32, to: FloatType) -> Vec<u8> {
+    let mut result = Vec::new();
+    (0..data.len() / from.bytes())
+        .for_each(|index| to.push(&mut result, from.read(data, index) * factor));
+    result
+}
+
 impl Scheme {
     pub(crate) fn new(format: Format) -> Self {
         let blocks =
@@ -97,15 +109,14 @@ impl Scheme {
             (Format::Q8_0, _) => whole_blocks(Q8_0::BLOCK_BYTES),
             (Format::Blockwise(Levels::Q4_0), _) => whole_blocks(Blockwise::Q4_0_BLOCK_BYTES),
             (_, Some(blocks)) => {
-                let dtype =
-                    FLOATS.iter().find(|pair| pair.0 == end_type).map_or(Dtype::F32, |pair| pair.1);
+                let (dtype, bits) = (dtype_of(end_type), blocks.bits() as usize);
                 let ends =
                     if blocks.range == Range::MinMax { &["max", "min"][..] } else { &["max"] };
-                let codes = part(
-                    "packed",
-                    Dtype::U8,
-                    &[len.saturating_mul(blocks.bits() as usize).div_ceil(8)],
-                );
+                // Rows of whole bytes keep their shape, so that a reader can tell it.
+                let codes = match columns.saturating_mul(bits) {
+                    row if row.is_multiple_of(8) => part("packed", Dtype::U8, &[rows, row / 8]),
+                    _ => part("packed", Dtype::U8, &[len.saturating_mul(bits).div_ceil(8)]),
+                };
                 [codes]
                     .into_iter()
                     .chain(ends.iter().map(|end| part(end, dtype, &[blocks.count(len)])))

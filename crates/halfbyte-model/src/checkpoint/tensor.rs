@@ -51,6 +51,17 @@ impl Tensor {
         self.name.rsplit_once('.').map_or("", |(module, _)| module)
     }
 
+    /// Whether it could be the weight of a Linear layer.
+    pub(crate) fn is_matrix(&self) -> bool {
+        self.shape.len() == 2 && self.name.ends_with(".weight")
+    }
+
+    /// One entry of the first dimension.
+    pub(super) fn member(&self, index: usize, name: String) -> Self {
+        let (bytes, shape) = (self.bytes / self.shape[0], self.shape[1..].into());
+        Self { name, shape, bytes, offset: self.offset + (index * bytes) as u64, ..self.clone() }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.shape.iter().product()
     }
@@ -70,6 +81,10 @@ impl Tensor {
         })?;
         self.fill(range.start * size_of::<T>(), bytemuck::cast_slice_mut(&mut values))?;
         Ok(values)
+    }
+
+    pub(crate) fn read_all(&self) -> Result<Vec<u8>> {
+        self.read(0..self.bytes)
     }
 
     pub(crate) fn values(&self, range: Range<usize>) -> Result<Values> {
@@ -154,8 +169,16 @@ impl Values {
         }
     }
 
+    pub(crate) fn bytes(&self) -> &[u8] {
+        match self {
+            Self::F32(values) => bytemuck::cast_slice(values),
+            Self::F16(values) => bytemuck::cast_slice(values),
+            Self::Bf16(values) => bytemuck::cast_slice(values),
+        }
+    }
+
     /// Swaps the axes of a row-major matrix with `columns` columns.
-    fn transposed(&self, columns: usize) -> Self {
+    pub(crate) fn transposed(&self, columns: usize) -> Self {
         match self {
             Self::F32(values) => Self::F32(transpose(values, columns)),
             Self::F16(values) => Self::F16(transpose(values, columns)),

@@ -1,4 +1,4 @@
-//! Writes safetensors shards whose headers are known in advance, a piece at a time.
+//! Writes files of tensors whose headers are known in advance, a piece at a time.
 
 use super::{INDEX_FILE, SINGLE_FILE};
 use crate::Result;
@@ -24,7 +24,7 @@ impl Entry {
     }
 }
 
-/// Fills a new checkpoint folder.
+/// Fills a new checkpoint.
 pub(crate) struct Writer {
     folder: PathBuf,
     /// Where the folder will end up, which is the place that errors name.
@@ -32,6 +32,7 @@ pub(crate) struct Writer {
     shards: Vec<File>,
     /// Each tensor's shard, and the part of it that is still to be written.
     places: HashMap<String, (usize, Range<u64>)>,
+    written: u64,
 }
 
 impl Writer {
@@ -48,6 +49,7 @@ impl Writer {
             destination: destination.into(),
             shards: vec![],
             places: HashMap::new(),
+            written: 0,
         };
         let total: u64 = bundles.iter().flatten().map(Entry::bytes).sum();
         let (shards, mut homes) = (divide(bundles, shard_bytes), Map::new());
@@ -65,6 +67,21 @@ impl Writer {
             writer.add_json(INDEX_FILE, &index)?;
         }
         Ok(writer)
+    }
+
+    /// Starts one file of `size` bytes, in which the caller has placed the tensors.
+    pub(crate) fn single(
+        path: &Path,
+        destination: &Path,
+        header: &[u8],
+        places: impl Iterator<Item = (String, Range<u64>)>,
+        size: u64,
+    ) -> Result<Self> {
+        let mut file = File::create(path).writing(destination)?;
+        file.write_all(header).and_then(|()| file.set_len(size)).writing(destination)?;
+        let places = places.map(|(name, range)| (name, (0, range))).collect();
+        let (folder, destination) = (PathBuf::new(), destination.into());
+        Ok(Self { folder, destination, shards: vec![file], places, written: 0 })
     }
 
     fn start_shard(&mut self, name: &str, mut entries: Vec<Entry>) -> Result<()> {
@@ -96,6 +113,7 @@ impl Writer {
         let file = &mut self.shards[*shard];
         let written = file.seek(SeekFrom::Start(rest.start)).and_then(|_| file.write_all(bytes));
         rest.start += bytes.len() as u64;
+        self.written += bytes.len() as u64;
         written.writing(&self.destination)
     }
 
@@ -114,12 +132,14 @@ impl Writer {
     }
 
     /// Waits until the data is on disk, where some systems first notice that it is full.
-    pub(crate) fn finish(self) -> Result<()> {
+    /// Returns the tensors' bytes.
+    pub(crate) fn finish(self) -> Result<u64> {
         assert!(
             self.places.values().all(|(_, rest)| rest.start == rest.end),
             "a tensor is unwritten"
         );
-        self.shards.iter().try_for_each(File::sync_all).writing(&self.destination)
+        self.shards.iter().try_for_each(File::sync_all).writing(&self.destination)?;
+        Ok(self.written)
     }
 }
 

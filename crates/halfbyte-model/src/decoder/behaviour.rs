@@ -4,25 +4,41 @@ use super::dimensions::{Dimensions, Family};
 use super::rope::Rope;
 use crate::Result;
 use crate::settings::Settings;
-use halfbyte::kv::Attention;
+use halfbyte::kv::{Attention, LayerCache, Options, Shape};
 use serde_json::json;
 
-pub(super) struct Behaviour {
-    pub(super) epsilon: f32,
-    pub(super) rope: Option<Rope>,
+pub(crate) struct Behaviour {
+    pub(crate) epsilon: f32,
+    pub(crate) rope: Option<Rope>,
     /// An entry per layer.
-    pub(super) attention: Vec<LayerAttention>,
+    pub(crate) attention: Vec<LayerAttention>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct LayerAttention {
-    pub(super) scores: Attention<'static>,
-    pub(super) window: Option<usize>,
+pub(crate) struct LayerAttention {
+    pub(crate) scores: Attention<'static>,
+    pub(crate) window: Option<usize>,
+}
+
+impl LayerAttention {
+    pub(super) fn cache(
+        &self,
+        sizes: &Dimensions,
+        batch: usize,
+        options: &Options,
+    ) -> Result<LayerCache> {
+        let mut options = options.clone();
+        options.window = self.window;
+        Ok(LayerCache::new(
+            Shape { batch, heads: sizes.kv_heads, head_size: sizes.head_size },
+            &options,
+        )?)
+    }
 }
 
 impl Behaviour {
     /// Refuses, by name, each known setting that would change the result and is not implemented.
-    pub(super) fn from_config(config: &Settings, sizes: &Dimensions) -> Result<Self> {
+    pub(crate) fn from_config(config: &Settings, sizes: &Dimensions) -> Result<Self> {
         config.allow_only("is_causal", &[json!(true)])?;
         for key in ["add_cross_attention", "use_bidirectional_attention", "rope_interleaved"] {
             config.allow_only(key, &[json!(false)])?;

@@ -9,7 +9,7 @@ const MAX_COUNT: usize = 1 << 12;
 const MAX_CONTEXT: usize = 1 << 30;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Family {
+pub(crate) enum Family {
     Llama,
     Mistral,
     Qwen2,
@@ -18,7 +18,7 @@ pub(super) enum Family {
 }
 
 impl Family {
-    pub(super) fn from_config(config: &Settings) -> Result<Self> {
+    pub(crate) fn from_config(config: &Settings) -> Result<Self> {
         Ok(match &*config.require::<String>("model_type")? {
             "llama" => Self::Llama,
             "mistral" => Self::Mistral,
@@ -36,24 +36,24 @@ impl Family {
 
 /// Keys that a config omits take transformers' defaults, except for the main sizes.
 #[derive(Debug, Clone)]
-pub(super) struct Dimensions {
-    pub(super) family: Family,
-    pub(super) vocabulary: usize,
-    pub(super) context: usize,
-    pub(super) layers: usize,
-    pub(super) hidden: usize,
-    pub(super) intermediate: usize,
-    pub(super) heads: usize,
-    pub(super) kv_heads: usize,
-    pub(super) head_size: usize,
-    pub(super) tied: bool,
-    pub(super) qkv_bias: bool,
-    pub(super) output_bias: bool,
-    pub(super) mlp_bias: bool,
+pub(crate) struct Dimensions {
+    pub(crate) family: Family,
+    pub(crate) vocabulary: usize,
+    pub(crate) context: usize,
+    pub(crate) layers: usize,
+    pub(crate) hidden: usize,
+    pub(crate) intermediate: usize,
+    pub(crate) heads: usize,
+    pub(crate) kv_heads: usize,
+    pub(crate) head_size: usize,
+    pub(crate) tied: bool,
+    pub(crate) qkv_bias: bool,
+    pub(crate) output_bias: bool,
+    pub(crate) mlp_bias: bool,
 }
 
 impl Dimensions {
-    pub(super) fn from_config(config: &Settings) -> Result<Self> {
+    pub(crate) fn from_config(config: &Settings) -> Result<Self> {
         match Family::from_config(config)? {
             Family::Gpt2 => Self::gpt2(config),
             family => Self::llama_like(config, family),
@@ -116,11 +116,11 @@ impl Dimensions {
         })
     }
 
-    pub(super) fn query_width(&self) -> usize {
+    pub(crate) fn query_width(&self) -> usize {
         self.heads * self.head_size
     }
 
-    pub(super) fn kv_width(&self) -> usize {
+    pub(crate) fn kv_width(&self) -> usize {
         self.kv_heads * self.head_size
     }
 }

@@ -1,16 +1,15 @@
 //! Matches a checkpoint's tensors with its config, before any of them is read.
 
 use super::dimensions::{Dimensions, Family};
-use crate::checkpoint::{Checkpoint, Storage, Tensor, float_type};
-use crate::quantize::names::is_derived_buffer;
+use crate::checkpoint::{Checkpoint, Storage, Stored, Tensor};
+use crate::quantize::names::{is_cache_scale, is_derived_buffer};
 use crate::settings::Settings;
-use crate::{Error, Result};
-use halfbyte::format::FloatType;
+use crate::{Error, Result, Source};
 use std::collections::BTreeMap;
 
 pub(super) enum StoredWeights {
     Dense { tensor: Tensor, transposed: bool },
-    Packed { parts: Vec<Tensor>, storage: Storage },
+    Packed(Stored),
 }
 
 pub(super) struct StoredLinear {
@@ -18,6 +17,22 @@ pub(super) struct StoredLinear {
     /// Outputs and inputs.
     pub(super) shape: (usize, usize),
     pub(super) bias: Option<Tensor>,
+}
+
+impl StoredLinear {
+    pub(super) fn module(&self) -> &str {
+        match &self.weights {
+            StoredWeights::Dense { tensor, .. } => tensor.module(),
+            StoredWeights::Packed(stored) => &stored.sketch.module,
+        }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        match &self.weights {
+            StoredWeights::Dense { tensor, .. } => tensor.bytes,
+            StoredWeights::Packed(stored) => stored.bytes(),
+        }
+    }
 }
 
 pub(super) struct StoredNorm {
@@ -37,7 +52,13 @@ pub(super) struct StoredBlock {
     pub(super) down: StoredLinear,
 }
 
-pub(super) struct Inventory {
+impl StoredBlock {
+    pub(super) fn linears(&self) -> impl Iterator<Item = &StoredLinear> {
+        self.qkv.iter().chain(&self.gate).chain([&self.output, &self.up, &self.down])
+    }
+}
+
+pub(crate) struct Inventory {
     pub(super) embedding: Tensor,
     pub(super) positions: Option<Tensor>,
     pub(super) blocks: Vec<StoredBlock>,
@@ -48,7 +69,11 @@ pub(super) struct Inventory {
 
 /// Refuses a checkpoint of one of the decoder's architectures whose config describes other tensors.
 /// Models with custom code or another kind of head are not the decoder's to judge.
-pub(crate) fn check_consistency(config: &Settings, checkpoint: &Checkpoint) -> Result<()> {
+pub(crate) fn check_consistency(
+    config: &Settings,
+    checkpoint: &Checkpoint,
+    storage: Option<Storage>,
+) -> Result<()> {
     let Ok(family) = Family::from_config(config) else { return Ok(()) };
     let classes: Vec<String> = config.get("architectures")?.unwrap_or_default();
     let is_plain = config.raw("auto_map").is_none()
@@ -57,9 +82,30 @@ pub(crate) fn check_consistency(config: &Settings, checkpoint: &Checkpoint) -> R
             .iter()
             .all(|class| class.ends_with("ForCausalLM") || class.ends_with("LMHeadModel"));
     if is_plain && base_prefix(family, checkpoint).is_some() {
-        Inventory::take(&Dimensions::from_config(config)?, checkpoint, None)?;
+        Inventory::take(&Dimensions::from_config(config)?, checkpoint, storage)?;
     }
     Ok(())
+}
+
+/// The shape of each Linear module, if the decoder can run the model.
+pub(crate) fn linear_shapes(
+    source: &Source,
+    checkpoint: &Checkpoint,
+) -> BTreeMap<String, (usize, usize)> {
+    let config = &source.config;
+    let take = || {
+        Inventory::take(
+            &Dimensions::from_config(config)?,
+            checkpoint,
+            Storage::from_config(config)?,
+        )
+    };
+    let blocks = take().map(|inventory| inventory.blocks).unwrap_or_default();
+    blocks
+        .iter()
+        .flat_map(StoredBlock::linears)
+        .map(|layer| (layer.module().into(), layer.shape))
+        .collect()
 }
 
 /// The names of the base model, its embedding table and its final norm.
@@ -79,7 +125,7 @@ fn base_prefix(family: Family, checkpoint: &Checkpoint) -> Option<&'static str> 
 }
 
 impl Inventory {
-    pub(super) fn take(
+    pub(crate) fn take(
         sizes: &Dimensions,
         checkpoint: &Checkpoint,
         storage: Option<Storage>,
@@ -103,7 +149,7 @@ impl Inventory {
             final_norm: shelf.norm(&format!("{base}{final_norm}"), sizes.hidden)?,
             head: has_head.then(|| shelf.tensor("lm_head.weight", &table)).transpose()?,
         };
-        match shelf.left.keys().find(|name| !is_derived_buffer(name)) {
+        match shelf.left.keys().find(|name| !is_derived_buffer(name) && !is_cache_scale(name)) {
             Some(name) => Err(shelf.disagreement(format!("`{name}` is left over"))),
             None => Ok(inventory),
         }
@@ -174,21 +220,18 @@ impl Shelf<'_> {
         biased: bool,
     ) -> Result<StoredLinear> {
         let name = format!("{module}.weight");
-        let weights = match self.storage.filter(|_| !self.left.contains_key(&name)) {
-            Some(storage) => {
-                let highs = self.left.get(&format!("{name}_max"));
-                let end_type =
-                    highs.and_then(|highs| float_type(highs.dtype)).unwrap_or(FloatType::F32);
-                let parts = storage.entries(module, shape, end_type).into_iter().map(|entry| {
-                    let tensor = self.tensor(&entry.name, &entry.shape)?;
-                    if tensor.dtype != entry.dtype {
-                        return Err(
-                            tensor.fault(format!("is {}, not {}", tensor.dtype, entry.dtype))
-                        );
-                    }
-                    Ok(tensor)
-                });
-                StoredWeights::Packed { parts: parts.collect::<Result<_>>()?, storage }
+        let packed = self.storage.and_then(|own| Some((own, own.codes(&self.left, module)?)));
+        let weights = match packed {
+            Some((storage, codes)) => {
+                let stored = storage.locate(&self.left, codes, Some(shape))?;
+                if stored.sketch.shape != shape {
+                    let (name, own) = (&codes.name, stored.sketch.shape);
+                    return Err(
+                        self.disagreement(format!("`{name}` stands for {own:?}, not {shape:?}"))
+                    );
+                }
+                stored.parts.iter().for_each(|part| drop(self.left.remove(&part.name)));
+                StoredWeights::Packed(stored)
             }
             None => {
                 let transposed = self.sizes.family == Family::Gpt2;

@@ -1,18 +1,20 @@
 //! Reads a model into the kernels' layouts, quantizing it on the way if asked.
 
-use super::behaviour::{Behaviour, LayerAttention};
+use super::behaviour::Behaviour;
+use super::blocks::{Builder, Recipient};
 use super::dimensions::Dimensions;
-use super::inventory::{Inventory, StoredBlock, StoredLinear, StoredNorm, StoredWeights};
+use super::inventory::{Inventory, StoredBlock};
 use super::table::{Table, are_equal};
-use super::{Block, Model};
-use crate::checkpoint::{Checkpoint, Storage, Tensor};
+use super::workspace::Rows;
+use super::{Entrance, Model, check_tokens};
+use crate::calibration::Sample;
+use crate::checkpoint::{Checkpoint, Storage};
 use crate::observer::Task;
 use crate::quantize::Plan;
-use crate::{Format, Recipe, Result, Source};
+use crate::quantize::names::is_cache_scale;
+use crate::{Format, Layout, Recipe, Result, Source};
 use halfbyte::Cpu;
-use halfbyte::format::{Matrix, Q8_0};
-use halfbyte::linear::Linear;
-use halfbyte::ops::Norm;
+use halfbyte::format::Q8_0;
 
 impl Model {
     /// Loads a llama, mistral, qwen2, qwen3 or gpt2 model. An unquantized one is quantized as
@@ -28,10 +30,16 @@ impl Model {
             }
             None => recipe.encoding().map(|encoding| encoding.scheme().format),
         }?;
+        let sample = Sample::read(source, recipe)?;
         let checkpoint = Checkpoint::open(source)?;
         let stored = Inventory::take(&sizes, &checkpoint, storage)?;
         let quantizes = storage.is_none() && format != Format::None;
-        let plan = quantizes.then(|| Plan::new(source, &checkpoint, recipe)).transpose()?;
+        let plan = quantizes.then(|| Plan::new(source, &checkpoint, recipe, Layout::Halfbyte));
+        let plan = plan.transpose()?;
+        let windows = sample.windows(cpu, source)?;
+        if checkpoint.tensors.keys().any(|name| is_cache_scale(name)) {
+            source.observer.notice("not using the checkpoint's cache scales; --kv sets the cache");
+        }
 
         let narrows = format != Format::None && sizes.hidden.is_multiple_of(Q8_0::BLOCK);
         if format != Format::None && !narrows {
@@ -41,105 +49,102 @@ impl Model {
                 Q8_0::BLOCK
             ));
         }
-        let head = match stored.head {
-            Some(head) if sizes.tied && are_equal(&head, &stored.embedding)? => None,
-            head => head,
+        let head = match &stored.head {
+            Some(head) if sizes.tied && are_equal(head, &stored.embedding)? => None,
+            head => head.as_ref(),
         };
         if sizes.tied && head.is_some() {
             source
                 .observer
                 .notice("the config ties the head, but it differs; using the stored head");
         }
-
-        let name =
-            if quantizes { format!("loading as {}", format.name()) } else { "loading".into() };
         let is_narrow =
             |name: &str| narrows && !plan.as_ref().is_some_and(|plan| plan.spares(name));
         let narrow_head = is_narrow("lm_head.weight");
         let narrow_embedding = is_narrow(&stored.embedding.name) && (narrow_head || head.is_some());
-        let task = Task::start(&*source.observer, name, checkpoint.bytes());
-        let mut loader = Loader { cpu, plan, epsilon, task };
+
+        let name = match (quantizes, windows.is_empty()) {
+            (true, true) => format!("loading as {}", format.name()),
+            (true, false) => format!("calibrating {}", format.name()),
+            _ => "loading".into(),
+        };
+        let mut builder = Builder {
+            cpu,
+            sizes: &sizes,
+            plan: plan.as_ref(),
+            epsilon,
+            task: start_task(source, name, &stored),
+            recipient: &mut |_, _| Ok(()),
+            sample: embed(cpu, source, &stored, &windows)?,
+            remarks: vec![],
+        };
         let blocks = stored.blocks.iter().zip(attention);
-        let model = Self {
-            blocks: blocks
-                .map(|(block, attention)| loader.block(block, attention))
-                .collect::<Result<_>>()?,
-            final_norm: loader.norm(&stored.final_norm)?,
-            embedding: loader.table(&stored.embedding, narrow_embedding)?,
-            positions: stored.positions.map(|table| loader.table(&table, false)).transpose()?,
-            head: head.map(|table| loader.table(&table, narrow_head)).transpose()?,
-            sizes,
-            rope,
-            format,
-        };
-        loader.task.set(u64::MAX);
-        Ok(model)
+        let blocks = blocks.map(|(block, own)| builder.block(block, own)).collect::<Result<_>>()?;
+        let final_norm = builder.norm(&stored.final_norm)?;
+        builder.finish(&*source.observer);
+        let entrance = Entrance::load(cpu, &stored, rope, narrow_embedding)?;
+        let head = head.map(|table| Table::load(cpu, table, narrow_head)).transpose()?;
+        Ok(Self { sizes, format, entrance, blocks, final_norm, head })
     }
 }
 
-struct Loader<'a> {
-    cpu: &'a Cpu,
-    plan: Option<Plan>,
-    epsilon: f32,
-    task: Task<'a>,
+/// Calibrates the layers of `plan` and hands each to `recipient`, with one block in memory.
+pub(crate) fn calibrate(
+    cpu: &Cpu,
+    source: &Source,
+    plan: &Plan,
+    windows: &[Vec<u32>],
+    recipient: Recipient,
+) -> Result<()> {
+    let sizes = &Dimensions::from_config(&source.config)?;
+    let Behaviour { epsilon, attention, .. } = Behaviour::from_config(&source.config, sizes)?;
+    let stored = Inventory::take(sizes, &Checkpoint::open(source)?, None)?;
+    let (sample, plan) = (embed(cpu, source, &stored, windows)?, Some(plan));
+    let task = start_task(source, "calibrating".into(), &stored);
+    let mut builder =
+        Builder { cpu, sizes, plan, epsilon, task, recipient, sample, remarks: vec![] };
+    for (block, attention) in stored.blocks.iter().zip(attention) {
+        builder.block(block, attention)?;
+    }
+    builder.finish(&*source.observer);
+    Ok(())
 }
 
-impl Loader<'_> {
-    fn block(&mut self, stored: &StoredBlock, attention: LayerAttention) -> Result<Block> {
-        Ok(Block {
-            attention_norm: self.norm(&stored.attention_norm)?,
-            qkv: stored.qkv.iter().map(|layer| self.linear(layer)).collect::<Result<_>>()?,
-            head_norms: match &stored.head_norms {
-                Some((queries, keys)) => Some((self.norm(queries)?, self.norm(keys)?)),
-                None => None,
-            },
-            attention,
-            output: self.linear(&stored.output)?,
-            mlp_norm: self.norm(&stored.mlp_norm)?,
-            gate: stored.gate.as_ref().map(|layer| self.linear(layer)).transpose()?,
-            up: self.linear(&stored.up)?,
-            down: self.linear(&stored.down)?,
-        })
-    }
+fn start_task<'a>(source: &'a Source, name: String, stored: &Inventory) -> Task<'a> {
+    let layers = stored.blocks.iter().flat_map(StoredBlock::linears);
+    Task::start(&*source.observer, name, layers.map(|layer| layer.bytes() as u64).sum())
+}
 
-    fn norm(&self, stored: &StoredNorm) -> Result<Norm> {
-        let weight = stored.weight.to_f32()?;
-        Ok(match &stored.bias {
-            Some(bias) => Norm::layer(weight, bias.to_f32()?, self.epsilon)?,
-            None => Norm::rms(weight, self.epsilon),
-        })
+/// What enters the first block, for each window.
+fn embed(
+    cpu: &Cpu,
+    source: &Source,
+    stored: &Inventory,
+    windows: &[Vec<u32>],
+) -> Result<Vec<Rows>> {
+    if windows.is_empty() {
+        return Ok(vec![]);
     }
+    let sizes = Dimensions::from_config(&source.config)?;
+    let rope = Behaviour::from_config(&source.config, &sizes)?.rope;
+    let entrance = Entrance::load(cpu, stored, rope, false)?;
+    let rows_of = |tokens: &Vec<u32>| {
+        check_tokens(tokens, sizes.vocabulary)?;
+        let mut rows = Rows::default();
+        rows.embed(&entrance, tokens, 0..).map(|()| rows)
+    };
+    windows.iter().map(rows_of).collect()
+}
 
-    fn linear(&mut self, stored: &StoredLinear) -> Result<Linear> {
-        let layer = match &stored.weights {
-            StoredWeights::Packed { parts, storage } => {
-                self.task.advance(parts.iter().map(|part| part.bytes).sum());
-                Linear::from_packed(self.cpu, &storage.read(parts, stored.shape)?)?
-            }
-            StoredWeights::Dense { tensor, transposed } => {
-                self.task.advance(tensor.bytes);
-                self.dense(tensor, stored.shape, *transposed)?
-            }
-        };
-        match &stored.bias {
-            Some(bias) => Ok(layer.with_bias(&bias.to_f32()?)?),
-            None => Ok(layer),
-        }
-    }
-
-    fn dense(&self, tensor: &Tensor, shape: (usize, usize), transposed: bool) -> Result<Linear> {
-        if let Some(plan) = &self.plan
-            && let Some((packed, _)) = plan.encode(self.cpu, &tensor.name)?
-        {
-            return Ok(Linear::from_packed(self.cpu, &packed)?);
-        }
-        let values = tensor.matrix(transposed)?;
-        let matrix = Matrix::new(values.floats(), shape.0, shape.1)?;
-        Linear::from_floats(self.cpu, matrix).map_err(|error| tensor.blame(error))
-    }
-
-    fn table(&mut self, tensor: &Tensor, narrow: bool) -> Result<Table> {
-        self.task.advance(tensor.bytes);
-        Table::load(self.cpu, tensor, narrow)
+impl Entrance {
+    fn load(
+        cpu: &Cpu,
+        stored: &Inventory,
+        rope: Option<super::Rope>,
+        narrow: bool,
+    ) -> Result<Self> {
+        let positions = stored.positions.as_ref().map(|table| Table::load(cpu, table, false));
+        let embedding = Table::load(cpu, &stored.embedding, narrow)?;
+        Ok(Self { embedding, positions: positions.transpose()?, rope })
     }
 }

@@ -31,12 +31,17 @@ impl Table {
         Ok(Self { slabs: slabs(tensor).map(load).collect::<Result<_>>()? })
     }
 
+    pub(super) fn width(&self) -> usize {
+        self.slabs[0].shape().1
+    }
+
     pub(super) fn read_row(&self, row: usize, output: &mut [f32]) -> Result<()> {
         Ok(self.slabs[row / SLAB_ROWS].read_row(row % SLAB_ROWS, output)?)
     }
 }
 
-fn slabs(tensor: &Tensor) -> impl Iterator<Item = Range<usize>> {
+/// The values of a table, in runs of whole rows.
+pub(crate) fn slabs(tensor: &Tensor) -> impl Iterator<Item = Range<usize>> {
     let (len, step) = (tensor.len(), SLAB_ROWS * tensor.shape[1]);
     (0..len).step_by(step).map(move |start| start..len.min(start + step))
 }

@@ -3,12 +3,11 @@
 mod sampling;
 
 pub use sampling::Sampling;
-pub(crate) use sampling::likeliest;
+pub(crate) use sampling::{Sampler, likeliest};
 
 use crate::settings::Settings;
 use crate::tokenizer::TextStream;
 use crate::{Error, Result, Session, Source, Tokenizer};
-use sampling::Sampler;
 use serde_json::{Value, json};
 use std::ops::ControlFlow;
 
@@ -32,13 +31,18 @@ impl GenerationConfig {
         let own = source.settings("generation_config.json")?;
         let config = own.as_ref().unwrap_or(&source.config);
         refuse_unimplemented(config)?;
-        let stop_tokens = end_tokens(config)?.or(end_tokens(&source.config)?);
         Ok(Self {
             sampling: Sampling::from_config(config)?,
-            stop_tokens: stop_tokens.unwrap_or_else(|| tokenizer.end_token().into_iter().collect()),
+            stop_tokens: stop_tokens(source, tokenizer)?,
             max_tokens: config.count("max_new_tokens", Some(DEFAULT_MAX_TOKENS), usize::MAX)?,
         })
     }
+}
+
+pub(crate) fn stop_tokens(source: &Source, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+    let own = source.settings("generation_config.json")?.unwrap_or_default();
+    let given = end_tokens(&own)?.or(end_tokens(&source.config)?);
+    Ok(given.unwrap_or_else(|| tokenizer.special("eos_token").into_iter().collect()))
 }
 
 fn end_tokens(config: &Settings) -> Result<Option<Vec<u32>>> {

@@ -24,6 +24,11 @@ pub struct Sampling {
 }
 
 impl Sampling {
+    /// Draws from the model's own distribution.
+    pub(crate) fn unshaped(seed: u64) -> Self {
+        Self { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, repetition_penalty: 1.0, seed }
+    }
+
     pub(super) fn from_config(config: &Settings) -> Result<Self> {
         let temperature = config.get("temperature")?.unwrap_or(1.0);
         let sampling = Self {
@@ -62,14 +67,14 @@ impl Sampling {
     }
 }
 
-pub(super) struct Sampler {
+pub(crate) struct Sampler {
     rules: Sampling,
     rng: fastrand::Rng,
     candidates: Vec<u32>,
 }
 
 impl Sampler {
-    pub(super) fn new(rules: Sampling) -> Result<Self> {
+    pub(crate) fn new(rules: Sampling) -> Result<Self> {
         if let Some((key, why)) = rules.fault() {
             return Err(Error::Input(format!("{key} is out of range: {why}")));
         }
@@ -77,7 +82,7 @@ impl Sampler {
     }
 
     /// Draws from finite `logits` that follow the tokens `seen`.
-    pub(super) fn draw(&mut self, cpu: &Cpu, logits: &mut [f32], seen: &[u32]) -> Result<u32> {
+    pub(crate) fn draw(&mut self, cpu: &Cpu, logits: &mut [f32], seen: &[u32]) -> Result<u32> {
         self.penalize(logits, seen);
         let best = likeliest(logits);
         if self.rules.temperature == 0.0 {

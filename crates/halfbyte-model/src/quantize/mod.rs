@@ -1,80 +1,19 @@
 //! Writes a quantized checkpoint, one tensor at a time.
 
-mod companions;
 pub(crate) mod names;
 mod plan;
 
 pub(crate) use plan::Plan;
 
-use crate::checkpoint::{Checkpoint, Entry, Storage, Tensor, Writer, float_type};
-use crate::decoder::check_consistency;
-use crate::error::IoContext;
+use crate::calibration::Sample;
+use crate::checkpoint::{Checkpoint, Quantized};
+use crate::decoder::{calibrate, check_consistency};
+use crate::export::{Export, Manifest, check_scheme};
 use crate::observer::Task;
-use crate::source::CONFIG;
-use crate::staging::Staging;
-use crate::{Error, Format, Layout, Recipe, Result, Source};
+use crate::{Error, Format, Layout, Output, Recipe, Result, Source};
 use halfbyte::Cpu;
-use halfbyte::format::FloatType;
-use plan::Reason;
-use serde_json::{Map, Value, json};
-use std::path::{Path, PathBuf};
 
-/// Where and how a checkpoint is written.
-#[derive(Debug, Clone, PartialEq)]
-#[non_exhaustive]
-pub struct Output {
-    /// The folder to create.
-    pub path: PathBuf,
-    /// By default compressed-tensors, or halfbyte's own where that cannot hold the model.
-    pub layout: Option<Layout>,
-    /// Whether to replace what is at `path`.
-    pub force: bool,
-    /// The size above which the weights are divided among several files.
-    pub shard_bytes: u64,
-}
-
-impl Output {
-    /// A new folder in the default layout, with shards of up to 5 GB.
-    pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), layout: None, force: false, shard_bytes: 5_000_000_000 }
-    }
-
-    /// The real path to write, once it is clear that nothing is lost by doing so.
-    fn resolve(&self, source: &Source) -> Result<PathBuf> {
-        let refuse = |why: &str| Err(Error::Input(format!("{} {why}", self.path.display())));
-        if self.path.extension().is_some_and(|end| end == "gguf" || end == "safetensors") {
-            return refuse("names a single file, but the output is a folder; choose another name");
-        }
-        let given = std::path::absolute(&self.path).writing(&self.path)?;
-        let Ok(path) = given.canonicalize() else {
-            let mut missing = given.ancestors().take_while(|path| !path.exists());
-            // Once the missing folders were made, `..` could lead to something that exists.
-            if missing.any(|path| path.ends_with("..")) {
-                return refuse("goes through a folder that does not exist; choose another output");
-            }
-            if given.ancestors().any(Path::is_file) {
-                return refuse("lies inside a file; choose another output");
-            }
-            return Ok(given);
-        };
-        let holds = |inner: &Path| inner.canonicalize().is_ok_and(|inner| inner.starts_with(&path));
-        // The source's files may be links to somewhere else.
-        let mut files = source.listing().into_iter().map(|name| source.folder().join(name));
-        if holds(source.folder()) || files.any(|file| file.is_file() && holds(&file)) {
-            return refuse("holds the source model; choose another output");
-        }
-        if holds(Path::new(".")) {
-            return refuse("holds the current folder; choose another output");
-        }
-        let is_empty = path.read_dir().is_ok_and(|mut entries| entries.next().is_none());
-        if !is_empty && !self.force {
-            return refuse("already exists; pass --force to replace it");
-        }
-        Ok(path)
-    }
-}
-
-/// What [`quantize`] did. Sizes count the tensors' data.
+/// What [`quantize`] or [`convert`](crate::convert) did. Sizes count the tensors' data.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Report {
@@ -98,7 +37,8 @@ pub struct Report {
 
 /// Quantizes the Linear layers of any model and writes it with its config and tokenizer.
 ///
-/// Memory holds one tensor at a time. The output appears whole or not at all.
+/// Memory holds one tensor at a time, or one block and the sample's activations when calibrating.
+/// The output appears whole or not at all.
 pub fn quantize(cpu: &Cpu, source: &Source, recipe: &Recipe, output: &Output) -> Result<Report> {
     let already_quantized = || {
         let model = source.name();
@@ -107,120 +47,54 @@ pub fn quantize(cpu: &Cpu, source: &Source, recipe: &Recipe, output: &Output) ->
     if source.is_quantized() {
         return already_quantized();
     }
-    if recipe.encoding()?.scheme().format == Format::None {
+    let (scheme, asked) = (recipe.encoding()?.scheme(), output.asked_layout()?);
+    if scheme.format == Format::None {
         return Err(Error::Input(
             "--format none leaves nothing to quantize; choose another".into(),
         ));
     }
-    let path = output.resolve(source)?;
-    let staging = Staging::new(&path)?;
+    let layout = asked.unwrap_or(Layout::usual(scheme));
+    check_scheme(layout, scheme)?;
+    output.resolve(source)?;
+    let sample = Sample::read(source, recipe)?;
     let checkpoint = Checkpoint::open(source)?;
     if checkpoint.tensors.keys().any(|name| names::is_quantized_part(name)) {
         return already_quantized();
     }
-    check_consistency(&source.config, &checkpoint)?;
-    let plan = Plan::new(source, &checkpoint, recipe)?;
-    let storage = choose_storage(source, &plan, output.layout)?;
-    if storage.layout == Layout::CompressedTensors
-        && plan.targets.keys().any(|name| name.contains(".experts."))
-    {
-        source.observer.notice(
-            "do not load this mixture of experts in transformers 5.27: it ignores the global scale \
-             of NVFP4 experts and gives wrong output without an error",
-        );
+    check_consistency(&source.config, &checkpoint, None)?;
+    let plan = Plan::new(source, &checkpoint, recipe, layout)?;
+    let others = plan.skipped.keys().map(|name| checkpoint.tensors[name].clone()).collect();
+    let mut manifest = Manifest { layout, scheme, layers: plan.sketches(), others };
+    if let Some(why) = manifest.objection(source).filter(|_| asked.is_none()) {
+        source.observer.notice(&format!("{why}, so the output has the halfbyte layout"));
+        manifest.layout = Layout::Halfbyte;
     }
 
-    let entries = |tensor: &Tensor| match plan.targets.get(&tensor.name) {
-        Some(target) => {
-            let source_type = float_type(tensor.dtype).unwrap_or(FloatType::F32);
-            storage.entries(tensor.module(), target.shape, plan.encoding.end_type(source_type))
+    let mut export = Export::start(source, output, &manifest)?;
+    // These go first, so that a damaged one is found before the long work.
+    manifest.others.iter().try_for_each(|tensor| export.put_tensor(cpu, tensor))?;
+    let bytes_quantized = plan.targets.values().map(|target| target.tensor.bytes as u64).sum();
+    let windows = sample.windows(cpu, source)?;
+    if windows.is_empty() {
+        let mut task = Task::start(&*source.observer, "quantizing", bytes_quantized);
+        for (name, target) in &plan.targets {
+            let weights = Quantized { packed: plan.encode(cpu, name, None)?, input_scale: None };
+            export.put_layer(cpu, target.tensor.module(), &weights)?;
+            task.advance(target.tensor.bytes);
         }
-        None => vec![Entry {
-            name: tensor.name.clone(),
-            dtype: tensor.dtype,
-            shape: tensor.shape.clone(),
-        }],
-    };
-    let bundles: Vec<_> = checkpoint.tensors.values().map(entries).collect();
-    let bytes_after = bundles.iter().flatten().map(Entry::bytes).sum();
-    let mut writer = Writer::create(staging.path(), &output.path, bundles, output.shard_bytes)?;
-    writer.add_json(CONFIG, &config(source, &checkpoint, &plan, storage))?;
-    companions::copy(source, &writer)?;
-
-    let mut task = Task::start(&*source.observer, "quantizing", checkpoint.bytes());
-    let mut outliers = 0;
-    for (name, tensor) in &checkpoint.tensors {
-        match plan.encode(cpu, name)? {
-            Some((packed, clipped)) => {
-                storage.write(&mut writer, tensor.module(), &packed)?;
-                outliers += clipped;
-            }
-            None => drop(tensor.scan(cpu, |piece| writer.append(name, piece))?),
-        }
-        task.advance(tensor.bytes);
+    } else {
+        calibrate(cpu, source, &plan, &windows, &mut |module, own| {
+            export.put_layer(cpu, module, own)
+        })?;
     }
-    writer.finish()?;
-    // Something may have appeared there in the meantime.
-    output.resolve(source)?;
-    staging.commit()?;
     Ok(Report {
-        format: plan.format,
-        layout: storage.layout,
+        format: scheme.format,
+        layout: manifest.layout,
         bytes_before: checkpoint.bytes(),
-        bytes_after,
-        bytes_quantized: plan.targets.values().map(|target| target.tensor.bytes as u64).sum(),
+        bytes_after: export.finish()?,
+        bytes_quantized,
         layers: plan.targets.len(),
-        outliers,
+        outliers: plan.outliers.get(),
         skipped: plan.skipped.into_iter().map(|(name, why)| (name, why.to_string())).collect(),
     })
-}
-
-fn choose_storage(source: &Source, plan: &Plan, asked: Option<Layout>) -> Result<Storage> {
-    let misfit = if plan.format != Format::Nvfp4 {
-        Some(plan.format.name())
-    } else {
-        plan.targets.values().any(|target| target.transposed).then_some("Conv1D layers")
-    };
-    let layout = match (asked, misfit) {
-        (Some(Layout::CompressedTensors), Some(what)) => {
-            let problem = format!("compressed-tensors cannot hold {what}; use --layout halfbyte");
-            return Err(Error::Unsupported(problem));
-        }
-        (None, Some(what)) => {
-            source.observer.notice(&format!(
-                "compressed-tensors cannot hold {what}, so the output has the halfbyte layout"
-            ));
-            Layout::Halfbyte
-        }
-        (asked, _) => asked.unwrap_or(Layout::CompressedTensors),
-    };
-    Ok(Storage { layout, scheme: plan.encoding.scheme() })
-}
-
-fn config(source: &Source, checkpoint: &Checkpoint, plan: &Plan, storage: Storage) -> Value {
-    let quantized: Vec<_> = plan.targets.values().map(|target| target.tensor.module()).collect();
-    let dense = plan.skipped.iter().filter(|(_, reason)| **reason != Reason::Embedding);
-    let dense: Vec<_> = dense
-        .map(|(name, _)| &checkpoint.tensors[name])
-        .filter(|tensor| tensor.shape.len() == 2 && tensor.name.ends_with(".weight"))
-        .map(Tensor::module)
-        .collect();
-    let mut config = source.config.values.clone();
-    if storage.layout == Layout::CompressedTensors {
-        config.insert("dtype".into(), Value::Null);
-        set_bfloat16(&mut config);
-    }
-    config.insert("quantization_config".into(), storage.config(&quantized, &dense));
-    config.into()
-}
-
-/// transformers decodes NVFP4 to bfloat16, and fails in a model of any other type.
-fn set_bfloat16(config: &mut Map<String, Value>) {
-    for (key, value) in config {
-        match value {
-            Value::Object(part) => set_bfloat16(part),
-            _ if key == "dtype" || key == "torch_dtype" => *value = json!("bfloat16"),
-            _ => {}
-        }
-    }
 }

@@ -71,7 +71,7 @@ const CONV1D_MODELS: &[&str] = &["gpt2", "openai-gpt", "imagegpt", "decision_tra
 const CONV1D_LAYERS: &[&str] = &["c_attn", "c_proj", "c_fc", "q_attn"];
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Role {
+pub(crate) enum Role {
     /// A Linear layer in a repeated block, and the name that it shares with those it is fused to.
     Linear {
         group: String,
@@ -83,7 +83,7 @@ pub(super) enum Role {
 }
 
 /// The role of a module with a two-dimensional weight.
-pub(super) fn role(module: &str) -> Role {
+pub(crate) fn role(module: &str) -> Role {
     let (parent, leaf) = module.rsplit_once('.').unwrap_or(("", module));
     let in_block = parent.split('.').any(|part| part.parse::<usize>().is_ok());
     let fused = FUSED.iter().find(|group| group.contains(&leaf));
@@ -118,14 +118,25 @@ pub(crate) fn is_derived_buffer(name: &str) -> bool {
         .any(|end| name.ends_with(end))
 }
 
+/// Whether this is the scale of an engine's 8-bit cache.
+pub(crate) fn is_cache_scale(name: &str) -> bool {
+    name.ends_with(".k_scale") || name.ends_with(".v_scale")
+}
+
 /// Whether only a quantized checkpoint has a tensor of this name.
-pub(super) fn is_quantized_part(name: &str) -> bool {
+pub(crate) fn is_quantized_part(name: &str) -> bool {
     const PARTS: &[&str] = &[
         "weight_packed",
         "weight_scale",
         "weight_scale_inv",
         "weight_global_scale",
         "weight_tensor_scale",
+        "weight_scale_2",
+        "weight_zero_point",
+        "weight_g_idx",
+        "input_global_scale",
+        "input_scale",
+        "pre_quant_scale",
         "qweight",
         "absmax",
     ];

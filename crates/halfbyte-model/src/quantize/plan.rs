@@ -1,12 +1,14 @@
 //! Decides from the headers alone which tensors are quantized, and encodes those.
 
 use super::names::{Role, is_transposed, role};
-use crate::checkpoint::{Checkpoint, Tensor};
-use crate::{Encoding, Error, Format, Recipe, Result, Source};
+use crate::checkpoint::{Checkpoint, Sketch, Tensor, float_type};
+use crate::observer::summarize;
+use crate::{Encoding, Error, Format, Layout, Recipe, Result, Source};
 use glob::Pattern;
 use halfbyte::Cpu;
-use halfbyte::format::{Matrix, Packed};
-use std::cell::OnceCell;
+use halfbyte::calibrate::Feedback;
+use halfbyte::format::{FloatType, Matrix, Packed};
+use std::cell::{Cell, OnceCell};
 use std::collections::BTreeMap;
 use std::fmt;
 
@@ -18,6 +20,7 @@ pub(super) enum Reason {
     Head,
     Router,
     Unrecognized,
+    Stack,
     Type(String),
     Width { columns: usize, block: usize },
     Pattern(String),
@@ -27,7 +30,7 @@ pub(super) enum Reason {
 impl Reason {
     /// Whether the user might expect the tensor to be quantized.
     fn is_surprising(&self) -> bool {
-        matches!(self, Self::Type(_) | Self::Width { .. } | Self::FusedWithSkipped)
+        matches!(self, Self::Stack | Self::Type(_) | Self::Width { .. } | Self::FusedWithSkipped)
     }
 }
 
@@ -40,6 +43,9 @@ impl fmt::Display for Reason {
             Self::Router => write!(f, "a router gate"),
             Self::Unrecognized => {
                 write!(f, "not recognized as a Linear weight in a repeated block")
+            }
+            Self::Stack => {
+                write!(f, "a stack of experts, which HalfbyteConfig quantizes in Python")
             }
             Self::Type(dtype) => write!(f, "its type {dtype} is not f32, f16 or bf16"),
             Self::Width { columns, block } => {
@@ -68,8 +74,11 @@ struct Group {
 }
 
 pub(crate) struct Plan {
-    pub(super) format: Format,
-    pub(super) encoding: Encoding,
+    pub(crate) encoding: Encoding,
+    /// Whether layers get input scales.
+    pub(crate) activations: bool,
+    /// The weights that have been clipped so far.
+    pub(super) outliers: Cell<usize>,
     /// By tensor name, as is `skipped`.
     pub(super) targets: BTreeMap<String, Target>,
     pub(super) skipped: BTreeMap<String, Reason>,
@@ -79,14 +88,21 @@ pub(crate) struct Plan {
 
 impl Plan {
     /// Plans for an unquantized source, and reports the layers that cannot be quantized.
-    pub(crate) fn new(source: &Source, checkpoint: &Checkpoint, recipe: &Recipe) -> Result<Self> {
-        let format = recipe.format.unwrap_or_default();
+    pub(crate) fn new(
+        source: &Source,
+        checkpoint: &Checkpoint,
+        recipe: &Recipe,
+        layout: Layout,
+    ) -> Result<Self> {
+        let (encoding, activations) = (recipe.encoding()?, recipe.activations);
+        let (format, multiple) =
+            (encoding.scheme().format, layout.width_multiple(encoding.scheme()));
         let patterns = skip_patterns(source, checkpoint, &recipe.skip)?;
         let (mut targets, mut skipped) = (BTreeMap::new(), BTreeMap::new());
         let mut broken_groups = Vec::new();
         for (name, tensor) in &checkpoint.tensors {
             match identify(source, tensor) {
-                Ok(target) => match obstacle(&target, format, &patterns) {
+                Ok(target) => match obstacle(&target, multiple, &patterns) {
                     Some(reason) => {
                         skipped.insert(name.clone(), reason);
                         broken_groups.push(target.group);
@@ -102,8 +118,15 @@ impl Plan {
         for target in targets.values() {
             groups.entry(target.group.clone()).or_default().members.push(target.tensor.clone());
         }
-        let plan =
-            Self { format, encoding: recipe.encoding()?, targets, skipped, groups, patterns };
+        let plan = Self {
+            encoding,
+            activations,
+            outliers: Cell::new(0),
+            targets,
+            skipped,
+            groups,
+            patterns,
+        };
         plan.announce(source);
         if plan.targets.is_empty() {
             return Err(Error::Input(format!(
@@ -116,17 +139,23 @@ impl Plan {
     }
 
     fn announce(&self, source: &Source) {
-        let mut by_reason = BTreeMap::<_, Vec<_>>::new();
-        for (name, reason) in self.skipped.iter().filter(|(_, reason)| reason.is_surprising()) {
-            by_reason.entry(reason.to_string()).or_default().push(name);
-        }
-        for (reason, names) in by_reason {
-            let more = match names.len() - 1 {
-                0 => String::new(),
-                count => format!(" and {count} more like it"),
-            };
-            source.observer.notice(&format!("not quantizing {}{more}: {reason}", names[0]));
-        }
+        let surprises = self.skipped.iter().filter(|(_, reason)| reason.is_surprising());
+        let remarks = surprises.map(|(name, reason)| (name.clone(), reason.to_string()));
+        summarize(&*source.observer, "not quantizing ", remarks);
+    }
+
+    pub(crate) fn quantizes(&self, module: &str) -> bool {
+        self.targets.contains_key(&format!("{module}.weight"))
+    }
+
+    pub(super) fn sketches(&self) -> Vec<Sketch> {
+        let sketch = |Target { tensor, shape, .. }: &Target| Sketch {
+            module: tensor.module().into(),
+            shape: *shape,
+            end_type: self.encoding.end_type(float_type(tensor.dtype).unwrap_or(FloatType::F32)),
+            has_input_scale: self.activations,
+        };
+        self.targets.values().map(sketch).collect()
     }
 
     /// Whether `--skip` names this tensor.
@@ -134,19 +163,22 @@ impl Plan {
         self.patterns.iter().any(|pattern| matches(pattern, name))
     }
 
-    /// The quantized form of the tensor `name` and its number of outliers, unless it is skipped.
-    pub(crate) fn encode(&self, cpu: &Cpu, name: &str) -> Result<Option<(Packed, usize)>> {
-        let Some(Target { tensor, shape: (rows, columns), transposed, group }) =
-            self.targets.get(name)
-        else {
-            return Ok(None);
-        };
+    /// The quantized form of the target `name`.
+    pub(crate) fn encode(
+        &self,
+        cpu: &Cpu,
+        name: &str,
+        feedback: Option<&Feedback>,
+    ) -> Result<Packed> {
+        let Target { tensor, shape: (rows, columns), transposed, group } = &self.targets[name];
         let values = tensor.matrix(*transposed)?;
         let matrix = Matrix::new(values.floats(), *rows, *columns)?;
-        let is_shared = self.format == Format::Nvfp4;
+        let is_shared = self.encoding.scheme().format == Format::Nvfp4;
         let largest = if is_shared { self.groups[group].largest(cpu)? } else { 0.0 };
-        let packed = self.encoding.encode(cpu, matrix, largest);
-        packed.map(Some).map_err(|error| tensor.blame(error))
+        let encoded = self.encoding.encode(cpu, matrix, largest, feedback);
+        let (packed, outliers) = encoded.map_err(|error| tensor.blame(error))?;
+        self.outliers.update(|total| total + outliers);
+        Ok(packed)
     }
 }
 
@@ -167,6 +199,9 @@ fn identify(source: &Source, tensor: &Tensor) -> std::result::Result<Target, Rea
     let (rows, columns) = match tensor.shape[..] {
         [] | [_] => return Err(Reason::NotMatrix),
         [rows @ (1..), columns @ (1..)] if tensor.name.ends_with(".weight") => (rows, columns),
+        [_, _, _] if tensor.name.contains("expert") || tensor.name.contains("moe") => {
+            return Err(Reason::Stack);
+        }
         _ => return Err(Reason::Unrecognized),
     };
     let group = match role(tensor.module()) {
@@ -181,8 +216,8 @@ fn identify(source: &Source, tensor: &Tensor) -> std::result::Result<Target, Rea
     Ok(Target { tensor: tensor.clone(), shape, transposed, group })
 }
 
-fn obstacle(target: &Target, format: Format, patterns: &[Pattern]) -> Option<Reason> {
-    let (tensor, columns, block) = (&target.tensor, target.shape.1, format.width_multiple());
+fn obstacle(target: &Target, block: usize, patterns: &[Pattern]) -> Option<Reason> {
+    let (tensor, columns) = (&target.tensor, target.shape.1);
     if let Some(pattern) = patterns.iter().find(|pattern| matches(pattern, &tensor.name)) {
         Some(Reason::Pattern(pattern.to_string()))
     } else if !tensor.is_float() {

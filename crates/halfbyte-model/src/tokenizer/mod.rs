@@ -4,6 +4,7 @@ mod pipeline;
 mod stream;
 mod template;
 
+pub(crate) use pipeline::QWEN_WORDS;
 pub(crate) use stream::TextStream;
 pub use template::Message;
 
@@ -52,15 +53,40 @@ impl Tokenizer {
 
     /// The tokens of a conversation, up to the start of the assistant's next turn.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        self.encode(&self.render(messages, true)?, false)
+    }
+
+    /// The text of a conversation. With `prompts`, the assistant's next turn is opened.
+    pub(crate) fn render(&self, messages: &[Message], prompts: bool) -> Result<String> {
         let Some(template) = &self.template else {
             return Err(Error::Input("the model has no chat template; give a plain prompt".into()));
         };
-        self.encode(&template.render(messages, &self.special_tokens)?, false)
+        template.render(messages, &self.special_tokens, prompts)
     }
 
-    /// The token that the tokenizer's own config ends a text with.
-    pub(crate) fn end_token(&self) -> Option<u32> {
-        self.inner.token_to_id(self.special_tokens.get("eos_token")?.as_str()?)
+    pub(crate) fn chat_template(&self) -> Option<&str> {
+        self.template.as_ref().map(|template| template.text.as_str())
+    }
+
+    /// The token that the config gives a name such as `eos_token`.
+    pub(crate) fn special(&self, name: &str) -> Option<u32> {
+        self.inner.token_to_id(self.special_tokens.get(name)?.as_str()?)
+    }
+
+    /// The special tokens that the model expects before a text.
+    pub(crate) fn opening(&self) -> Result<Vec<u32>> {
+        let first = self.encode("a", false)?.first().copied();
+        Ok(self.encode("a", true)?.into_iter().take_while(|&token| Some(token) != first).collect())
+    }
+
+    /// The size of the vocabulary without added tokens.
+    pub(crate) fn plain_tokens(&self) -> usize {
+        self.inner.get_vocab_size(false)
+    }
+
+    /// `tokenizer.json` with all adjustments.
+    pub(crate) fn describe(&self) -> Result<Value> {
+        serde_json::to_value(&self.inner).map_err(|error| Error::damaged(&self.path, error))
     }
 }
 

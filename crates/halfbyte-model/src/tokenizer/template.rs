@@ -26,7 +26,7 @@ impl Message {
 }
 
 pub(super) struct Template {
-    text: String,
+    pub(super) text: String,
     path: PathBuf,
 }
 
@@ -52,10 +52,11 @@ impl Template {
         &self,
         messages: &[Message],
         special: &Map<String, Value>,
+        prompts: bool,
     ) -> Result<String> {
         let mut context = json!({
             "messages": messages,
-            "add_generation_prompt": true,
+            "add_generation_prompt": prompts,
             "tools": null,
             "documents": null,
         });

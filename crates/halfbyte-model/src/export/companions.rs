@@ -1,6 +1,6 @@
 //! The files that go with a model's weights.
 
-use crate::checkpoint::Writer;
+use crate::checkpoint::{SIDE_FILE, Writer};
 use crate::error::IoContext;
 use crate::source::CONFIG;
 use crate::{Result, Source, read_text};
@@ -61,7 +61,8 @@ pub(super) fn copy(source: &Source, writer: &Writer) -> Result<()> {
             if is_text { read_text(&path)?.into() } else { std::fs::read(&path).reading(&path)? };
         writer.add_file(name, &bytes)?;
     }
-    let is_rewritten = |name: &str| name == CONFIG || name.contains(".safetensors");
+    let is_rewritten =
+        |name: &str| [CONFIG, SIDE_FILE].contains(&name) || name.contains(".safetensors");
     let left: Vec<_> =
         present.difference(&names).filter(|name| !is_rewritten(name)).map(String::as_str).collect();
     if !left.is_empty() {

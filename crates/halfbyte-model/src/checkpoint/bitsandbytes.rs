@@ -1,0 +1,128 @@
+//! NF4 as bitsandbytes stores it. Double-quantized ranges are read, and plain ones written.
+
+use super::ignore::bitsandbytes_skips;
+use super::scheme::rescale;
+use super::stored::{check_shape, fetch, sibling};
+use super::{Entry, Scheme, Sketch, Storage, Stored, Tensor, Tensors};
+use crate::settings::Settings;
+use crate::{Format, Result};
+use halfbyte::format::{BlockSize, Blocks, Blockwise, FloatType, Levels, Packed};
+use safetensors::Dtype;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use std::num::NonZeroUsize;
+
+const STATE: &str = "weight.quant_state.bitsandbytes__nf4";
+const MAX_STATE_BYTES: usize = 1 << 12;
+
+#[derive(Deserialize)]
+struct State {
+    blocksize: NonZeroUsize,
+    shape: (usize, usize),
+    nested_blocksize: Option<NonZeroUsize>,
+    #[serde(default)]
+    nested_offset: f32,
+}
+
+impl State {
+    fn read(tensor: &Tensor) -> Result<Self> {
+        serde_json::from_slice(&tensor.read(0..tensor.bytes.min(MAX_STATE_BYTES))?)
+            .map_err(|error| tensor.fault(format!("is not a valid state ({error})")))
+    }
+}
+
+pub(super) fn config(storage: Storage, quantized: &[&str], dense: &[&str]) -> Value {
+    json!({
+        "quant_method": storage.layout.name(),
+        "load_in_4bit": true,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_use_double_quant": false,
+        "bnb_4bit_compute_dtype": storage.dtype,
+        "llm_int8_skip_modules": bitsandbytes_skips(quantized, dense),
+    })
+}
+
+/// Each layer's own state gives the block size.
+pub(super) fn read_config(config: &Settings) -> Result<Scheme> {
+    config.allow_only("load_in_8bit", &[json!(false)])?;
+    if config.raw("bnb_4bit_quant_type").is_none_or(|kind| kind != "nf4") {
+        return Err(config.unsupported("bnb_4bit_quant_type", "halfbyte reads only nf4"));
+    }
+    Ok(Scheme::new(Format::Blockwise(Levels::Nf4)))
+}
+
+fn state(storage: Storage, (rows, columns): (usize, usize)) -> Vec<u8> {
+    let size = storage.scheme.blocks.map(|blocks| blocks.block_len(usize::MAX));
+    let state = json!({"quant_type": "nf4", "blocksize": size, "dtype": storage.dtype, "shape": [rows, columns]});
+    state.to_string().into()
+}
+
+pub(super) fn entries(storage: Storage, layer: &Sketch) -> Vec<Entry> {
+    let len = layer.shape.0 * layer.shape.1;
+    let blocks = storage.scheme.blocks.map_or(0, |blocks| blocks.count(len));
+    vec![
+        layer.entry("weight", Dtype::U8, &[len.div_ceil(2), 1]),
+        layer.entry("weight.absmax", Dtype::F32, &[blocks]),
+        layer.entry("weight.quant_map", Dtype::F32, &[Levels::NF4.len()]),
+        layer.entry(STATE, Dtype::U8, &[state(storage, layer.shape).len()]),
+    ]
+}
+
+pub(super) fn split(storage: Storage, matrix: &Blockwise) -> Vec<Vec<u8>> {
+    let (kind, [_, highs]) = matrix.ends();
+    vec![
+        swap_nibbles(matrix.codes()),
+        rescale(highs, kind, 1.0, FloatType::F32),
+        Levels::NF4.map(f32::to_le_bytes).concat(),
+        state(storage, matrix.shape()),
+    ]
+}
+
+pub(super) fn locate(mut storage: Storage, tensors: &Tensors, codes: &Tensor) -> Result<Stored> {
+    let module = codes.module().to_owned();
+    let stored_state = sibling(tensors, codes, &format!("{module}.{STATE}"))?;
+    let State { blocksize, shape, nested_blocksize, .. } = State::read(stored_state)?;
+    check_shape(codes, shape)?;
+    if codes.bytes != (shape.0 * shape.1).div_ceil(2) {
+        return Err(codes.fault(format!("has {} bytes, but its state says {shape:?}", codes.bytes)));
+    }
+    storage.scheme.blocks.iter_mut().for_each(|own| own.size = BlockSize::Values(blocksize.get()));
+    let sketch = Sketch { module, shape, end_type: FloatType::F32, has_input_scale: false };
+    let mut wanted = Vec::from_iter(entries(storage, &sketch).drain(1..3));
+    if let Some(size) = nested_blocksize {
+        wanted[0].dtype = Dtype::U8;
+        let groups = wanted[0].shape[0].div_ceil(size.get());
+        wanted.push(sketch.entry("weight.nested_absmax", Dtype::F32, &[groups]));
+        wanted.push(sketch.entry("weight.nested_quant_map", Dtype::F32, &[256]));
+    }
+    let others = wanted.iter().map(|entry| fetch(tensors, codes, entry));
+    let mut parts = [Ok(codes.clone())].into_iter().chain(others).collect::<Result<Vec<_>>>()?;
+    parts.insert(3, stored_state.clone());
+    Ok(Stored { storage, sketch, parts })
+}
+
+pub(super) fn read(layer: &Stored, blocks: Blocks) -> Result<halfbyte::Result<Packed>> {
+    let parts = &layer.parts;
+    let levels = parts[2].to_f32()?;
+    if levels.iter().zip(Levels::NF4).any(|(stored, own)| (stored - own).abs() > 1e-6) {
+        return Err(parts[2].fault("does not hold NF4's levels"));
+    }
+    let highs = match (State::read(&parts[3])?, &parts[4..]) {
+        (State { nested_blocksize: Some(size), nested_offset, .. }, [scales, map]) => {
+            let (codes, scales, map) = (parts[1].read_all()?, scales.to_f32()?, map.to_f32()?);
+            let groups = codes.chunks(size.get()).zip(scales);
+            let each =
+                groups.flat_map(|(codes, scale)| codes.iter().map(move |&code| (code, scale)));
+            each.map(|(code, scale)| map[usize::from(code)] * scale + nested_offset).collect()
+        }
+        _ => parts[1].to_f32()?,
+    };
+    let ends = [vec![], highs.into_iter().flat_map(f32::to_le_bytes).collect()];
+    let codes = swap_nibbles(&parts[0].read_all()?);
+    let matrix = Blockwise::from_parts(blocks, layer.sketch.shape, codes, FloatType::F32, ends);
+    Ok(matrix.map(Packed::Blockwise))
+}
+
+fn swap_nibbles(codes: &[u8]) -> Vec<u8> {
+    codes.iter().map(|byte| byte.rotate_left(4)).collect()
+}
