@@ -55,8 +55,9 @@ def test_the_decoding_vectors_match(case):
         halfbyte.quantize(expected["output"], "int4", block_size=size, scale="max")
     )
     stored = halfbyte.pack(expected["codes"].flatten()), expected["minima"], expected["maxima"]
-    keys = ["weight_packed", "weight_min", "weight_max"]
-    layer.load_state_dict({key: part.flatten() for key, part in zip(keys, stored, strict=True)})
+    own = layer.state_dict()
+    pairs = zip(["weight_packed", "weight_min", "weight_max"], stored, strict=True)
+    layer.load_state_dict({key: part.reshape(own[key].shape) for key, part in pairs})
     torch.testing.assert_close(layer.weight.clone(), expected["output"], rtol=1e-6, atol=1e-6)
 
 
@@ -143,7 +144,7 @@ def test_the_plain_rules_give_other_libraries_bytes(dtype):
     weights[2] = 0
     codes, state = bitsandbytes.functional.quantize_4bit(weights, blocksize=64, quant_type="nf4")
     ours = halfbyte.quantize(weights, "nf4", scale="max").parts()
-    assert_identical(ours["packed"] >> 4 | ours["packed"] << 4, codes.flatten())
+    assert_identical(ours["packed"] >> 4 | ours["packed"] << 4, codes.view(33, -1))
     assert_identical(ours["max"].float(), state.absmax)
     kind = gguf.GGMLQuantizationType.Q4_0
     blocks = halfbyte.quantize(weights, "q4_0", scale="max").parts()["packed"]

@@ -162,5 +162,6 @@ def test_a_bad_download_is_not_kept(damage, words, hub):
     hub.damage = damage
     refused("run", MODEL, "Hi", naming=[WEIGHTS, words])
     kept = {path.read_bytes() for path in hub.cache.rglob("*") if path.is_file()}
-    assert kept == {hub.files["config.json"], COMMIT.encode()}
+    # An empty file marks one that the hub lacks.
+    assert kept - {b""} == {hub.files["config.json"], COMMIT.encode()}
     answer(MODEL)

@@ -1,5 +1,6 @@
 """Quantized weights in transformers and peft, and their exchange with the command line."""
 
+import copy
 import json
 import re
 import subprocess
@@ -99,7 +100,7 @@ def test_the_command_line_and_python_read_each_other(kind, options, tmp_path):
     for key, value in options.items():
         text = ":".join(map(str, value)) if key == "clip" else value
         flags += [f"--{key.replace('_', '-')}"] + [text] * (value is not True)
-    [report] = results("quantize", dense, "-o", tmp_path / "theirs", *flags)
+    [report] = results("quantize", dense, "-o", tmp_path / "theirs", *flags, "--layout", "halfbyte")
     assert (report["outliers"] > 0) == ("clip" in options)
     model = load(dense, quantization_config=HalfbyteConfig(**options))
     model.save_pretrained(tmp_path / "ours")
@@ -110,6 +111,28 @@ def test_the_command_line_and_python_read_each_other(kind, options, tmp_path):
     )
     assert_identical(ours, theirs)
     assert relative_error(ours, logits) < 0.04
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "int4"])
+def test_experts_that_the_command_line_wrote_one_by_one_are_stacked(format, tmp_path):
+    auto, inputs = build("mixtral", dense := tmp_path / "dense")
+    halfbyte("quantize", dense, "-o", tmp_path / "out", "--format", format, "--layout", "halfbyte")
+    ours = load(tmp_path / "out", auto).model.layers[1].mlp.experts
+    theirs = load(dense, auto, quantization_config=HalfbyteConfig(format))
+    for name in ["gate_up_proj", "down_proj"]:
+        expected = getattr(theirs.model.layers[1].mlp.experts, name)
+        assert relative_error(getattr(ours, name) + 0, expected + 0) < 1e-6
+    ours = load(tmp_path / "out", auto)
+    ours.save_pretrained(tmp_path / "again")
+    assert_identical(load(tmp_path / "again", auto)(**inputs).logits, ours(**inputs).logits)
+
+
+def test_the_footprint_counts_packed_weights_and_autocast_narrows(llama):
+    report = quantize_model(model := load(llama))
+    for one in [copy.deepcopy(model), load(llama, quantization_config=HalfbyteConfig())]:
+        assert one.get_memory_footprint(return_buffers=False) == report.nbytes_after
+    with torch.autocast("cpu"):
+        assert model.model.layers[0].mlp.up_proj(torch.ones(64)).dtype == torch.bfloat16
 
 
 def test_a_damaged_range_is_refused_on_both_fronts(llama, out):

@@ -49,13 +49,18 @@ class Encoding:
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (self.format, self.options)
 
-    def encode(self, matrix: torch.Tensor) -> tuple[_native.Packed, int]:
+    def encode(
+        self, matrix: torch.Tensor, group_max: float = 0.0, feedback: _native.Feedback | None = None
+    ) -> tuple[_native.Packed, int]:
         """The codes, and the number of values that were clipped."""
         values = matrix.detach() if matrix.dtype in FLOAT_NAMES else matrix.detach().float()
         rows, columns = matrix.shape
         return self._native.encode(
-            _cpu.current(), _tensors.lend(values.contiguous()), (rows, columns)
+            _cpu.current(), _tensors.lend(values.contiguous()), (rows, columns), group_max, feedback
         )
+
+    def feedback(self, moments: _native.Moments) -> _native.Feedback:
+        return self._native.feedback(_cpu.current(), moments)
 
     def suffixes(self) -> list[str]:
         return [suffix for suffix, _, _ in self._native.parts((0, 0), "F32")]

@@ -103,6 +103,8 @@ def linear(
         output, dtype = multiply([matrix], input), input.dtype
     if bias is not None:
         output = output + bias
+    if torch.is_autocast_enabled("cpu") and dtype is not torch.float64:
+        dtype = torch.get_autocast_dtype("cpu")
     return output if output.dtype == dtype else output.to(dtype)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from halfbyte._encoding import Encoding
+from halfbyte.nn._calibration import calibrate
 from halfbyte.nn._linear import Linear, is_conv1d
 from halfbyte.nn._matrix import check_compute
 from halfbyte.nn._plan import Place, plan
@@ -31,6 +33,8 @@ def quantize_model(
     model: torch.nn.Module,
     format: str = "nvfp4",
     *,
+    calibration: Iterable[Any] | None = None,
+    activations: bool = False,
     skip: Iterable[str] = (),
     compute: str = "int8",
     **options: Any,
@@ -39,8 +43,14 @@ def quantize_model(
 
     Embeddings, heads and router gates stay as they are, and so does whatever a glob in `skip`
     matches. Tied weights stay tied. If anything fails, the model is unchanged.
+
+    `calibration` holds batches of inputs, each a tensor, a tuple of arguments or a dict of them.
+    The weights are then rounded so that each layer's output on them changes least. With
+    `activations`, NVFP4 layers also get static input scales and compute in W4A4.
     """
     encoding, compute = Encoding(format, **options), check_compute(compute)
+    if activations and (calibration is None or (format, compute) != ("nvfp4", "int8")):
+        raise ValueError('activations=True needs calibration, nvfp4 and compute="int8"')
     owners = _outermost_models(model)
     for owner in owners:
         is_foreign = getattr(owner, "hf_quantizer", None) is not None
@@ -48,7 +58,11 @@ def quantize_model(
             raise ValueError("the model is quantized already; start from the original")
     targets, skipped = plan(model, encoding, skip)
     before = _nbytes(model)
-    stacks = [encode(group[0], group[0].parameter, encoding, compute) for group in targets]
+    firsts = [group[0] for group in targets]
+    if calibration is None:
+        stacks = [encode(place, place.parameter, encoding, compute) for place in firsts]
+    else:
+        stacks = calibrate(model, firsts, calibration, encoding, compute, activations)
     if not owners and any(
         type(one).__module__.startswith("transformers.models") for one in model.modules()
     ):
@@ -62,6 +76,7 @@ def quantize_model(
 
         # With this, `save_pretrained` writes a checkpoint that loads again.
         owner.config.quantization_config = HalfbyteConfig(format, compute=compute, **options)
+        mend_footprint(owner)
     for group, stack in zip(targets, stacks, strict=True):
         for place in group:
             install(place, stack)
@@ -139,6 +154,15 @@ def _outermost_models(module: torch.nn.Module) -> list[Any]:
     if _is_transformers_model(module):
         return [module]
     return [found for child in module.children() for found in _outermost_models(child)]
+
+
+def mend_footprint(model: Any) -> None:
+    """transformers counts only parameters and buffers, and packed weights are neither."""
+    model.get_memory_footprint = functools.partial(_footprint, model)
+
+
+def _footprint(model: torch.nn.Module, return_buffers: bool = True) -> int:
+    return _nbytes(model) + return_buffers * sum(one.nbytes for one in model.buffers())
 
 
 def _nbytes(model: torch.nn.Module) -> int:

@@ -96,6 +96,10 @@ def key_of(name: str, ndim: int, suffix: str) -> str:
     return f"{STACKED if ndim == 3 else ''}{name}_{suffix}"
 
 
+def input_scale_key(name: str, ndim: int) -> str:
+    return key_of(name, ndim, "input_scale") if ndim == 3 else "input_scale"
+
+
 def stacks_of(module: torch.nn.Module) -> dict[str, Stack]:
     stacks: dict[str, Stack] = module.__dict__.get("_stacks", {})
     return stacks
@@ -119,7 +123,8 @@ def _save(
         for suffix, part in stack.parts().items():
             state[prefix + key_of(name, len(stack.shape), suffix)] = part
         if first.input_scale is not None:
-            state[f"{prefix}input_scale"] = torch.tensor(first.input_scale, dtype=torch.float32)
+            key = prefix + input_scale_key(name, len(stack.shape))
+            state[key] = torch.tensor(first.input_scale, dtype=torch.float32)
 
 
 def _load(
@@ -145,6 +150,7 @@ def _load(
         try:
             if (stored := notes.get(f"halfbyte_{name}", encoding.config)) != encoding.config:
                 raise ValueError(f"it was saved as {stored}; quantize the model the same way first")
-            stack.load(encoding, parts, first.compute, state.pop(f"{prefix}input_scale", None))
+            input_scale = state.pop(prefix + input_scale_key(name, len(stack.shape)), None)
+            stack.load(encoding, parts, first.compute, input_scale)
         except ValueError as error:
             errors.append(f"cannot load {prefix}{name}: {error}")

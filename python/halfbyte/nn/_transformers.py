@@ -8,15 +8,21 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import ConversionOps, WeightRenaming, rename_source_key
+from transformers.core_model_loading import (
+    ConversionOps,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+)
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from halfbyte._encoding import DTYPES, Encoding
+from halfbyte._encoding import DTYPES, Encoding, Parts
+from halfbyte.nn._experts import EXPERT_NUMBER, EXPERT_PARTS, LooseExperts
 from halfbyte.nn._matrix import check_compute
-from halfbyte.nn._model import dequantize_model, encode, install
+from halfbyte.nn._model import dequantize_model, encode, install, mend_footprint
 from halfbyte.nn._plan import Place, misfit, places, plan
-from halfbyte.nn._stack import STACKED, Stack, key_of
+from halfbyte.nn._stack import STACKED, Stack, input_scale_key, key_of
 
 OPTIONS = ["block_size", "clip", "scale_shift", "range", "scale"]
 
@@ -62,6 +68,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         self.targets: dict[str, Place] = {}
         self.stacks: dict[str, Stack] = {}
         self.dtypes: dict[str, dict[str, torch.dtype]] = {}
+        self.experts = LooseExperts(self.encoding, {})
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
@@ -99,61 +106,80 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def _expect_parts(self, model: Any, files: Sequence[str]) -> None:
         """Swaps each parameter that the checkpoint has quantized for empty ones like its parts."""
-        headers = {}
+        headers, homes = {}, {}
         for file in files:
             with safe_open(file, "pt") as tensors:
                 for key in tensors.keys():  # noqa: SIM118 (the file is no mapping)
-                    headers[key] = (
-                        tensors.get_slice(key).get_dtype(),
-                        tensors.get_slice(key).get_shape(),
-                    )
-        renamings = [
-            one for one in get_model_conversion_mapping(model) if isinstance(one, WeightRenaming)
-        ]
+                    header, homes[key] = tensors.get_slice(key), file
+                    headers[key] = header.get_dtype(), header.get_shape()
+        self.experts = LooseExperts(self.encoding, homes)
+        mapping = get_model_conversion_mapping(model)
+        renamings = [one for one in mapping if isinstance(one, WeightRenaming)]
+        converters = [one for one in mapping if isinstance(one, WeightConverter)]
         candidates = {place.path: place for place in places(model)}
         for stem in (key.removesuffix("_packed") for key in headers if key.endswith("_packed")):
             dense = stem.replace(f".{STACKED}", ".")
-            path, _ = rename_source_key(dense, renamings, [], model.base_model_prefix, candidates)
+            relevant = converters if EXPERT_NUMBER.search(dense) else []
+            path, pattern = rename_source_key(
+                dense, renamings, relevant, model.base_model_prefix, candidates
+            )
             if path not in candidates and ".experts." not in path:
                 # transformers reports it as it does any tensor that this class does not use.
                 continue
-            if path not in candidates or misfit(candidates[path]):
+            converter = next((one for one in relevant if pattern in one.source_patterns), None)
+            fits = path in candidates and not misfit(candidates[path])
+            if not fits or converter and not self.experts.add(path, stem, converter, pattern):
                 raise ValueError(
                     f"{type(model).__name__} has no layer for the quantized tensor {stem}; load "
                     "the original model with HalfbyteConfig instead"
                 )
-            place = self.targets[path] = candidates[path]
-            self.dtypes[path], ndim = {}, place.parameter.ndim
-            if f"{stem.rpartition('.')[0]}.input_scale" in headers:
-                scale = torch.empty((), dtype=torch.float32, device="meta")
-                place.module.register_parameter("input_scale", torch.nn.Parameter(scale, False))
-            for suffix in self.encoding.suffixes():
-                dtype, shape = headers.get(f"{stem}_{suffix}", (None, None))
-                if dtype not in DTYPES:
-                    raise ValueError(
-                        f"{stem}_{suffix} is missing or damaged; export the model again"
-                    )
-                self.dtypes[path][suffix] = DTYPES[dtype]
-                empty = torch.nn.Parameter(
-                    torch.empty(shape, dtype=DTYPES[dtype], device="meta"), False
-                )
-                place.module.register_parameter(key_of(place.name, ndim, suffix), empty)
-            _retire(place)
+            self.targets[path] = candidates[path]
+            if converter is None:
+                self._declare_parts(candidates[path], stem, headers)
+            _retire(candidates[path])
+        if self.experts.stems:
+            known = model._keys_to_ignore_on_load_unexpected or ()
+            model._keys_to_ignore_on_load_unexpected = {*known, EXPERT_PARTS}
 
-    def _join(self, place: Place, kept: dict[str, torch.dtype]) -> Stack:
-        dense, parts = place.parameter, {}
+    def _declare_parts(self, place: Place, stem: str, headers: dict[str, Any]) -> None:
+        ndim, self.dtypes[place.path] = place.parameter.ndim, {}
+
+        def declare(name: str, key: str) -> torch.dtype:
+            dtype, shape = headers.get(key, (None, None))
+            if dtype not in DTYPES:
+                raise ValueError(f"{key} is missing or damaged; export the model again")
+            empty = torch.empty(shape, dtype=DTYPES[dtype], device="meta")
+            place.module.register_parameter(name, torch.nn.Parameter(empty, False))
+            return empty.dtype
+
+        scale = input_scale_key(place.name, ndim)
+        if (key := f"{stem.rpartition('.')[0]}.{scale}") in headers:
+            declare(scale, key)
+        for suffix in self.encoding.suffixes():
+            name = key_of(place.name, ndim, suffix)
+            self.dtypes[place.path][suffix] = declare(name, f"{stem}_{suffix}")
+
+    def _take_parts(self, place: Place) -> tuple[Parts, Any]:
+        """The loaded parts, and any input scale."""
+        ndim, parts = place.parameter.ndim, {}
+        if place.path in self.experts.stems:
+            return self.experts.read(place.path, place.parameter.shape)
         for suffix, dtype in self.dtypes[place.path].items():
-            part = place.module._parameters.pop(key_of(place.name, dense.ndim, suffix))
+            part = place.module._parameters.pop(key_of(place.name, ndim, suffix))
             if part is None or not getattr(part, "_is_hf_initialized", False):
-                raise ValueError(f"transformers did not load the `{suffix}` tensor of {place.path}")
+                raise ValueError(f"transformers did not load its `{suffix}` tensor")
             # transformers widens the tensors of layers that it keeps in f32.
             parts[suffix] = part.detach().to(dtype)
+        return parts, place.module._parameters.pop(input_scale_key(place.name, ndim), None)
+
+    def _join(self, place: Place, kept: dict[str, torch.dtype]) -> Stack:
+        dense = place.parameter
         is_conv1d = place.is_transposed and dense.ndim == 2
         shape = dense.mT.shape if is_conv1d else dense.shape
         planned = (kept[key] for key in kept if re.search(key.replace("*", ".*"), place.path))
-        input_scale: Any = place.module._parameters.pop("input_scale", None)
         stack = Stack([], shape, next(planned, dense.dtype), place.is_transposed and not is_conv1d)
         try:
+            parts, input_scale = self._take_parts(place)
             stack.load(self.encoding, parts, self.compute, input_scale)
         except ValueError as error:
             raise ValueError(f"cannot load {place.path}: {error}; export the model again") from None
@@ -166,6 +192,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             elif path in self.stacks:
                 install(place, self.stacks[path])
         self.targets, self.stacks, self.dtypes = {}, {}, {}
+        self.experts = LooseExperts(self.encoding, {})
+        mend_footprint(model)
         return model
 
     def _dequantize(self, model: Any, dtype: torch.dtype | str) -> Any:

@@ -1,0 +1,204 @@
+"""Calibrates any model by watching which inputs its weights are multiplied with."""
+
+import contextlib
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from halfbyte import _cpu, _native, _tensors
+from halfbyte._encoding import Encoding
+from halfbyte.nn._matrix import Matrix
+from halfbyte.nn._plan import Place
+from halfbyte.nn._stack import Stack
+
+# The statistics that are held at once. A model that needs more reads the batches several times.
+PASS_BYTES = 1 << 30
+# For each product, the names of its arguments up to the weights. The input comes just before.
+PRODUCTS: dict[Any, tuple[str, ...]] = {
+    torch.nn.functional.linear: ("input", "weight"),
+    torch.addmm: ("input", "mat1", "mat2"),
+    **dict.fromkeys([torch.matmul, torch.Tensor.matmul], ("input", "other")),
+    **dict.fromkeys([torch.Tensor.__matmul__, torch.mm], ("input", "mat2")),
+}
+
+
+@dataclass(eq=False)
+class Layer:
+    """One matrix of a parameter, with a row per output."""
+
+    name: str
+    weights: torch.Tensor
+    packed: _native.Packed | None = None
+    outliers: int = 0
+    input_scale: float | None = None
+
+
+class Watcher(TorchFunctionMode):
+    """Shows `visit` the input of every product with one of the layers."""
+
+    def __init__(self, layers: Iterable[Layer], visit: Callable[[Layer, torch.Tensor], None]):
+        self.layers, self.visit = {one.weights.data_ptr(): one for one in layers}, visit
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if names := PRODUCTS.get(func):
+            *_, input, weights = [*args, *map(kwargs.get, names[len(args) :])][: len(names)]
+            layer = self.layers.get(weights.data_ptr()) if weights is not None else None
+            if layer is not None and input.shape[-1] == layer.weights.shape[1]:
+                self.visit(layer, input)
+        return func(*args, **kwargs)
+
+
+def calibrate(
+    model: torch.nn.Module,
+    places: list[Place],
+    batches: Iterable[Any],
+    encoding: Encoding,
+    compute: str,
+    activations: bool,
+) -> list[Stack]:
+    """A calibrated stack for each place. The model is left as it was."""
+    whole = isinstance(batches, torch.Tensor | Mapping)
+    batches = [batches] if whole else list(batches)
+    if not batches or any(isinstance(batch, str) for batch in batches):
+        raise ValueError("calibration must hold batches of model inputs, such as tokenized text")
+    layers, remarks = [_layers_of(place) for place in places], defaultdict(list)
+    with _observable(model), torch.no_grad():
+        groups = _by_input(model, [one for own in layers for one in own], batches[0])
+        for share in _in_passes(groups):
+            moments = _gather(model, [group[0] for group in share], batches)
+            for group in share:
+                if remark := _encode(group, moments.pop(group[0]), encoding):
+                    remarks[remark].append(group[0].name)
+    for remark, (first, *others) in remarks.items():
+        more = f" and {len(others)} more like it" if others else ""
+        warnings.warn(f"{first}{more}: {remark}", stacklevel=3)
+    return [
+        _stack(place, own, encoding, compute, activations)
+        for place, own in zip(places, layers, strict=True)
+    ]
+
+
+def _layers_of(place: Place) -> list[Layer]:
+    weights = place.parameter.detach()
+    _tensors.check_floats(place.path, weights)
+    weights = weights.mT if place.is_transposed else weights
+    if weights.ndim == 2:
+        return [Layer(place.path, weights)]
+    return [Layer(f"{place.path}[{index}]", one) for index, one in enumerate(weights)]
+
+
+@contextlib.contextmanager
+def _observable(model: torch.nn.Module) -> Iterator[None]:
+    """Turns dropout off, and has experts multiply by one matrix at a time."""
+    modes = {module: module.training for module in model.modules()}
+    configs = [
+        getattr(module, "config", None) for module in modes if hasattr(module, "num_experts")
+    ]
+    experts: list[Any] = [one for one in configs if hasattr(one, "_experts_implementation")]
+    implementations = [config._experts_implementation for config in experts]
+    try:
+        model.eval()
+        for config in experts:
+            config._experts_implementation = "eager"
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+        for config, implementation in zip(experts, implementations, strict=True):
+            config._experts_implementation = implementation
+
+
+def _run(model: torch.nn.Module, batch: Any, watcher: Watcher) -> None:
+    with watcher:
+        if isinstance(batch, Mapping):
+            model(**batch)
+        else:
+            model(*(batch if isinstance(batch, tuple | list) else [batch]))
+
+
+def _by_input(model: torch.nn.Module, layers: list[Layer], batch: Any) -> list[list[Layer]]:
+    """Groups layers that read one tensor, such as q, k and v. They share their statistics."""
+    calls: dict[Layer, list[int]] = {layer: [] for layer in layers}
+    recent: list[tuple[torch.Tensor, int, int]] = []
+
+    def visit(layer: Layer, input: torch.Tensor) -> None:
+        version = 0 if input.is_inference() else input._version
+        if not recent or recent[0][0] is not input or recent[0][1] != version:
+            recent[:] = [(input, version, recent[0][2] + 1 if recent else 0)]
+        calls[layer].append(recent[0][2])
+
+    _run(model, batch, Watcher(layers, visit))
+    groups: dict[object, list[Layer]] = defaultdict(list)
+    for layer, inputs in calls.items():
+        groups[tuple(inputs) or layer].append(layer)
+    return list(groups.values())
+
+
+def _in_passes(groups: list[list[Layer]]) -> Iterator[list[list[Layer]]]:
+    share: list[list[Layer]] = []
+    filled = 0
+    for group in groups:
+        size = 4 * group[0].weights.shape[1] ** 2
+        if share and filled + size > PASS_BYTES:
+            yield share
+            share, filled = [], 0
+        share.append(group)
+        filled += size
+    yield share
+
+
+def _gather(
+    model: torch.nn.Module, layers: list[Layer], batches: list[Any]
+) -> dict[Layer, _native.Moments]:
+    moments = {layer: _native.Moments(layer.weights.shape[1]) for layer in layers}
+
+    def visit(layer: Layer, input: torch.Tensor) -> None:
+        # A decoder's tokens may number as many as the encoder's, but have a mask of their own.
+        key = "decoder_attention_mask" if ".decoder." in f".{layer.name}" else "attention_mask"
+        mask = batch.get(key) if isinstance(batch, Mapping) else None
+        if isinstance(mask, torch.Tensor) and input.shape[:-1] in (mask.shape, (mask.numel(),)):
+            input = input.reshape(-1, input.shape[-1])[mask.flatten().bool()]
+        try:
+            moments[layer].add(_cpu.current(), _tensors.lend_floats(input))
+        except ValueError as error:
+            raise ValueError(f"cannot calibrate {layer.name} on its input: {error}") from None
+
+    for batch in batches:
+        _run(model, batch, Watcher(layers, visit))
+    return moments
+
+
+def _encode(group: list[Layer], moments: _native.Moments, encoding: Encoding) -> str | None:
+    """Engines fuse such layers under one global scale. Returns what the user should know."""
+    feedback = encoding.feedback(moments)
+    sizes = [layer.weights.abs().max().nan_to_num(0.0, 0.0).item() for layer in group]
+    for layer in group:
+        try:
+            layer.packed, layer.outliers = encoding.encode(layer.weights, max(sizes), feedback)
+        except ValueError as error:
+            raise ValueError(f"cannot quantize {layer.name}: {error}") from None
+        layer.input_scale = moments.input_scale()
+    return feedback.shortfall()
+
+
+def _stack(
+    place: Place, layers: list[Layer], encoding: Encoding, compute: str, activations: bool
+) -> Stack:
+    # Experts share the largest input scale, which also covers those that saw no token.
+    scale = max(filter(None, (layer.input_scale for layer in layers)), default=1.0)
+    matrices = [
+        Matrix(encoding, layer.packed, compute, scale if activations else None)
+        for layer in layers
+        if layer.packed is not None
+    ]
+    dense = place.parameter
+    shape = dense.shape if dense.ndim == 3 else layers[0].weights.shape
+    stack = Stack(matrices, shape, dense.dtype, dense.ndim == 3 and place.is_transposed)
+    stack.outliers = sum(layer.outliers for layer in layers)
+    return stack

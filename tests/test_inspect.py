@@ -1,0 +1,96 @@
+"""`halfbyte inspect` on sound checkpoints, and on each fault that it should find."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import ENGLISH, edit_json, edit_tensors, halfbyte, load, results, save_model
+
+from halfbyte import HalfbyteConfig, kv, optim
+
+UP, KEYS = "model.layers.1.mlp.up_proj", "model.layers.0.self_attn.k_proj"
+
+
+@pytest.fixture(scope="module")
+def w4a4(pristine_llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("w4a4") / "model"
+    flags = ["--calibrate", ENGLISH, "--calibration-windows", 1, "--skip", "0.mlp.down_proj"]
+    halfbyte("quantize", pristine_llama, "-o", folder, "--activations", *flags)
+    return folder
+
+
+def in_tensors(change):
+    return lambda folder: edit_tensors(folder, change)
+
+
+def scale_byte(value):
+    return in_tensors(lambda all: all[f"{UP}.weight_scale"].view(torch.uint8)[3, 1].fill_(value))
+
+
+def in_config(**changes):
+    def change(folder):
+        own = json.loads((folder / "config.json").read_text())["quantization_config"]
+        edit_json(folder / "config.json", quantization_config=own | changes)
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (scale_byte(0x7F), [UP, "row 3, block 1", "NaN"]),
+        (scale_byte(0xB8), [UP, "negative"]),
+        (in_tensors(lambda all: all.pop(f"{UP}.weight_global_scale")), [UP, "missing"]),
+        (in_tensors(lambda all: all.pop(f"{UP}.input_global_scale")), [UP, "missing"]),
+        (in_tensors(lambda all: all[f"{UP}.weight_global_scale"].div_(0)), [UP, "infinite"]),
+        (in_tensors(lambda all: all[f"{UP}.input_global_scale"].zero_()), [UP, "positive"]),
+        (in_tensors(lambda all: all[f"{KEYS}.weight_global_scale"].mul_(2)), [KEYS, "weight"]),
+        (in_tensors(lambda all: all[f"{KEYS}.input_global_scale"].mul_(2)), [KEYS, "input"]),
+        (in_tensors(lambda all: all["model.norm.weight"].fill_(torch.nan)), ["norm", "NaN"]),
+        (in_config(ignore=["lm_head"]), ["0.mlp.down_proj", "ignore list"]),
+        (in_config(ignore=["re:.*0.mlp.down"]), ["lm_head", "ignore list"]),
+        (in_config(ignore=["re:.*(head|0.mlp.down|1.mlp.up)"]), [UP, "ignore list"]),
+        (in_config(quantization_status=None), ["quantization_status"]),
+        (lambda folder: edit_json(folder / "config.json", intermediate_size=128), ["128"]),
+    ],
+)
+def test_each_fault_is_found_alone(w4a4, out, damage, words):
+    damage(shutil.copytree(w4a4, out))
+    [found] = results("inspect", out, code=1)
+    [fault] = found["faults"]
+    assert all(word in fault for word in words), fault
+
+
+def test_errors_and_memory_are_those_of_the_real_things(pristine_llama, w4a4, out):
+    flags = ["--against", pristine_llama, "--context", 300, "--batch", 2]
+    [found], model = results("inspect", w4a4, *flags), load(pristine_llama)
+    halfbyte("convert", w4a4, "-o", out, "--layout", "dense")
+    weights, ours = model.get_parameter(f"{UP}.weight"), load(out).get_parameter(f"{UP}.weight")
+    [error] = [one["error"] for one in found["errors"] if one["name"] == UP]
+    assert error == pytest.approx(float((ours - weights).norm() / weights.norm()), rel=0.01)
+    memory, stored = found["memory"], load_file(w4a4 / "model.safetensors")
+    assert memory["weights"] == found["bytes"] == sum(one.nbytes for one in stored.values())
+    assert memory["cache"]["4"] == kv.estimate(model.config, 300, batch=2)["nbytes"]
+    optimizers = {"avalanche": optim.Avalanche4Bit(model), "muon": optim.Muon(model)}
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    for name, optimizer in optimizers.items():
+        optimizer.step()
+        assert memory["optimizers"][name] == pytest.approx(optimizer.state_nbytes(), rel=0.005)
+    text = halfbyte("inspect", w4a4, *flags).stdout
+    assert text.count("█\n") == found["layers"] == 13
+    assert "Not quantized: model.layers.0.mlp.down_proj.weight" in text
+
+
+def test_mixtures_of_experts(tmp_path, out):
+    dense = save_model(tmp_path / "dense", "mixtral", num_local_experts=3)
+    halfbyte("quantize", dense, "-o", out, "--layout", "modelopt")
+    load(dense, quantization_config=HalfbyteConfig("int4")).save_pretrained(tmp_path / "stacked")
+    for folder, layers in [(dense, 0), (out, 26), (tmp_path / "stacked", 20)]:
+        [found] = results("inspect", folder)
+        assert (found["layers"], found["weights"]) == (layers, load(dense).num_parameters())
+        assert "router" in [group["kind"] for group in found["unquantized"]]
+    edit_json(out / "config.json", hidden_size=32)
+    assert "hidden_size" in results("inspect", out, code=1)[0]["faults"][0]
