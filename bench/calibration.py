@@ -8,6 +8,7 @@ import argparse
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from harness import SMALL, WORK, halfbyte, output, print_table, program
@@ -56,7 +57,7 @@ def quantize(model: str, folder: Path, flags: list[object]) -> list[str]:
     return [f"{time.perf_counter() - start:.0f}", f"{int(record.read_text()) * 1.024e-3:.0f}"]
 
 
-def load(name: str, folder: Path) -> torch.nn.Module:
+def load(name: str, folder: Path) -> Any:
     """W4A4 runs in compressed-tensors' simulation, which needs bf16."""
     if name == "w4a4":
         return AutoModelForCausalLM.from_pretrained(folder)

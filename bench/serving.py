@@ -26,7 +26,7 @@ GPT2, PROMPT, CONTEXT = "openai-community/gpt2", "The capital of France is", 512
 AWKWARD = "It's  1234.5 naïve 🦀\n\n\tdef f(x):\n    return  42 <|endoftext|> 北京"
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-FAMILIES = {
+FAMILIES: dict[str, tuple[str, dict[str, object]]] = {
     "llama, biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "llama, llama3 RoPE": ("llama", {"rope_parameters": LLAMA3}),
     "llama, linear RoPE": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
@@ -35,7 +35,7 @@ FAMILIES = {
     "qwen3": ("qwen3", {}),
     "gpt2": ("gpt2", {}),
 }
-failures = []
+failures: list[str] = []
 
 
 def check(name: str, passes: bool, figure: object) -> list[object]:
@@ -53,7 +53,7 @@ def gguf(model: object, format: str, *flags: object) -> Path:
 def same_tokens(tools: Path, file: Path, model: object, text: str) -> bool:
     (prompt := WORK / "prompt.txt").write_text(text)
     ids = output(tools / "llama-tokenize", "-m", file, "-f", prompt, "--ids", "--no-escape")
-    return ast.literal_eval(ids) == AutoTokenizer.from_pretrained(model)(text).input_ids
+    return bool(ast.literal_eval(ids) == AutoTokenizer.from_pretrained(model)(text).input_ids)
 
 
 def perplexity(tools: Path, file: Path, text: Path, chunks: int, *flags: object) -> str:
@@ -107,11 +107,9 @@ def quality(tools: Path, reference: Path, text: Path, calibration: Path) -> Iter
     base, theirs = WORK / "base.kld", WORK / "theirs.gguf"
     perplexity(tools, reference, text, 8, "--kl-divergence-base", base)
     output(tools / "llama-quantize", reference, theirs, "Q4_0")
-    for name, make, limit in [
-        ("llama-quantize Q4_0", lambda: theirs, 1.0),
-        ("q4_0 calibrated", lambda: gguf(SMALL, "q4_0", "--calibrate", calibration), 0.09),
-    ]:
-        report = perplexity(tools, make(), text, 8, "--kl-divergence-base", base, "--kl-divergence")
+    ours = gguf(SMALL, "q4_0", "--calibrate", calibration)
+    for name, file, limit in [("llama-quantize Q4_0", theirs, 1), ("q4_0 calibrated", ours, 0.09)]:
+        report = perplexity(tools, file, text, 8, "--kl-divergence-base", base, "--kl-divergence")
         distance = float(re.findall(r"Mean +KLD: +([\d.]+)", report)[0])
         yield check(f"{name}: KL", distance <= limit, f"{distance:.4f}")
 
@@ -120,6 +118,8 @@ def modelopt() -> Iterator[list[object]]:
     if importlib.util.find_spec("modelopt") is None:
         yield ["ModelOpt", "not installed", "not run"]
         return
+    # ModelOpt 0.49 imports names that torch 2.16 has dropped.
+    torch.jit.__dict__.setdefault("script", lambda function: function)
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
     halfbyte("quantize", SMALL, "-o", WORK / "modelopt", "--force", "--layout", "modelopt")

@@ -103,7 +103,8 @@ def test_json_lines_as_users_save_them(llama, tmp_path, chat):
         ("a.txt", b"one\n\x01\x02", 2),
         ("a.txt", b'{"text": "a"}\n\n{"text": "b"', 3),
         ("a.jsonl", b'{"text": "a"}\n{"prompt": "b"}', 2),
-        ("a.jsonl", b'{"text": ""}', 1),
+        ("a.jsonl", b'{"text": ""}\n{"messages": [{"role": "user", "content": ""}]}', 1),
+        ("a.jsonl", b'{"text": "a"}\r\r\n{"text": "b"}\r\r\n[]', 3),
         ("a.jsonl", b'{"text": "a"}\n{"messages": [{"role": "user"}]}', 2),
     ],
 )
@@ -141,7 +142,7 @@ def test_python_calibrates_any_model(tmp_path, kind, monkeypatch):
 def test_an_expert_that_is_never_chosen_is_rounded_plainly(tmp_path, out):
     dense = save_model(tmp_path / "dense", "mixtral", num_local_experts=4, num_experts_per_tok=1)
     model, tokens = load(dense), torch.tensor([[5, 6]])
-    with pytest.warns(UserWarning) as caught:
+    with pytest.warns(UserWarning, match="damp|plainly") as caught:
         quantize_model(model, calibration=[tokens], activations=True)
     assert any("experts" in str(w.message) and "plainly" in str(w.message) for w in caught)
     model.save_pretrained(out)

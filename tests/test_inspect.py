@@ -92,5 +92,45 @@ def test_mixtures_of_experts(tmp_path, out):
         [found] = results("inspect", folder)
         assert (found["layers"], found["weights"]) == (layers, load(dense).num_parameters())
         assert "router" in [group["kind"] for group in found["unquantized"]]
-    edit_json(out / "config.json", hidden_size=32)
-    assert "hidden_size" in results("inspect", out, code=1)[0]["faults"][0]
+    config = (out / "config.json").read_text()
+    for key in [
+        "hidden_size",
+        "intermediate_size",
+        "vocab_size",
+        "num_hidden_layers",
+        "num_local_experts",
+    ]:
+        edit_json(out / "config.json", **json.loads(config) | {key: 32})
+        assert f"`{key}` is 32" in results("inspect", out, code=1)[0]["faults"][0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "damage", "word"),
+    [
+        (
+            ["--format", "nf4", "--layout", "bitsandbytes"],
+            in_tensors(lambda all: all[f"{UP}.weight.absmax"].neg_()),
+            "negative",
+        ),
+        (
+            ["--format", "nf4", "--layout", "bitsandbytes"],
+            in_config(llm_int8_skip_modules=["*head"]),
+            "skip_modules",
+        ),
+        (
+            ["--format", "int4", "--range", "absmax", "--layout", "compressed-tensors"],
+            in_config(config_groups={"a": {"weights": {"group_size": 128}}}),
+            "group_size",
+        ),
+        (["--layout", "modelopt"], in_config(ignore=["*mlp*", "lm_head"]), "ignore list"),
+        (
+            ["--layout", "modelopt"],
+            lambda own: edit_json(own / "hf_quant_config.json", quantization={"quant_algo": "FP8"}),
+            "FP8",
+        ),
+    ],
+)
+def test_the_other_layouts_have_faults_of_their_own(llama, out, flags, damage, word):
+    halfbyte("quantize", llama, "-o", out, *flags)
+    damage(out)
+    assert word in results("inspect", out, code=1)[0]["faults"][0]

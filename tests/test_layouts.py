@@ -15,6 +15,7 @@ from support import (
     ENGLISH,
     TEMPLATE,
     edit_json,
+    edit_tensors,
     halfbyte,
     kl,
     load,
@@ -25,6 +26,8 @@ from support import (
     save_model,
     their_logits,
 )
+
+from halfbyte import quantize
 
 INT4 = ["--format", "int4", "--range", "absmax", "--block-size", 32]
 W4A4 = ["--calibrate", ENGLISH, "--calibration-windows", 2, "--activations"]
@@ -77,7 +80,9 @@ def test_we_run_what_bitsandbytes_wrote(tmp_path, out, kind, double):
     model.save_pretrained(out, save_original_format=False)
     theirs = their_logits(model, TOKENS)
     assert kl(theirs, their_logits(decoded(out), TOKENS)).mean() < 5e-4
-    assert kl(theirs, our_logits(out, TOKENS, "nf4")).mean() < 0.005
+    # The decoder rounds inputs to 8 bits and levels to 6, which must cost far less than NF4 does.
+    damage = kl(theirs, their_logits(load(dense), TOKENS)).mean()
+    assert kl(theirs, our_logits(out, TOKENS, "nf4")).mean() < damage / 10
     assert results("inspect", out)[0]["faults"] == []
 
 
@@ -135,6 +140,25 @@ def test_a_round_of_conversions_keeps_every_code(llama, tmp_path, flags, layouts
         # A global scale's reciprocal may move its last bit.
         slack = 2e-7 if tensor.numel() == 1 else 0
         torch.testing.assert_close(last[name].double(), tensor.double(), rtol=slack, atol=0)
+
+
+def test_what_other_tools_add_is_converted_or_refused(tmp_path, out):
+    dense = save_model(tmp_path / "dense", tie_word_embeddings=False)
+    halfbyte("quantize", dense, "-o", source := tmp_path / "source", "--layout", "halfbyte")
+
+    def quantize_head(all):
+        parts = quantize(all.pop("lm_head.weight")).parts()
+        all |= {f"lm_head.weight_{suffix}": part for suffix, part in parts.items()}
+
+    edit_tensors(source, quantize_head)
+    halfbyte("convert", source, "-o", out, "--layout", "compressed-tensors")
+    assert results("inspect", out)[0]["faults"] == []
+    refused("run", out, "Hi", naming=["lm_head is quantized"])
+    edit_tensors(out, lambda all: all.update({f"{UP}.k_scale": torch.ones(())}))
+    assert "k_scale" in halfbyte("convert", out, "-o", tmp_path / "a", "--layout", "dense").stderr
+    edit_tensors(out, lambda all: all.update(experts=torch.zeros(2, 8, 8, dtype=torch.uint8)))
+    refused("convert", out, "-o", tmp_path / "b", "--layout", "modelopt", naming=["`experts`"])
+    assert "not checking experts" in halfbyte("inspect", out).stderr
 
 
 def test_modelopt_has_both_configs_and_either_serves(llama, out):

@@ -3,8 +3,8 @@
 use crate::checkpoint::{Checkpoint, Contents, Storage, Stored, Tensor, unequal_fused_scales};
 use crate::decoder::{check_consistency, linear_shapes};
 use crate::export::{Export, Manifest};
-use crate::observer::Task;
-use crate::quantize::names::{is_cache_scale, is_quantized_part};
+use crate::observer::{Task, summarize};
+use crate::quantize::names::{is_cache_scale, is_foreign};
 use crate::{Error, Layout, Output, Report, Result, Source};
 use halfbyte::Cpu;
 
@@ -20,11 +20,17 @@ pub fn convert(cpu: &Cpu, source: &Source, output: &Output) -> Result<Report> {
     output.resolve(source)?;
     let checkpoint = Checkpoint::open(source)?;
     check_consistency(&source.config, &checkpoint, Some(storage))?;
-    let contents = Contents::sort(&checkpoint, Some(storage), &linear_shapes(source, &checkpoint));
+    let mut contents =
+        Contents::sort(&checkpoint, Some(storage), &linear_shapes(source, &checkpoint));
     let layers = contents.layers.into_iter().collect::<Result<Vec<_>>>()?;
     let Some(scheme) = layers.first().map(|layer| layer.storage.scheme) else {
         return Err(Error::damaged(&checkpoint.path, "no tensor is quantized as the config says"));
     };
+    if matches!(layout, Layout::Dense | Layout::Gguf) {
+        let scales = contents.others.extract_if(.., |tensor| is_cache_scale(&tensor.name));
+        let remark = |tensor: Tensor| (tensor.name, "this layout has no cache scales".into());
+        summarize(&*source.observer, "leaving out ", scales.map(remark));
+    }
     let stacks = contents.has_stacks.then(|| {
         "its experts are stacked; quantize the original with `halfbyte quantize`".to_owned()
     });
@@ -60,8 +66,7 @@ pub fn convert(cpu: &Cpu, source: &Source, output: &Output) -> Result<Report> {
 }
 
 fn obstacle(layout: Layout, layers: &[Stored], others: &[Tensor]) -> Option<String> {
-    let is_foreign = |one: &&Tensor| is_quantized_part(&one.name) || is_cache_scale(&one.name);
-    if let Some(tensor) = others.iter().find(is_foreign) {
+    if let Some(tensor) = others.iter().find(|one| is_foreign(one) || is_cache_scale(&one.name)) {
         return Some(format!(
             "`{}` would lose its meaning; quantize the original instead",
             tensor.name

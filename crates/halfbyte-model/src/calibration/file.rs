@@ -15,7 +15,9 @@ enum Record {
 }
 
 pub(super) fn windows(path: &Path, tokenizer: &Tokenizer, order: Order) -> Result<Vec<Vec<u32>>> {
-    let text = read_text(path)?.replace('\r', "\n");
+    let text = read_text(path)?;
+    // A lone carriage return ends a line only in a file that has no other line ends.
+    let text = text.replace('\r', if text.contains('\n') { "" } else { "\n" });
     let is_control = |one: char| one.is_ascii_control() && !one.is_whitespace() && one != '\x1b';
     if let Some((number, _)) = (1..).zip(text.lines()).find(|(_, line)| line.contains(is_control)) {
         return Err(at_line(path, number, "this is binary data; give plain text or JSON Lines"));
@@ -92,6 +94,7 @@ fn from_records(
     for (number, record) in records {
         let mut own = match record {
             Record::Text(text) if text.trim().is_empty() => continue,
+            Record::Chat(messages) if messages.iter().all(Message::is_blank) => continue,
             Record::Text(text) => {
                 let enough = text.floor_char_boundary(wanted.saturating_mul(BYTES_PER_TOKEN));
                 let own = tokenizer.encode(&text[..enough], true)?;
@@ -138,6 +141,8 @@ fn message(turn: &Value) -> Option<Message> {
         Value::Array(parts) => {
             parts.iter().map(|part| part["text"].as_str()).collect::<Option<_>>()?
         }
+        // A turn that only calls a tool.
+        Value::Null if turn["tool_calls"].is_array() => String::new(),
         other => other.as_str()?.to_owned(),
     };
     Some(Message::new(turn["role"].as_str()?, content))

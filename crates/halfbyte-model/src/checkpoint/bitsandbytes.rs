@@ -115,7 +115,9 @@ pub(super) fn read(layer: &Stored, blocks: Blocks) -> Result<halfbyte::Result<Pa
                 groups.flat_map(|(codes, scale)| codes.iter().map(move |&code| (code, scale)));
             each.map(|(code, scale)| map[usize::from(code)] * scale + nested_offset).collect()
         }
-        _ => parts[1].to_f32()?,
+        _ => Some(parts[1].to_f32()?)
+            .filter(|highs| highs.iter().all(|&high| high >= 0.0))
+            .ok_or_else(|| parts[1].fault("holds negative magnitudes"))?,
     };
     let ends = [vec![], highs.into_iter().flat_map(f32::to_le_bytes).collect()];
     let codes = swap_nibbles(&parts[0].read_all()?);

@@ -10,13 +10,20 @@ use fancy_regex::{Regex, escape};
 /// they are tied or are added on loading.
 const OUTSIDE_BLOCKS: &str = r"re:(?!(.*\.)?\d+\.)";
 
+/// The unquantized modules, with a head that is not stored because it is tied.
+pub(super) fn with_head<'a>(quantized: &[&str], dense: &[&'a str]) -> Vec<&'a str> {
+    let head = Some("lm_head").filter(|head| !quantized.contains(head) && !dense.contains(head));
+    dense.iter().copied().chain(head).collect()
+}
+
 pub(super) fn ignore_list(quantized: &[&str], dense: &[&str]) -> Vec<String> {
-    let mut list: Vec<String> = dense.iter().chain(&["lm_head"]).map(|&name| name.into()).collect();
+    let mut list: Vec<String> = with_head(quantized, dense).into_iter().map(String::from).collect();
     // Outside the plain decoders, transformers adds, drops and reorders prefixes as it loads.
     if !quantized.iter().all(|name| name.starts_with("model.layers.")) {
         let endings = dense.iter().filter_map(|name| distinctive_ending(name, quantized));
         list.extend(endings.map(|ending| format!(r"re:(.*\.)?{}$", ending.replace('.', r"\."))));
-        list.push(OUTSIDE_BLOCKS.into());
+        let is_in_block = |name: &&str| name.split('.').any(|part| part.parse::<usize>().is_ok());
+        list.extend(quantized.iter().all(is_in_block).then(|| OUTSIDE_BLOCKS.into()));
     }
     list.sort();
     list.dedup();
@@ -79,7 +86,7 @@ impl Exclusions {
         }))
     }
 
-    pub(crate) fn ignores(&self, module: &str) -> bool {
+    fn ignores(&self, module: &str) -> bool {
         any_matches(&self.ignored, module)
     }
 

@@ -1,5 +1,6 @@
 //! How a safetensors layout names, shapes and describes quantized weights.
 
+use super::ignore::with_head;
 use super::{Entry, Layout, Scheme, bitsandbytes, compressed, modelopt};
 use crate::Result;
 use crate::settings::Settings;
@@ -75,13 +76,10 @@ impl Storage {
 
     /// The `quantization_config` of a model with these quantized and unquantized modules.
     pub(crate) fn config(self, quantized: &[&str], dense: &[&str]) -> Value {
-        let mut plain = Vec::from_iter(dense.iter().copied().chain(["lm_head"]));
-        plain.sort_unstable();
-        plain.dedup();
         match self.layout {
             Layout::CompressedTensors => compressed::config(self, quantized, dense),
-            Layout::ModelOpt => modelopt::config(self.activations, &plain),
-            Layout::Bitsandbytes => bitsandbytes::config(self, quantized, &plain),
+            Layout::ModelOpt => modelopt::config(self.activations, &with_head(quantized, dense)),
+            Layout::Bitsandbytes => bitsandbytes::config(self, quantized, dense),
             _ => self.scheme.config(),
         }
     }

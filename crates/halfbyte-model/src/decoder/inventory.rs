@@ -68,23 +68,30 @@ pub(crate) struct Inventory {
 }
 
 /// Refuses a checkpoint of one of the decoder's architectures whose config describes other tensors.
-/// Models with custom code or another kind of head are not the decoder's to judge.
+/// Models with custom code or another kind of head are not the decoder's to judge. Returns
+/// whether it has judged.
 pub(crate) fn check_consistency(
     config: &Settings,
     checkpoint: &Checkpoint,
     storage: Option<Storage>,
-) -> Result<()> {
-    let Ok(family) = Family::from_config(config) else { return Ok(()) };
+) -> Result<bool> {
+    let Ok(family) = Family::from_config(config) else { return Ok(false) };
     let classes: Vec<String> = config.get("architectures")?.unwrap_or_default();
     let is_plain = config.raw("auto_map").is_none()
         && config.get("add_cross_attention")? != Some(true)
         && classes
             .iter()
-            .all(|class| class.ends_with("ForCausalLM") || class.ends_with("LMHeadModel"));
-    if is_plain && base_prefix(family, checkpoint).is_some() {
+            .all(|class| class.ends_with("ForCausalLM") || class.ends_with("LMHeadModel"))
+        && !has_quantized_head(checkpoint, storage)
+        && base_prefix(family, checkpoint).is_some();
+    if is_plain {
         Inventory::take(&Dimensions::from_config(config)?, checkpoint, storage)?;
     }
-    Ok(())
+    Ok(is_plain)
+}
+
+fn has_quantized_head(checkpoint: &Checkpoint, storage: Option<Storage>) -> bool {
+    storage.is_some_and(|storage| storage.codes(&checkpoint.tensors, "lm_head").is_some())
 }
 
 /// The shape of each Linear module, if the decoder can run the model.
@@ -130,6 +137,13 @@ impl Inventory {
         checkpoint: &Checkpoint,
         storage: Option<Storage>,
     ) -> Result<Self> {
+        if has_quantized_head(checkpoint, storage) {
+            let remedy = "use `halfbyte convert --layout dense`, and quantize the result";
+            return Err(Error::Unsupported(format!(
+                "{}: lm_head is quantized; {remedy}",
+                checkpoint.path.display()
+            )));
+        }
         let [base, embedding, final_norm] = landmarks(sizes.family);
         let base = base_prefix(sizes.family, checkpoint).unwrap_or(base);
         let mut shelf = Shelf { sizes, checkpoint, storage, left: checkpoint.tensors.clone() };

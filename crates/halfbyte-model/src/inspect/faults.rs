@@ -1,9 +1,18 @@
 //! Faults that lie between tensors, or between them and the config.
 
-use crate::checkpoint::{Checkpoint, Exclusions, Storage, Stored, Tensor, unequal_fused_scales};
-use crate::decoder::{Family, check_consistency};
-use crate::quantize::names::{Role, is_quantized_part, is_transposed, role};
+use super::shapes;
+use crate::checkpoint::{
+    Checkpoint, Exclusions, SIDE_FILE, Storage, Stored, Tensor, adopt_side_file,
+    unequal_fused_scales,
+};
+use crate::decoder::check_consistency;
+use crate::observer::summarize;
+use crate::quantize::names::{
+    Role, has_linear_name, is_foreign, is_quantized_part, is_transposed, role,
+};
+use crate::settings::Settings;
 use crate::{Error, Layout, Result, Source};
+use serde_json::Value;
 use std::collections::BTreeMap;
 
 /// The fault that an error reports, unless it is not the checkpoint's.
@@ -30,24 +39,31 @@ pub(super) fn against_config(
             tensor.name
         )
     }));
-    let has_usual_head = layers.iter().all(|layer| role(&layer.sketch.module) != Role::Head);
-    if is_whole && faults.is_empty() && has_usual_head {
-        faults.extend(
-            check_consistency(&source.config, checkpoint, storage)
-                .err()
-                .map(describe)
-                .transpose()?,
-        );
+    if is_whole && faults.is_empty() {
+        match check_consistency(&source.config, checkpoint, storage) {
+            Ok(true) => {}
+            Ok(false) => {
+                source.observer.notice("only the usual shapes of this architecture are checked");
+                faults.extend(shapes::disagreements(&source.config, layers, others));
+            }
+            Err(error) => faults.push(describe(error)?),
+        }
     }
-    if Family::from_config(&source.config).is_err() {
-        faults.extend(unexpected_widths(source, layers, others));
-    }
+    let foreign =
+        others.iter().filter(|tensor| is_foreign(tensor) && !is_quantized_part(&tensor.name));
+    let remark =
+        |tensor: &Tensor| (tensor.name.clone(), "halfbyte does not decode this form".into());
+    summarize(&*source.observer, "not checking ", foreign.map(remark));
     let Some(storage) = storage else { return Ok(faults) };
     if is_whole && layers.is_empty() {
         faults.push("no layer is quantized; remove `quantization_config` from config.json".into());
     }
-    if let Some(list) = Exclusions::read(storage.layout, &source.config)? {
-        faults.extend(against_list(source, storage.layout, &list, layers, others));
+    match Exclusions::read(storage.layout, &source.config) {
+        Ok(Some(list)) => {
+            faults.extend(against_list(source, storage.layout, &list, layers, others))
+        }
+        Ok(None) => {}
+        Err(error) => faults.push(describe(error)?),
     }
     let config = source.config.section("quantization_config")?.unwrap_or_default();
     let status = config.raw("quantization_status");
@@ -56,6 +72,11 @@ pub(super) fn against_config(
             "transformers will not decode the weights; set `quantization_status` to \"compressed\""
                 .into(),
         );
+    }
+    match storage.layout {
+        Layout::CompressedTensors => faults.extend(unexpected_groups(&config, layers)),
+        Layout::ModelOpt => faults.extend(side_file_fault(source, &config)?),
+        _ => {}
     }
     if storage.layout.fuses() {
         let unequal = unequal_fused_scales(layers.iter()).into_iter();
@@ -80,6 +101,7 @@ fn against_list(
         Role::Linear { .. } => {
             layout == Layout::Bitsandbytes || !is_transposed(&source.config.values, module)
         }
+        Role::Unknown => has_linear_name(module),
         _ => *module == "lm_head",
     };
     let mut dense = Vec::from_iter(
@@ -98,9 +120,9 @@ fn against_list(
     let missing = missing.map(|module| {
         format!("{module} is not quantized, but the config's ignore list lacks it; add it")
     });
-    let extra = quantized.into_iter().filter(|module| list.ignores(module));
+    let extra = quantized.into_iter().filter(|module| !list.expects_quantized(module));
     let extra = extra.map(|module| {
-        format!("{module} is quantized, but the config's ignore list matches it; remove it")
+        format!("{module} is quantized, but the config's ignore list or targets leave it out; correct them")
     });
     missing.chain(extra).collect()
 }
@@ -119,41 +141,26 @@ fn half_quantized(layers: &[Stored], others: &[Tensor]) -> Vec<String> {
     others.iter().filter(|tensor| tensor.is_matrix()).filter_map(fault).collect()
 }
 
-/// In architectures that the decoder does not know, the usual projections still read or write the
-/// residual stream.
-fn unexpected_widths(source: &Source, layers: &[Stored], others: &[Tensor]) -> Vec<String> {
-    const READERS: &[&str] = &[
-        "q_proj",
-        "k_proj",
-        "v_proj",
-        "qkv_proj",
-        "gate_proj",
-        "up_proj",
-        "gate_up_proj",
-        "w1",
-        "w3",
-    ];
-    const WRITERS: &[&str] = &["o_proj", "down_proj", "w2"];
-    let Some(hidden) = source.config.raw("hidden_size").and_then(|size| size.as_u64()) else {
-        return vec![];
-    };
-    let dense = others
-        .iter()
-        .filter(|one| one.is_matrix())
-        .map(|one| (one.module(), (one.shape[0], one.shape[1])));
-    let all =
-        layers.iter().map(|layer| (layer.sketch.module.as_str(), layer.sketch.shape)).chain(dense);
-    let fault = |(module, shape): (&str, (usize, usize))| {
-        let leaf = module.strip_prefix("model.layers.")?.rsplit('.').next()?;
-        let width = READERS
-            .contains(&leaf)
-            .then_some(shape.1)
-            .or(WRITERS.contains(&leaf).then_some(shape.0))?;
-        (width as u64 != hidden).then(|| {
-            format!(
-                "{module} has shape {shape:?}, but `hidden_size` is {hidden}; correct the config"
-            )
+/// Other readers size int4's scales by the config, where ours goes by the scales.
+fn unexpected_groups(config: &Settings, layers: &[Stored]) -> Vec<String> {
+    let groups = config.raw("config_groups").and_then(Value::as_object).into_iter().flatten();
+    let declared = Vec::from_iter(groups.map(|(_, group)| group["weights"]["group_size"].as_u64()));
+    let fault = |layer: &Stored| {
+        let (module, columns) = (&layer.sketch.module, layer.sketch.shape.1 as u64);
+        let own = layer.storage.scheme.blocks?.block_len(usize::MAX) as u64;
+        let fits = declared.iter().any(|size| size.unwrap_or(columns) == own);
+        (!fits).then(|| {
+            format!("{module} has groups of {own}, unlike `group_size`; correct the config")
         })
     };
-    all.filter_map(fault).collect()
+    layers.iter().filter_map(fault).collect()
+}
+
+/// Engines differ in which of ModelOpt's two configs they read.
+fn side_file_fault(source: &Source, config: &Settings) -> Result<Option<String>> {
+    let Some(file) = source.settings(SIDE_FILE)? else { return Ok(None) };
+    let (theirs, ours) = (&adopt_side_file(&file)?["quant_algo"], config.raw("quant_algo"));
+    Ok(ours.filter(|&ours| ours != theirs).map(|ours| {
+        format!("{SIDE_FILE} says {theirs}, but config.json says {ours}; make them agree")
+    }))
 }

@@ -2,6 +2,7 @@
 
 mod faults;
 mod memory;
+mod shapes;
 
 pub use memory::MemoryNeeds;
 

@@ -70,6 +70,10 @@ pub fn quantize(cpu: &Cpu, source: &Source, recipe: &Recipe, output: &Output) ->
         manifest.layout = Layout::Halfbyte;
     }
 
+    if asked.is_none() && layout == Layout::Halfbyte && Layout::CompressedTensors.holds(scheme) {
+        source.observer.notice("for vLLM and its like, add --layout compressed-tensors");
+    }
+
     let mut export = Export::start(source, output, &manifest)?;
     // These go first, so that a damaged one is found before the long work.
     manifest.others.iter().try_for_each(|tensor| export.put_tensor(cpu, tensor))?;

@@ -1,5 +1,7 @@
 //! What a tensor's name says about its layer. A checkpoint records no module types.
 
+use crate::checkpoint::Tensor;
+use safetensors::Dtype;
 use serde_json::{Map, Value};
 
 const EMBEDDINGS: &[&str] = &[
@@ -93,11 +95,23 @@ pub(crate) fn role(module: &str) -> Role {
         Role::Router
     } else if !in_block {
         if HEADS.contains(&leaf) { Role::Head } else { Role::Unknown }
-    } else if fused.is_some() || leaf.contains("_proj") || LINEARS.contains(&leaf) {
+    } else if has_linear_name(module) {
         Role::Linear { group: format!("{parent}.{}", fused.map_or(leaf, |group| group[0])) }
     } else {
         Role::Unknown
     }
+}
+
+pub(crate) fn has_linear_name(module: &str) -> bool {
+    let leaf = module.rsplit('.').next().unwrap_or(module);
+    leaf.contains("_proj") || LINEARS.contains(&leaf) || FUSED.iter().any(|own| own.contains(&leaf))
+}
+
+/// Whether a tensor outside the recognized layers holds codes or scales all the same.
+pub(crate) fn is_foreign(tensor: &Tensor) -> bool {
+    let is_narrow = matches!(tensor.dtype, Dtype::U8 | Dtype::I8 | Dtype::F8_E4M3 | Dtype::F8_E5M2);
+    is_quantized_part(&tensor.name)
+        || is_narrow && tensor.shape.len() > 1 && !is_derived_buffer(&tensor.name)
 }
 
 /// Whether `module` of a model with this config is a `Conv1D`.

@@ -23,6 +23,10 @@ impl Message {
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
         Self { role: role.into(), content: content.into() }
     }
+
+    pub(crate) fn is_blank(&self) -> bool {
+        self.content.trim().is_empty()
+    }
 }
 
 pub(super) struct Template {
