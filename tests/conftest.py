@@ -1,4 +1,8 @@
+import os
 import shutil
+
+# Triton reads this when it is first imported.
+os.environ["TRITON_INTERPRET"] = "1"
 
 import pytest
 import torch

@@ -21,7 +21,7 @@ from support import (
 from training import assert_identical, normal, relative_error
 
 from halfbyte import KVCache, kv
-from halfbyte.kv import _states
+from halfbyte.kv import _native_pages
 
 MIXED = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
 MODELS = {
@@ -47,7 +47,9 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def _never_decodes(monkeypatch):
-    monkeypatch.setattr(_states, "decode", lambda *_: pytest.fail("the cache was decoded"))
+    monkeypatch.setattr(
+        _native_pages.NativeView, "read", lambda *_: pytest.fail("the cache was decoded")
+    )
 
 
 def logits_in_chunks(model, tokens, chunks, cache):

@@ -77,6 +77,7 @@ def test_the_fine_tuning_example_learns_and_its_output_quantizes(llama, out):
         ("docs/optimizers", "optimizer"),
         ("docs/cache", "cache"),
         ("docs/layers", "fused"),
+        ("docs/calibration", "report"),
     ],
 )
 def test_the_snippets_in_the_docs_run(page, made):

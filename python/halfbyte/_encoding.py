@@ -56,7 +56,11 @@ class Encoding:
         values = matrix.detach() if matrix.dtype in FLOAT_NAMES else matrix.detach().float()
         rows, columns = matrix.shape
         return self._native.encode(
-            _cpu.current(), _tensors.lend(values.contiguous()), (rows, columns), group_max, feedback
+            _cpu.current(),
+            _tensors.lend(values.cpu().contiguous()),
+            (rows, columns),
+            group_max,
+            feedback,
         )
 
     def feedback(self, moments: _native.Moments) -> _native.Feedback:

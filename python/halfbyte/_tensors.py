@@ -11,13 +11,13 @@ def check_floats(name: str, tensor: object) -> None:
     if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
         kind = tensor.dtype if isinstance(tensor, torch.Tensor) else type(tensor).__name__
         raise TypeError(f"{name} must be a floating-point tensor, not {kind}")
-    if not tensor.is_cpu:
-        raise ValueError(f"{name} must be on the CPU, not on {tensor.device}; use `.cpu()`")
+    if tensor.is_meta:
+        raise ValueError(f"{name} is on meta, which holds no values; move it to a real device")
 
 
 def lend_floats(tensor: torch.Tensor) -> object:
-    """The capsule of a contiguous f32 tensor, which is a copy only if it has to be."""
-    return to_dlpack(tensor.detach().float().contiguous())
+    """The capsule of a contiguous f32 tensor on the CPU, which is a copy only if it has to be."""
+    return to_dlpack(tensor.detach().cpu().float().contiguous())
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:

@@ -53,7 +53,8 @@ class FusedLinear(torch.nn.Module):
 
     Each shard keeps its own weight scale. If they have input scales, the layer computes in W4A4
     under the largest. The outputs lie side by side, or with `swiglu` the two shards are a gate and
-    an up projection, and the output is `silu(gate) * up`. It is for inference.
+    an up projection, and the output is `silu(gate) * up`. It is for inference, and its shards
+    follow the input to its device.
     """
 
     def __init__(
@@ -98,8 +99,10 @@ class FusedLinear(torch.nn.Module):
                 raise RuntimeError(f"shard {index} was never loaded; call load_shard for each")
             if shared is not None and self._input_scales[index] is None:
                 raise RuntimeError(f"shard {index} has no input scale; give one to all or to none")
-            if (shard := self._shards[index]).input_scale != shared:
-                self._shards[index] = Matrix.of(shard.quantized(), self.compute, shared)
+            shard = self._shards[index]
+            device = input.device if isinstance(input, torch.Tensor) else shard.device
+            if (shard.input_scale, shard.device) != (shared, device):
+                self._shards[index] = Matrix.of(shard.quantized(), self.compute, shared, device)
         output = multiply([self._shards[i] for i in range(len(self.widths))], input, self.swiglu)
         if isinstance(input, QuantizedTensor):
             return output.bfloat16()

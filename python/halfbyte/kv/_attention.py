@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from halfbyte import _cpu, _tensors
 from halfbyte._gradients import forbid_backward
+from halfbyte.kv._native_pages import NativeView
 from halfbyte.kv._states import NO_TRAINING, States, Step
 
 
@@ -42,11 +42,17 @@ def attention(
         options["is_causal"] = getattr(module, "is_causal", True)
     if isinstance(key, States) and isinstance(value, States) and key.step is value.step:
         obstacle = _obstacle(attention_mask, dropout, options)
-        if obstacle is None:
-            return _on_pages(key.step, query, attention_mask, scale, options), None
-        warnings.warn(
-            f"halfbyte's attention decodes the cache, because of {obstacle}", stacklevel=2
-        )
+        if obstacle is not None:
+            warnings.warn(
+                f"halfbyte's attention decodes the cache, because of {obstacle}", stacklevel=2
+            )
+        else:
+            seen = _visibility(key.step, query, attention_mask, options["is_causal"])
+            # Off the CPU, torch's fused attention is the fastest for a prompt.
+            if query.shape[2] == 1 or isinstance(key.step.view, NativeView):
+                extras = options.get("softcap"), options.get("s_aux")
+                output = key.step.view.attend(query.detach(), seen, scale, *extras).to(query.dtype)
+                return forbid_backward(NO_TRAINING, output, query, *key.step.new), None
     if options.get("softcap") is None and options.get("s_aux") is None:
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -68,31 +74,21 @@ def _obstacle(mask: torch.Tensor | None, dropout: float, options: dict[str, Any]
     return "a mask that adds to the scores" if is_bias else None
 
 
-def _on_pages(
-    step: Step,
-    query: torch.Tensor,
-    mask: torch.Tensor | None,
-    scale: float,
-    options: dict[str, Any],
-) -> torch.Tensor:
-    batch, heads, tokens, head_size = query.shape
+def _visibility(
+    step: Step, query: torch.Tensor, mask: torch.Tensor | None, is_causal: bool
+) -> torch.Tensor | None:
+    """What each query sees, as [batch, queries, tokens], or nothing if that is all before it."""
+    batch, _, tokens, head_size = query.shape
     if (batch, head_size) != (step.shape[0], step.shape[3]):
         raise ValueError(f"queries of shape {list(query.shape)} do not fit keys of {step.shape}")
-    if mask is None and not options["is_causal"]:
-        mask = torch.ones(1, 1, tokens, step.shape[2], dtype=torch.bool)
-    lent_mask = None
-    if mask is not None:
-        seen = mask == 0 if mask.is_floating_point() else mask.bool()
-        seen = seen[:, 0, :, : step.shape[2]].expand(batch, tokens, step.shape[2])
-        _learn_padding(step, seen)
-        lent_mask = _tensors.lend(seen.contiguous().view(torch.uint8))
-    sinks = options.get("s_aux")
-    sink_scores = None if sinks is None else sinks.flatten().tolist()
-    settings = heads, scale, options.get("softcap"), sink_scores, lent_mask
-    output = _tensors.empty(batch, tokens, heads, head_size)
-    queries = _tensors.lend_floats(query.transpose(1, 2))
-    step.view.attend(_cpu.current(), settings, queries, _tensors.lend(output))
-    return forbid_backward(NO_TRAINING, output.to(query.dtype), query, *step.new)
+    if mask is None and is_causal:
+        return None
+    if mask is None:
+        mask = query.new_ones(1, 1, tokens, step.shape[2], dtype=torch.bool)
+    seen = mask == 0 if mask.is_floating_point() else mask.bool()
+    seen = seen[:, 0, :, : step.shape[2]].expand(batch, tokens, step.shape[2])
+    _learn_padding(step, seen)
+    return seen
 
 
 def _learn_padding(step: Step, seen: torch.Tensor) -> None:

@@ -6,9 +6,13 @@ from typing import Any
 import torch
 from transformers.cache_utils import CacheLayerMixin
 
-from halfbyte import _cpu, _native, _tensors
+from halfbyte import _backend, _tensors
+from halfbyte.kv._native_pages import NativePages
 from halfbyte.kv._options import LayerOptions
-from halfbyte.kv._states import Pair, States, Step, decode
+from halfbyte.kv._states import Pair, States, Step, View
+from halfbyte.kv._tensor_pages import TensorPages
+
+Pages = NativePages | TensorPages
 
 
 class Layer(CacheLayerMixin):  # type: ignore[misc]
@@ -17,8 +21,8 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
     def __init__(self, options: LayerOptions) -> None:
         # The base class would store `keys` and `values`, which are decoded on request here.
         self.options, self.is_sliding = options, options.window is not None
-        self.pages: _native.LayerCache | None = None
-        self.dtype, self.device = torch.float32, torch.device("cpu")
+        self.pages: Pages | None = None
+        self.dtype = torch.float32
         self._record_past = False
 
     def __deepcopy__(self, _: object) -> "Layer":
@@ -26,12 +30,16 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
         copy.__dict__.update(self.__dict__, pages=self.snapshot())
         return copy
 
-    def snapshot(self) -> _native.LayerCache | None:
+    def snapshot(self) -> Pages | None:
         return None if self.pages is None else self.pages.copy()
 
     @property
     def is_initialized(self) -> bool:
         return self.pages is not None
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu") if self.pages is None else self.pages.device
 
     @property
     def keys(self) -> torch.Tensor | None:
@@ -69,24 +77,22 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
         declare_padding = None
         if max(pages.padding()) >= pages.length():
             declare_padding = functools.partial(self._append_padded, pages.copy(), new)
-        view = pages.append(_cpu.current(), *_lend(new))
+        view = pages.append(*new)
         self.pages, self.dtype = pages, key_states.dtype
         return Step(view, shape, new, declare_padding)
 
-    def _append_padded(
-        self, before: _native.LayerCache, new: Pair, counts: list[int]
-    ) -> _native.View:
+    def _append_padded(self, before: Pages, new: Pair, counts: list[int]) -> View:
         start = before.length()
         pairs = zip(before.padding(), counts, strict=True)
         before.set_padding([old if old < start else start + count for old, count in pairs])
-        view = before.append(_cpu.current(), *_lend(new))
+        view = before.append(*new)
         if before.length() == self.get_seq_length():
             self.pages = before
         return view
 
     def overwrite(self, key_states: torch.Tensor, value_states: torch.Tensor, start: int) -> None:
         pages = self._pages_for(key_states, value_states)
-        pages.overwrite(_cpu.current(), start, *_lend((key_states, value_states)))
+        pages.overwrite(start, key_states, value_states)
         self.pages, self.dtype = pages, key_states.dtype
 
     def read(self) -> Pair:
@@ -96,9 +102,9 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
         view = self.pages.view()
         first, end = view.positions()
         tokens = min(end - first, self.options.window or end)
-        return decode(view, (batch, heads, tokens, head_size), self.dtype)
+        return view.read((batch, heads, tokens, head_size), self.dtype)
 
-    def _pages_for(self, keys: torch.Tensor, values: torch.Tensor) -> _native.LayerCache:
+    def _pages_for(self, keys: torch.Tensor, values: torch.Tensor) -> Pages:
         _tensors.check_floats("the keys", keys)
         _tensors.check_floats("the values", values)
         if keys.ndim != 4 or keys.shape != values.shape:
@@ -108,7 +114,7 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
             )
         batch, heads, _, head_size = keys.shape
         if self.pages is None:
-            pages = _native.LayerCache((batch, heads, head_size), self.options.native())
+            pages = self._new_pages((batch, heads, head_size), keys.device)
             pages.expect_crops(self._record_past)
             return pages
         if self.pages.shape() != (batch, heads, head_size):
@@ -116,12 +122,22 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
                 f"keys have shape {list(keys.shape)}, but the cache's batch, heads and head size "
                 f"are {list(self.pages.shape())}; reset it, or use a new one"
             )
+        if {keys.device, values.device} != {self.pages.device}:
+            raise ValueError(
+                f"it is on {self.pages.device}, not on {keys.device}; reset it, or use a new one"
+            )
         return self.pages
+
+    def _new_pages(self, shape: tuple[int, int, int], device: torch.device) -> Pages:
+        if _backend.of(device) == "native":
+            return NativePages(shape, self.options)
+        return TensorPages(shape, self.options, device)
 
     def usage(self) -> tuple[int, int, int, int]:
         if self.pages is None:
             return 0, 0, self.options.keys[0], self.options.values[0]
-        return *self.pages.memory(), self.pages.key_bits(), self.options.values[0]
+        used, as_halves = self.pages.memory()
+        return used, as_halves, self.pages.key_bits(), self.options.values[0]
 
     def get_seq_length(self) -> int:
         return 0 if self.pages is None else self.pages.length()
@@ -140,7 +156,7 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
     def crop(self, tokens: int) -> None:
         if self.pages is not None:
             length = tokens if tokens > 0 else max(self.pages.length() + tokens, 0)
-            self.pages.crop(_cpu.current(), length)
+            self.pages.crop(length)
             self.pages.set_padding([min(padding, length) for padding in self.pages.padding()])
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
@@ -148,13 +164,10 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self.pages is not None:
-            self.pages.reorder(torch.arange(self.pages.shape()[0])[indices].tolist())
+            self.pages.reorder(
+                torch.arange(self.pages.shape()[0], device="cpu")[indices.cpu()].tolist()
+            )
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.pages is not None:
             self.pages.reorder([i for i in range(self.pages.shape()[0]) for _ in range(repeats)])
-
-
-def _lend(pair: Pair) -> tuple[object, object]:
-    keys, values = (_tensors.lend_floats(tensor.transpose(1, 2)) for tensor in pair)
-    return keys, values

@@ -7,20 +7,13 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from halfbyte import _cpu, _native, _tensors
 from halfbyte._gradients import forbid_backward
+from halfbyte.kv._native_pages import NativeView
+from halfbyte.kv._tensor_view import TensorView
 
 NO_TRAINING = "halfbyte.KVCache; train without a cache"
 Pair = tuple[torch.Tensor, torch.Tensor]
-
-
-def decode(view: _native.View, shape: tuple[int, ...], dtype: torch.dtype) -> Pair:
-    """The latest tokens, as many as `shape` has, which is [batch, heads, tokens, head size]."""
-    batch, heads, tokens, head_size = shape
-    keys, values = (_tensors.empty(batch, tokens, heads, head_size) for _ in range(2))
-    start = view.positions()[1] - tokens
-    view.read(_cpu.current(), start, _tensors.lend(keys), _tensors.lend(values))
-    return keys.transpose(1, 2).to(dtype), values.transpose(1, 2).to(dtype)
+View = NativeView | TensorView
 
 
 class Step:
@@ -32,16 +25,16 @@ class Step:
 
     def __init__(
         self,
-        view: _native.View,
+        view: View,
         shape: tuple[int, ...],
         new: Pair,
-        declare_padding: Callable[[list[int]], _native.View] | None,
+        declare_padding: Callable[[list[int]], View] | None,
     ) -> None:
         self.view, self.shape, self.new, self.declare_padding = view, shape, new, declare_padding
 
     @functools.cached_property
     def decoded(self) -> Pair:
-        keys, values = decode(self.view, self.shape, self.new[0].dtype)
+        keys, values = self.view.read(self.shape, self.new[0].dtype)
         keys = forbid_backward(NO_TRAINING, keys, self.new[0])
         return keys, forbid_backward(NO_TRAINING, values, self.new[1])
 

@@ -193,7 +193,9 @@ def _stack(
     # Experts share the largest input scale, which also covers those that saw no token.
     scale = max(filter(None, (layer.input_scale for layer in layers)), default=1.0)
     matrices = [
-        Matrix(encoding, layer.packed, compute, scale if activations else None)
+        Matrix(
+            encoding, layer.packed, compute, scale if activations else None, layer.weights.device
+        )
         for layer in layers
         if layer.packed is not None
     ]

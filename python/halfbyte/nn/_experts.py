@@ -55,7 +55,8 @@ class LooseExperts:
             return torch.cat(pieces)
         if not all(piece.equal(pieces[0]) for piece in pieces):
             raise ValueError(f"{' and '.join(stems)} differ in their global scale")
-        return pieces[0]
+        first: torch.Tensor = pieces[0]
+        return first
 
     def _read(self, key: str) -> Any:
         if key not in self.files:

@@ -1,6 +1,5 @@
 """The quantized Linear layer."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,9 +13,9 @@ from halfbyte.nn._weight import Weight
 class Linear(torch.nn.Linear):
     """A Linear layer on frozen, packed weights. Gradients reach its input and its bias.
 
-    `compute="int8"` rounds the input to 8 bits in blocks of 16, and "float" leaves it unrounded.
-    With NVFP4 weights, an `input_scale` makes the layer W4A4; it then also takes the result of
-    `halfbyte.nvfp4.encode_input`.
+    `compute="int8"` rounds the input to 8 bits in blocks of 16, and "float" leaves it unrounded,
+    as other devices than the CPU always do. With NVFP4 weights, an `input_scale` makes the layer
+    W4A4; it then also takes the result of `halfbyte.nvfp4.encode_input`.
     """
 
     _stacks: dict[str, Stack]
@@ -59,7 +58,8 @@ class Linear(torch.nn.Linear):
         weights = quantize(
             source.weight.mT if is_conv1d(linear) else source.weight, format, **options
         )
-        return cls(weights, source.bias, compute=compute, input_scale=input_scale)
+        layer = cls(weights, source.bias, compute=compute, input_scale=input_scale)
+        return layer.to(source.weight.device)
 
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
@@ -83,14 +83,6 @@ class Linear(torch.nn.Linear):
         matrix = self._stacks["weight"].matrices[0]
         compute = matrix.compute if matrix.input_scale is None else "w4a4"
         return f"{super().extra_repr()}, format={matrix.encoding.format}, compute={compute}"
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        stack = self._stacks["weight"]
-        probe = fn(torch.empty(0, dtype=stack.dtype, device="cpu"))
-        if not probe.is_cpu:
-            raise ValueError(f"halfbyte's layers run on the CPU, not on {probe.device}")
-        stack.dtype = probe.dtype
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
 
 def is_conv1d(module: torch.nn.Module) -> bool:

@@ -1,8 +1,9 @@
 """What replaces a parameter: one or more packed matrices, and their place in a state dict."""
 
 import copy
+import functools
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ class Stack:
         stack = cls([], weights.shape, weights.dtype, transposed)
         for dense in stack.orient(weights.detach()):
             packed, outliers = encoding.encode(dense)
-            stack.matrices.append(Matrix(encoding, packed, compute, None))
+            stack.matrices.append(Matrix(encoding, packed, compute, None, weights.device))
             stack.outliers += outliers
         return stack
 
@@ -43,7 +44,11 @@ class Stack:
 
     @property
     def nbytes(self) -> int:
-        return sum(matrix.native.bytes() for matrix in self.matrices)
+        return sum(matrix.store.bytes() for matrix in self.matrices)
+
+    @property
+    def device(self) -> torch.device:
+        return self.matrices[0].device
 
     def decode(self, index: int | None = None) -> torch.Tensor:
         """All matrices or one, shaped as in the parameter."""
@@ -57,7 +62,13 @@ class Stack:
         """Quantizes new values for all matrices or for one."""
         chosen = slice(None) if index is None else slice(index, index + 1)
         self.matrices[chosen] = [
-            Matrix(old.encoding, old.encoding.encode(dense)[0], old.compute, old.input_scale)
+            Matrix(
+                old.encoding,
+                old.encoding.encode(dense)[0],
+                old.compute,
+                old.input_scale,
+                old.device,
+            )
             for old, dense in zip(self.matrices[chosen], self.orient(weights), strict=True)
         ]
         warnings.warn(
@@ -78,6 +89,7 @@ class Stack:
         parts: Mapping[str, torch.Tensor],
         compute: str,
         input_scale: float | None,
+        device: torch.device,
     ) -> None:
         count, rows, columns = self.orient(torch.empty(self.shape, device="meta")).shape
         stacked = (
@@ -87,7 +99,7 @@ class Stack:
             raise ValueError(f"it must hold {count} matrices")
         each = ({suffix: part[index] for suffix, part in stacked.items()} for index in range(count))
         self.matrices = [
-            Matrix(encoding, encoding.join((rows, columns), one), compute, input_scale)
+            Matrix(encoding, encoding.join((rows, columns), one), compute, input_scale, device)
             for one in each
         ]
 
@@ -109,9 +121,22 @@ def attach(module: torch.nn.Module, name: str, stack: Stack) -> None:
     """Makes `stack` part of the module's state."""
     if "_stacks" not in module.__dict__:
         module.__dict__["_stacks"] = {}
+        module.__dict__["_apply"] = functools.partial(_apply, module)
         module.register_state_dict_post_hook(_save)  # type: ignore[no-untyped-call]
         module.register_load_state_dict_pre_hook(_load)  # type: ignore[no-untyped-call]
     stacks_of(module)[name] = stack
+
+
+def _apply(
+    module: torch.nn.Module, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
+) -> Any:
+    """Lets `to`, `cuda` and their like reach the stacks."""
+    for name, stack in stacks_of(module).items():
+        probe = fn(torch.empty(0, dtype=stack.dtype, device=stack.device))
+        stack.matrices, stack.dtype = [one.to(probe.device) for one in stack.matrices], probe.dtype
+        if (stand_in := module.__dict__.get(name)) is not None:
+            module.__dict__[name] = stand_in.of(stack)
+    return type(module)._apply(module, fn, recurse)  # type: ignore[no-untyped-call]
 
 
 def _save(
@@ -151,6 +176,6 @@ def _load(
             if (stored := notes.get(f"halfbyte_{name}", encoding.config)) != encoding.config:
                 raise ValueError(f"it was saved as {stored}; quantize the model the same way first")
             input_scale = state.pop(prefix + input_scale_key(name, len(stack.shape)), None)
-            stack.load(encoding, parts, first.compute, input_scale)
+            stack.load(encoding, parts, first.compute, input_scale, first.device)
         except ValueError as error:
             errors.append(f"cannot load {prefix}{name}: {error}")

@@ -75,8 +75,11 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         devices = device_map.values() if isinstance(device_map, dict) else []
-        if any(str(device) != "cpu" for device in devices):
-            raise ValueError('halfbyte\'s layers run on the CPU; pass device_map="cpu"')
+        places = set(map(str, devices))
+        if "disk" in places or "cpu" in places and len(places) > 1:
+            raise ValueError(
+                "packed weights cannot be offloaded; keep `device_map` to the CPU or to GPUs"
+            )
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return not self.pre_quantized and param_name in self.targets
@@ -172,15 +175,22 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             parts[suffix] = part.detach().to(dtype)
         return parts, place.module._parameters.pop(input_scale_key(place.name, ndim), None)
 
-    def _join(self, place: Place, kept: dict[str, torch.dtype]) -> Stack:
-        dense = place.parameter
+    def _join(self, model: Any, place: Place) -> Stack:
+        dense, kept = place.parameter, model._get_dtype_plan(place.parameter.dtype)
         is_conv1d = place.is_transposed and dense.ndim == 2
         shape = dense.mT.shape if is_conv1d else dense.shape
         planned = (kept[key] for key in kept if re.search(key.replace("*", ".*"), place.path))
         stack = Stack([], shape, next(planned, dense.dtype), place.is_transposed and not is_conv1d)
         try:
             parts, input_scale = self._take_parts(place)
-            stack.load(self.encoding, parts, self.compute, input_scale)
+            # Experts that were read here go where their router is.
+            beside = model.get_submodule(place.path.rsplit(".", 2)[0]).parameters()
+            home = (
+                next(beside, parts["packed"])
+                if place.path in self.experts.stems
+                else parts["packed"]
+            )
+            stack.load(self.encoding, parts, self.compute, input_scale, home.device)
         except ValueError as error:
             raise ValueError(f"cannot load {place.path}: {error}; export the model again") from None
         return stack
@@ -188,7 +198,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         for path, place in self.targets.items():
             if self.pre_quantized:
-                install(place, self._join(place, model._get_dtype_plan(place.parameter.dtype)))
+                install(place, self._join(model, place))
             elif path in self.stacks:
                 install(place, self.stacks[path])
         self.targets, self.stacks, self.dtypes = {}, {}, {}

@@ -31,7 +31,7 @@ class Weight(Tensor):
     def of(stack: Stack, member: int | None = None) -> "Weight":
         shape = stack.shape if member is None else stack.shape[1:]
         # NaN makes it obvious if anything reads the placeholder itself.
-        blank = torch.full((), torch.nan, dtype=stack.dtype, device="cpu").expand(shape)
+        blank = torch.full((), torch.nan, dtype=stack.dtype, device=stack.device).expand(shape)
         weight = blank.as_subclass(Weight)
         weight.stack, weight.member = stack, member
         return weight

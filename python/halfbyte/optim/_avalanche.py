@@ -1,11 +1,11 @@
-from halfbyte import _native
 from halfbyte._arguments import choice, flag, number, pair, whole
-from halfbyte.optim._base import NativeOptimizer, Rate
+from halfbyte.optim._base import Optimizer, Rate
+from halfbyte.optim._method import Method
 from halfbyte.optim._parameters import Parameters
 from halfbyte.optim._settings import Group
 
 
-class Avalanche4Bit(NativeOptimizer):
+class Avalanche4Bit(Optimizer):
     """OpenBlade's Avalanche4Bit: a factored second moment and 4-bit momentum.
 
     It replaces AdamW at the same learning rate, with about 0.64 bytes of state a parameter instead
@@ -53,15 +53,16 @@ class Avalanche4Bit(NativeOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _method(self, group: Group) -> _native.Method:
+    def _method(self, group: Group) -> Method:
         return avalanche_method(group)
 
 
-def avalanche_method(group: Group) -> _native.Method:
-    return _native.Method.avalanche(
+def avalanche_method(group: Group) -> Method:
+    return Method(
+        "avalanche",
         {key: number(key, group[key]) for key in ("lr", "eps", "weight_decay")}
         | {key: flag(key, group[key]) for key in ("lossless", "stochastic_rounding")}
         | {key: whole(key, group[key]) for key in ("block_size", "seed")}
         | {"betas": pair("betas", group["betas"])}
-        | {"rule": choice("rule", group["rule"], ("corrected", "original"))}
+        | {"rule": choice("rule", group["rule"], ("corrected", "original"))},
     )

@@ -1,5 +1,7 @@
-"""What halfbyte's optimizers share: the native step, and exact saving and loading."""
+"""What halfbyte's optimizers share: the step, and exact saving and loading."""
 
+import itertools
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, overload
@@ -7,12 +9,16 @@ from typing import Any, NamedTuple, TypeVar, overload
 import torch
 from torch import nn
 
-from halfbyte import _arguments, _cpu, _native
+from halfbyte import _arguments, _backend, _cpu, _native
 from halfbyte._tensors import lend
-from halfbyte.optim import _parameters, _settings, _state
+from halfbyte.optim import _parameters, _settings, _shards, _state
+from halfbyte.optim._method import Method
 from halfbyte.optim._parameters import Member, Parameters, Sides
 from halfbyte.optim._settings import Group
+from halfbyte.optim._shards import Shard
 from halfbyte.optim._state import State
+from halfbyte.optim._tensor import step as tensor_step
+from halfbyte.optim._tensor.job import Job
 
 # The version of the saved state. Every earlier one must stay loadable.
 FORMAT_VERSION = 1
@@ -33,8 +39,14 @@ class Request(NamedTuple):
     state: list[tuple[str, object]]
 
 
-class NativeOptimizer(torch.optim.Optimizer):
-    """An optimizer whose step is one call into the core. A subclass supplies `_method`."""
+class Optimizer(torch.optim.Optimizer):
+    """An optimizer that steps all plain CPU tensors in one call to the core, and others in PyTorch.
+
+    A subclass supplies `_method`.
+    """
+
+    # The process group whose ranks all take the same steps, if it is known.
+    _replicas: Any = None
 
     def __init__(self, params: Parameters, defaults: Group) -> None:
         defaults = defaults | {"kind": None, "format_version": FORMAT_VERSION}
@@ -46,20 +58,20 @@ class NativeOptimizer(torch.optim.Optimizer):
         if not any(group["params"] for group in self.param_groups):
             raise ValueError("the optimizer got no parameters")
 
-    def _method(self, group: Group) -> _native.Method:
+    def _method(self, group: Group) -> Method:
         """The update rule that a group's settings describe. Raises ValueError for bad ones."""
         raise NotImplementedError
 
-    def _checked_method(self, group: Group) -> _native.Method:
+    def _checked_method(self, group: Group) -> Method:
         _settings.refuse_foreign(group)
         _arguments.choice("kind", group["kind"], _parameters.KINDS)
         return self._method(group)
 
-    def _specialized(self, method: _native.Method, group: Group, member: Member) -> _native.Method:
+    def _specialized(self, method: Method, group: Group, member: Member) -> Method:
         """The group's method, adjusted to one of its parameters."""
         return method
 
-    def _members(self, groups: list[Group]) -> Iterator[tuple[Member, _native.Method]]:
+    def _members(self, groups: list[Group]) -> Iterator[tuple[Member, Method]]:
         for position, group in enumerate(groups):
             method = self._checked_method(group)
             for member in _parameters.members(group, position):
@@ -79,6 +91,7 @@ class NativeOptimizer(torch.optim.Optimizer):
             for group in self._divided(expanded, given if isinstance(given, nn.Module) else None):
                 super().add_param_group(group)
             for member, method in self._members(self.param_groups[first:]):
+                _shards.refuse_flat(member)
                 _state.layout(method, member)
         except Exception:
             del self.param_groups[first:]
@@ -102,23 +115,39 @@ class NativeOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         groups = self.param_groups if lr is None else [g | {"lr": lr} for g in self.param_groups]
-        requests, stepping = [], []
-        for number, (member, method) in enumerate(self._members(groups)):
-            tensor, gradient = member.tensor, member.tensor.grad
-            if gradient is None:
-                continue
-            _parameters.check_steppable(member, gradient)
-            state = _state.fitted(self.state.get(tensor, {}), method, member)
-            buffers = [(key, lend(buffer)) for key, buffer in state.items()]
-            capsules = lend(tensor), lend(gradient)
-            requests.append(Request(member.name, number, method, member.sides, *capsules, buffers))
-            stepping.append((member, state))
-
-        moved = _native.step(
-            _cpu.current(borrow=False), requests, _arguments.number("scale", scale)
-        )
-        self._record(stepping, moved)
+        scale = _arguments.number("scale", scale)
+        if not 0 < scale < math.inf:
+            raise ValueError(f"scale is {scale}, but must be finite and above 0")
+        requests, jobs, native_states = self._planned(groups, scale)
+        moved = _native.step(_cpu.current(borrow=False), requests, scale) if requests else []
+        tensor_step.take(jobs, self._replicas)
+        stepping = native_states + [(job.shard.member, job.state) for job in jobs]
+        self._record(stepping, moved + tensor_step.outcomes(jobs))
         return loss
+
+    def _planned(
+        self, groups: list[Group], scale: float
+    ) -> tuple[list[Request], list[Job], list[tuple[Member, State]]]:
+        """The steps for the core and for PyTorch, and the states of the former."""
+        members = [(Shard.of(member), method) for member, method in self._members(groups)]
+        has_gradient = tensor_step.with_gradients([shard for shard, _ in members])
+        requests, jobs, native_states = [], [], []
+        for number, (shard, method) in itertools.compress(enumerate(members), has_gradient):
+            member, tensor = shard.member, shard.member.tensor
+            _shards.check_steppable(member)
+            state = _state.fitted(self.state.get(tensor, {}), method, shard)
+            is_divided = _shards.is_distributed(tensor) or self._replicas and method.rule == "muon"
+            if is_divided or tensor.grad is None or _backend.of(tensor.device) != "native":
+                _state.check_sizes(state, method, shard)
+                jobs.append(tensor_step.job_for(shard, method, state, number, scale))
+                continue
+            buffers = [(key, lend(buffer)) for key, buffer in state.items()]
+            capsules = lend(tensor), lend(tensor.grad)
+            requests.append(
+                Request(member.name, number, method.native, member.sides, *capsules, buffers)
+            )
+            native_states.append((member, state))
+        return requests, jobs, native_states
 
     def _record(self, stepping: list[tuple[Member, State]], moved: list[bool]) -> None:
         outcomes = list(zip(stepping, moved, strict=True))
@@ -139,15 +168,25 @@ class NativeOptimizer(torch.optim.Optimizer):
         self.state.clear()
 
     def state_nbytes(self) -> int:
-        """The bytes of all tensors in the state, which a parameter gets at its first step."""
+        """The bytes of this rank's state, which a parameter gets at its first step."""
         return sum(tensor.nbytes for state in self.state.values() for tensor in state.values())
 
     def state_dict(self) -> dict[str, Any]:
-        """The state and settings, in types that `torch.load(weights_only=True)` reads."""
+        """The state and settings, in types that `torch.load(weights_only=True)` reads.
+
+        The buffers of sharded parameters are DTensors, and every rank must call this.
+        """
 
         def describe(_: object, saved: dict[str, Any]) -> None:
             for group, own in zip(saved["param_groups"], self.param_groups, strict=True):
                 group.update(_settings.plain(group), param_shapes=_parameters.shapes(own))
+            keys = [key for group in saved["param_groups"] for key in group["params"]]
+            for key, (member, method) in zip(keys, self._members(self.param_groups), strict=True):
+                # A distributed checkpoint must list even the state of what has had no gradient.
+                is_listed = member.tensor.requires_grad or key in saved["state"]
+                if is_listed and _shards.is_distributed(member.tensor):
+                    own_state = saved["state"].get(key, {})
+                    saved["state"][key] = _state.published(own_state, method, Shard.of(member))
 
         with self.register_state_dict_post_hook(describe, prepend=True):
             return super().state_dict()
@@ -175,7 +214,7 @@ class NativeOptimizer(torch.optim.Optimizer):
         if strays := saved["state"].keys() - set(keys):
             raise ValueError(f"the saved state has entries for no parameter: {list(strays)}")
         return {
-            member.tensor: _state.restored(saved["state"][key], method, member)
+            member.tensor: _state.restored(saved["state"][key], method, Shard.of(member))
             for key, (member, method) in zip(keys, self._members(groups), strict=True)
             if saved["state"].get(key)
         }

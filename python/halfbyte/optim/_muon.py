@@ -5,11 +5,11 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from halfbyte import _native
 from halfbyte._arguments import choice, flag, number, pair, whole
 from halfbyte.optim import _fused, _schedulers
 from halfbyte.optim._avalanche import avalanche_method
-from halfbyte.optim._base import NativeOptimizer, Rate
+from halfbyte.optim._base import Optimizer, Rate
+from halfbyte.optim._method import Method
 from halfbyte.optim._newton_schulz import COEFFICIENTS
 from halfbyte.optim._parameters import Member, Parameters, members
 from halfbyte.optim._routing import Router, Routing
@@ -19,7 +19,7 @@ _AUXILIARY_KEYS = ("lr", "betas", "eps", "weight_decay")
 _AVALANCHE = {"lossless": False, "stochastic_rounding": True, "block_size": 32, "rule": "corrected"}
 
 
-class Muon(NativeOptimizer):
+class Muon(Optimizer):
     """Muon, by Keller Jordan and others, for hidden matrices, and AdamW for everything else.
 
     Muon evens out the singular values of each matrix's momentum before it steps. That does not
@@ -96,6 +96,11 @@ class Muon(NativeOptimizer):
         self._model = params if isinstance(params, nn.Module) else None
         super().__init__(params, defaults)
         del self._model
+        if (
+            isinstance(params, nn.parallel.DistributedDataParallel)
+            and not params.parameters_to_ignore
+        ):
+            self._replicas = params.process_group
         for asked in [defaults, *defaults["overrides"].values()]:
             _check_splits(_fused.checked(asked.get("split_qkv", False)), self.param_groups)
         names = [name for group in self.param_groups for name in group["param_names"]]
@@ -140,7 +145,7 @@ class Muon(NativeOptimizer):
         ]
         _schedulers.follow(self.param_groups, switched)
 
-    def _method(self, group: Group) -> _native.Method:
+    def _method(self, group: Group) -> Method:
         aux = choice("aux", group["aux"], ("adamw", "avalanche"))
         if flag("use_muon", group["use_muon"]):
             return _muon_method(group, transposed=False, split=[])
@@ -148,12 +153,13 @@ class Muon(NativeOptimizer):
             # Avalanche4Bit's eps bounds the variance, where AdamW's is added to its root.
             eps = number("eps", group["eps"])
             return avalanche_method(_AVALANCHE | group | {"eps": eps * abs(eps)})
-        return _native.Method.adamw(
+        return Method(
+            "adamw",
             {key: number(key, group[key]) for key in ("lr", "eps", "weight_decay")}
-            | {"betas": pair("betas", group["betas"]), "seed": whole("seed", group["seed"])}
+            | {"betas": pair("betas", group["betas"]), "seed": whole("seed", group["seed"])},
         )
 
-    def _specialized(self, method: _native.Method, group: Group, member: Member) -> _native.Method:
+    def _specialized(self, method: Method, group: Group, member: Member) -> Method:
         transposed = member.kind == "transposed"
         split = group.get("param_splits", {}).get(member.index_in_group, [])
         return (
@@ -204,18 +210,19 @@ class Muon(NativeOptimizer):
         }
 
 
-def _muon_method(group: Group, transposed: bool, split: list[int]) -> _native.Method:
+def _muon_method(group: Group, transposed: bool, split: list[int]) -> Method:
     choices = {
         "momentum_bits": (32, 8, 4),
         "adjust_lr": ("original", "match_rms_adamw"),
         "coefficients": COEFFICIENTS,
     }
-    return _native.Method.muon(
+    return Method(
+        "muon",
         {key: number(key, group[key]) for key in ("lr", "momentum", "weight_decay")}
         | {key: flag(key, group[key]) for key in ("nesterov", "match_joint_norm")}
         | {key: whole(key, group[key]) for key in ("ns_steps", "seed")}
         | {key: choice(key, group[key], choices[key]) for key in choices}
-        | {"transposed": transposed, "split": split}
+        | {"transposed": transposed, "split": split},
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -18,7 +18,6 @@ Sides = int | tuple[int, int, int]
 
 KINDS = (None, "conv", "stack", "transposed")
 UNNAMED = "parameter "
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _CONVOLUTIONS = (nn.Conv1d, nn.ConvTranspose1d)
 
 
@@ -114,22 +113,3 @@ def check_same(saved: Group, own: Group) -> None:
                 f"the saved state does not fit {name}: it is for shape {stored}, not {shape}; "
                 "load the state that was saved with this model"
             )
-
-
-def check_steppable(member: Member, gradient: torch.Tensor) -> None:
-    for tensor, what in [(gradient, "gradient"), (member.tensor, "value")]:
-        if fault := _fault(tensor):
-            raise RuntimeError(f"cannot step {member.name}: its {what} {fault}")
-
-
-def _fault(tensor: Any) -> str | None:
-    if tensor.layout != torch.strided:
-        return "is sparse; use dense ones, as nn.Embedding(sparse=False) gives"
-    if tensor.dtype not in _FLOATS:
-        kind = "complex" if tensor.is_complex() else tensor.dtype
-        return f"is {kind}; use float32, bfloat16 or float16"
-    if not tensor.is_cpu:
-        return f"is on {tensor.device}; move the model to the CPU"
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_neg():
-        return f"is a {type(tensor).__name__} that does not hold its own values; use a plain tensor"
-    return None

@@ -32,6 +32,7 @@ class Router:
     """Routes by module type and by tying where it has the model, and else by name and shape."""
 
     def __init__(self, model: nn.Module | None) -> None:
+        model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
         self._layers: set[torch.Tensor] = set()
         self._excluded: set[torch.Tensor] = set()
         for module in [] if model is None else model.modules():

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from halfbyte._native import Method
+from halfbyte.optim._method import Method
 from halfbyte.optim._parameters import Member
+from halfbyte.optim._shards import Shard, local
 
 State = dict[str, torch.Tensor]
 
@@ -32,25 +33,56 @@ def _only_momentum_differs(present: set[str], wanted: set[str]) -> bool:
     return fewer == more or (is_avalanche and fewer == more - _MOMENTUM and len(more - fewer) > 1)
 
 
-def fitted(state: State, method: Method, member: Member) -> State:
-    """The state to step from. New buffers are zeros, and `state` itself is left as it is."""
-    if len(state) > 1 and state.keys() - {"step"} == method.buffers(member.sides).keys():
-        return state
-    wanted = layout(method, member)
-    if state and not _only_momentum_differs(set(state), set(wanted)):
-        raise ValueError(
-            f"cannot step {member.name}: its state does not fit the group's settings; "
-            "restore them, or call reset_states()"
-        )
+def _own_layout(method: Method, shard: Shard) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+    """The layout of this rank's part."""
     return {
-        key: state[key] if key in state else torch.zeros(shape, dtype=dtype, device="cpu")
+        key: (dtype, tuple(len(shard.window(method, key, n, shard.rank)) for n in shape))
+        for key, (dtype, shape) in layout(method, shard.member).items()
+    }
+
+
+def _misfit(member: Member) -> ValueError:
+    return ValueError(
+        f"cannot step {member.name}: its state does not fit the group's settings; "
+        "restore them, or call reset_states()"
+    )
+
+
+def fitted(state: State, method: Method, shard: Shard) -> State:
+    """The state to step from, on the parameter's device. New buffers are zeros, and `state` itself
+    is left as it is."""
+    member, device = shard.member, local(shard.member.tensor).device
+    is_complete = len(state) > 1 and state.keys() - {"step"} == method.buffers(member.sides).keys()
+    if is_complete and state["step"].device == device:
+        return state
+    wanted = _own_layout(method, shard)
+    if state and not _only_momentum_differs(set(state), set(wanted)):
+        raise _misfit(member)
+    return {
+        key: state[key].to(device)
+        if key in state
+        else torch.zeros(shape, dtype=dtype, device=device)
         for key, (dtype, shape) in wanted.items()
     }
 
 
-def restored(saved: Mapping[str, Any], method: Method, member: Member) -> State:
-    """A checked copy of a saved state."""
-    wanted = layout(method, member)
+def check_sizes(state: State, method: Method, shard: Shard) -> None:
+    if {key: (own.dtype, own.shape) for key, own in state.items()} != _own_layout(method, shard):
+        raise _misfit(shard.member)
+
+
+def published(state: State, method: Method, shard: Shard) -> State:
+    """A sharded parameter's state, with the keys and shapes that it has on one process."""
+    own = fitted(state, method, shard)
+    return {
+        key: shard.published(method, key, own[key], *shape) if shape else own[key]
+        for key, (_, shape) in layout(method, shard.member).items()
+    }
+
+
+def restored(saved: Mapping[str, Any], method: Method, shard: Shard) -> State:
+    """A checked copy of this rank's part of a saved state."""
+    member, wanted = shard.member, layout(method, shard.member)
 
     def refuse(problem: str) -> ValueError:
         return ValueError(
@@ -67,7 +99,13 @@ def restored(saved: Mapping[str, Any], method: Method, member: Member) -> State:
         value = saved[key]
         if not isinstance(value, torch.Tensor) or (value.dtype, value.shape) != (dtype, shape):
             raise refuse(f"`{key}` is not a {dtype} tensor of shape {shape}")
-        if not value.isfinite().all() or (key not in _SIGNED and (value < 0).any()):
+        own = shard.taken(method, key, value) if shape else local(value)
+        device = local(member.tensor).device
+        state[key] = own.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+    is_sound = (
+        own.isfinite().all() & (key in _SIGNED or (own >= 0).all()) for key, own in state.items()
+    )
+    for key, verdict in zip(state, shard.agreed(torch.stack(list(is_sound))), strict=True):
+        if not verdict:
             raise refuse(f"`{key}` holds negative, NaN or infinite values")
-        state[key] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     return state

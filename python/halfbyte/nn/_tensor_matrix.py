@@ -1,0 +1,164 @@
+"""A quantized matrix in plain tensors, on any device.
+
+Every format is a stream of codes, a table of levels, and a factor for each block. A value is its
+level times its factor, or with two ends, the low one plus its level times their distance.
+"""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from halfbyte import _backend, _cpu, _native, _tensors
+from halfbyte._encoding import Encoding, Parts
+
+# The weights that are decoded at once.
+SLAB_VALUES = 1 << 23
+# Up to so many tokens, reading the codes once for each is cheaper than decoding them to memory.
+FUSED_TOKENS = 4
+LLAMA_FORMATS, LLAMA_BLOCK = ("q4_0", "q8_0"), 32
+
+
+class TensorMatrix:
+    def __init__(self, encoding: Encoding, packed: _native.Packed, device: torch.device) -> None:
+        self.encoding, (self.rows, self.columns), parts = (
+            encoding,
+            packed.shape(),
+            encoding.split(packed),
+        )
+        if not self.rows * self.columns:
+            raise ValueError(f"a layer cannot be {self.rows} × {self.columns}")
+        format, codes = encoding.format, parts["packed"].flatten()
+        self.bits = 4 if format == "nvfp4" else int(format.removesuffix("_0")[-1])
+        self.factor = parts["tensor_scale"].item() if format == "nvfp4" else 1.0
+        if format == "nvfp4":
+            self.block, highs = 16, parts["scale"].view(torch.uint8).flatten()
+        elif format in LLAMA_FORMATS:
+            blocks = codes.view(-1, 2 + LLAMA_BLOCK * self.bits // 8)
+            self.block, highs = (
+                LLAMA_BLOCK,
+                blocks[:, :2].contiguous().view(torch.float16).flatten(),
+            )
+            codes = blocks[:, 2:]
+            if format == "q4_0":
+                in_order = torch.cat([codes & 15, codes >> 4], 1)
+                codes = in_order[:, ::2] | in_order[:, 1::2] << 4
+        else:
+            size, highs = encoding.config["block_size"], parts["max"]
+            self.block = min(self.rows * self.columns, size if size != "tensor" else 1 << 62)
+        self.codes, self.highs = codes.flatten().to(device), highs.to(device)
+        self.lows = parts["min"].to(device) if "min" in parts else None
+        ends = encoding.config.get("range"), encoding.config.get("scale_shift", False)
+        self.levels = _levels(format, self.bits, *ends, device)
+
+    def bytes(self) -> int:
+        return sum(one.nbytes for one in (self.codes, self.highs, self.lows) if one is not None)
+
+    def packed(self, _: _native.Cpu) -> _native.Packed:
+        format, codes, highs = self.encoding.format, self.codes.cpu(), self.highs.cpu()
+        parts: Parts = {"max": highs} | ({} if self.lows is None else {"min": self.lows.cpu()})
+        if format == "nvfp4":
+            factor = torch.tensor([self.factor], dtype=torch.float32, device="cpu")
+            parts = {"scale": highs.view(self.rows, -1), "tensor_scale": factor}
+        elif format in LLAMA_FORMATS:
+            codes = codes.view(len(highs), -1)
+            if format == "q4_0":
+                in_order = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
+                codes = in_order[:, :16] | in_order[:, 16:] << 4
+            codes = torch.cat([highs[:, None].view(torch.uint8), codes], 1)
+        parts["packed"] = codes if self.columns * self.bits % 8 else codes.view(self.rows, -1)
+        return self.encoding.join((self.rows, self.columns), parts)
+
+    def read(self, start: int, end: int) -> Tensor:
+        """Rows in f32."""
+        first, count = start * self.columns, (end - start) * self.columns
+        blocks, lead = (
+            slice(first // self.block, -(-(first + count) // self.block)),
+            first % self.block,
+        )
+
+        def spread(ends: Tensor) -> Tensor:
+            if self.block > count:
+                return ends[(torch.arange(count, device=ends.device) + lead) // self.block]
+            return ends[:, None].expand(-1, self.block).flatten()[lead : lead + count]
+
+        levels, highs = self.levels[self._codes(first, count)], self.highs[blocks]
+        if self.lows is not None:
+            lows = self.lows[blocks].float()
+            values = levels * spread(highs.float() - lows) + spread(lows)
+        else:
+            is_nvfp4 = highs.dtype is torch.uint8
+            values = levels * spread(_from_e4m3(highs) * self.factor if is_nvfp4 else highs.float())
+        return values.view(end - start, self.columns)
+
+    def slabs(self) -> Iterator[tuple[int, int]]:
+        step = max(1, SLAB_VALUES // self.columns)
+        return ((start, min(start + step, self.rows)) for start in range(0, self.rows, step))
+
+    def multiply(self, input: Tensor) -> Tensor:
+        """The product with [tokens, columns], in f32."""
+        if 0 < len(input) <= FUSED_TOKENS and _backend.of(input.device) == "triton":
+            from halfbyte._triton import linear
+
+            if linear.suits(self):
+                return linear.multiply(self, input)
+        return self.multiply_decoded(input)
+
+    def multiply_decoded(self, input: Tensor) -> Tensor:
+        output = input.new_empty(len(input), self.rows, dtype=torch.float32)
+        for start, end in self.slabs():
+            output[:, start:end] = input @ _tensors.narrow(self.read(start, end), input.dtype).mT
+        return output
+
+    def _codes(self, first: int, count: int) -> Tensor:
+        if 8 % self.bits == 0:
+            per_byte = 8 // self.bits
+            data = self.codes[first // per_byte : -(-(first + count) // per_byte)]
+            codes = torch.stack([data >> shift for shift in range(0, 8, self.bits)], -1).flatten()
+            return codes[first % per_byte :][:count].int() & (1 << self.bits) - 1
+        # A code lies within two bytes.
+        start, skip = divmod(first * self.bits, 8)
+        data = torch.nn.functional.pad(self.codes[start : start + count + 1].int(), (0, 1))
+        places = torch.arange(count, device=data.device) * self.bits + skip
+        return (data[places >> 3] | data[(places >> 3) + 1] << 8) >> (places & 7) & (
+            1 << self.bits
+        ) - 1
+
+
+def round_to_nvfp4(input: Tensor, scale: float) -> Tensor:
+    """What is left of a W4A4 layer's input, in f32."""
+    blocks = torch.unflatten(input.float(), -1, (-1, 16))
+    ideal = (blocks.abs().amax(-1, keepdim=True) / (6 * scale)).clamp(2.0**-9, 448)
+    steps = _round_float(ideal, least_power=-6, digits=3) * scale
+    levels = _round_float((blocks / steps).abs().clamp(max=6), least_power=0, digits=1)
+    return (levels.copysign(blocks) * steps).flatten(-2)
+
+
+def _round_float(magnitudes: Tensor, least_power: int, digits: int) -> Tensor:
+    power = magnitudes.clamp(min=2.0**least_power).view(torch.int32) & 0xFF << 23
+    spacing = power.view(torch.float32) / (1 << digits)
+    return (magnitudes / spacing).round() * spacing
+
+
+def _from_e4m3(codes: Tensor) -> Tensor:
+    """Shifted into a half, the byte reads as a 256th of its value. Not every device has E4M3."""
+    return (codes.short() << 7).view(torch.float16).float() * 256
+
+
+@functools.cache
+def _levels(
+    format: str, bits: int, range: str | None, shifts: bool, device: torch.device
+) -> Tensor:
+    """What each code stands for, as the core decodes it."""
+    codes = torch.arange(256, dtype=torch.int16, device="cpu").byte() & (1 << bits) - 1
+    if format in LLAMA_FORMATS:
+        return (codes.view(torch.int8) - (8 if bits == 4 else 0)).float()[: 1 << bits].to(device)
+    stream = sum(int(code) << bits * index for index, code in enumerate(codes))
+    packed = _tensors.from_bytes(bytearray(stream.to_bytes(32 * bits, "little")), torch.uint8)[None]
+    one = torch.ones(1, dtype=torch.float32, device="cpu")
+    parts = {"packed": packed, "max": one, "min": 0 * one, "tensor_scale": one}
+    parts["scale"] = one.to(torch.float8_e4m3fn).expand(1, 16)
+    encoding = Encoding(format, range=range, scale_shift=shifts, block_size=range and "tensor")
+    values = encoding.join((1, 256), parts).decode(_cpu.current())
+    return _tensors.from_bytes(values, torch.float32)[: 1 << bits].to(device)

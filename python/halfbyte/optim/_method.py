@@ -1,0 +1,16 @@
+"""An update rule with checked settings."""
+
+from typing import Any
+
+from halfbyte import _native
+
+
+class Method:
+    """`rule` is "avalanche", "muon" or "adamw". Raises ValueError for a setting out of range."""
+
+    def __init__(self, rule: str, settings: dict[str, Any]) -> None:
+        self.rule, self.settings = rule, settings
+        self.native: _native.Method = getattr(_native.Method, rule)(settings)
+        self.buffers = self.native.buffers
+        # The values of momentum that share a scale.
+        self.block: int = settings.get("block_size", 32)

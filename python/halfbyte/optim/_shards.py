@@ -1,0 +1,174 @@
+"""How FSDP2 divides a parameter among ranks, and what that means for its state.
+
+A rank holds the part of each state buffer that belongs to its rows. Where a block of momentum
+spans two ranks, both hold it. The state is thus the same as on one process, however it is divided.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from halfbyte.optim._method import Method
+from halfbyte.optim._parameters import Member
+
+BLOCKED = ("codes", "scales", "relative_scales", "residual")
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def is_distributed(tensor: torch.Tensor) -> bool:
+    return type(tensor) is not torch.nn.Parameter and hasattr(tensor, "device_mesh")
+
+
+def local(tensor: Any) -> torch.Tensor:
+    own: torch.Tensor = tensor._local_tensor if is_distributed(tensor) else tensor
+    return own.detach()
+
+
+def _chunks(length: int, ranks: int) -> list[int]:
+    """Where `torch.chunk` cuts, with both ends."""
+    return [min(rank * -(-length // ranks), length) for rank in range(ranks + 1)]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """`cuts` says where in the first dimension each rank's part starts, and where the last ends."""
+
+    member: Member
+    cuts: list[int]
+    rank: int = 0
+    group: Any = None
+
+    @classmethod
+    def of(cls, member: Member) -> "Shard":
+        tensor: Any = member.tensor
+        length = tensor.shape[0] if tensor.ndim else 1
+        placements = tensor.placements if is_distributed(tensor) else ()
+        divided = [axis for axis, one in enumerate(placements) if not one.is_replicate()]
+        if not divided:
+            return cls(member, [0, length])
+        axis, mesh = divided[0], tensor.device_mesh
+        if len(divided) > 1 or type(placements[axis]).__name__ != "Shard" or placements[axis].dim:
+            raise ValueError(
+                f"{member.name} is placed as {placements}; halfbyte's optimizers take parameters "
+                "that are sharded along their first dimension alone, as FSDP2 does by default"
+            )
+        cuts = _chunks(length, mesh.size(axis))
+        return cls(member, cuts, mesh.get_local_rank(axis), mesh.get_group(axis))
+
+    @property
+    def splits_matrix(self) -> bool:
+        """Otherwise each rank has whole matrices of a stack, or part of a vector."""
+        sides = self.member.sides
+        return (
+            self.group is not None
+            and isinstance(sides, tuple)
+            and sides[:2] == (1, self.cuts[-1]) != (1, 1)
+        )
+
+    def values(self, rank: int) -> range:
+        """A rank's part of the flattened parameter."""
+        inner = math.prod(self.member.tensor.shape[1:])
+        return range(self.cuts[rank] * inner, self.cuts[rank + 1] * inner)
+
+    def window(self, method: Method, key: str, length: int, rank: int) -> range:
+        """A rank's part of a state buffer of that length."""
+        if self.group is None or key == "columns" and self.splits_matrix:
+            return range(length)
+        if key in BLOCKED and (method.rule != "muon" or self.splits_matrix):
+            own, blocks = self.values(rank), -(-self.member.tensor.numel() // method.block)
+            end = -(-own.stop // method.block) * (length // blocks)
+            return range(own.start // method.block * (length // blocks) if own else end, end)
+        return range(*(length * cut // self.cuts[-1] for cut in self.cuts[rank : rank + 2]))
+
+    def shared_blocks(self, block: int) -> list[int]:
+        """The blocks of the flattened parameter that span ranks."""
+        starts = (self.values(rank).start for rank in range(len(self.cuts) - 1))
+        size = self.member.tensor.numel()
+        return sorted({start // block for start in starts if start % block and start < size})
+
+    def published(self, method: Method, key: str, own: torch.Tensor, length: int) -> torch.Tensor:
+        """A buffer as a DTensor of its whole length, which checkpoints can divide anew."""
+        from torch.distributed.tensor import DTensor
+
+        if self.group is None or key == "columns" and self.splits_matrix:
+            return own
+        windows, cuts = self._windows(method, key, length), _chunks(length, len(self.cuts) - 1)
+        if not _are_chunks(windows, cuts):
+            whole = own.new_empty(length)
+            # Not every back end of torch.distributed takes 16-bit integers.
+            padded = torch.nn.functional.pad(own, (0, max(map(len, windows)) - len(own)))
+            parts = [torch.empty_like(padded).view(torch.uint8) for _ in windows]
+            dist.all_gather(parts, padded.view(torch.uint8), self.group)
+            for window, part in zip(windows, parts, strict=True):
+                whole[window.start : window.stop] = part.view(own.dtype)[: len(window)]
+            own = whole[cuts[self.rank] : cuts[self.rank + 1]].clone()
+        tensor: Any = self.member.tensor
+        layout = tensor.device_mesh, tensor.placements
+        return DTensor.from_local(own, *layout, shape=torch.Size([length]), stride=(1,))
+
+    def taken(self, method: Method, key: str, saved: Any) -> torch.Tensor:
+        """This rank's part of a whole or a published buffer."""
+        windows = self._windows(method, key, len(saved))
+        if is_distributed(saved):
+            tensor: Any = self.member.tensor
+            is_alike = self.group is not None and (saved.device_mesh, saved.placements) == (
+                tensor.device_mesh,
+                tensor.placements,
+            )
+            if is_alike and _are_chunks(windows, _chunks(len(saved), len(windows))):
+                return local(saved)
+            narrow = saved.dtype is torch.int16
+            saved = (saved.int() if narrow else saved).full_tensor().to(saved.dtype)
+        own: torch.Tensor = saved[windows[self.rank].start : windows[self.rank].stop]
+        return own
+
+    def agreed(self, flags: torch.Tensor) -> list[bool]:
+        """Whether each flag is set on every rank, so that all raise or none does."""
+        counts = flags.float()
+        if self.group is not None:
+            dist.all_reduce(counts, dist.ReduceOp.MIN, self.group)
+        return counts.bool().tolist()
+
+    def _windows(self, method: Method, key: str, length: int) -> list[range]:
+        return [self.window(method, key, length, rank) for rank in range(len(self.cuts) - 1)]
+
+
+def _are_chunks(windows: list[range], cuts: list[int]) -> bool:
+    return windows == list(map(range, cuts, cuts[1:]))
+
+
+def refuse_flat(member: Member) -> None:
+    tensor = member.tensor
+    if type(tensor).__name__ == "FlatParameter" or any(
+        getattr(tensor, mark, False) for mark in ("_is_flat_param", "_fsdp_flattened")
+    ):
+        raise ValueError(
+            f"{member.name} is a flat shard of FSDP1, which hides the rows and columns that this "
+            "optimizer needs; use torch.distributed.fsdp.fully_shard instead"
+        )
+
+
+def check_steppable(member: Member) -> None:
+    for tensor, what in [(member.tensor.grad, "gradient"), (member.tensor, "value")]:
+        if tensor is not None and (fault := _fault(tensor, member.tensor)):
+            raise RuntimeError(f"cannot step {member.name}: its {what} {fault}")
+
+
+def _fault(tensor: Any, parameter: Any) -> str | None:
+    if is_distributed(parameter):
+        if getattr(tensor, "placements", None) != parameter.placements:
+            return f"is not placed as {parameter.placements}; redistribute it"
+        tensor = local(tensor)
+    if tensor.layout != torch.strided:
+        return "is sparse; use dense ones, as nn.Embedding(sparse=False) gives"
+    if tensor.dtype not in _FLOATS:
+        kind = "complex" if tensor.is_complex() else tensor.dtype
+        return f"is {kind}; use float32, bfloat16 or float16"
+    if tensor.is_meta:
+        return "is on meta, which holds no values; move the model to a real device"
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_neg():
+        return f"is a {type(tensor).__name__} that does not hold its own values; use a plain tensor"
+    return None

@@ -1,0 +1,1 @@
+"""The optimizers in plain PyTorch, for other devices than the CPU and for sharded parameters."""

@@ -1,0 +1,149 @@
+"""Avalanche4Bit. A vector counts as one row, whose columns hold its variance."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from halfbyte.optim._tensor import job
+from halfbyte.optim._tensor.job import LEAST_ROOT, Job
+from halfbyte.optim._tensor.rounding import Momentum, put
+
+
+def root(variance: Tensor) -> Tensor:
+    return variance.sqrt().clamp(min=LEAST_ROOT)
+
+
+class Avalanche(Job):
+    @functools.cached_property
+    def sides(self) -> tuple[int, int, int]:
+        """The matrices that this rank has part of, its rows of each, and their columns."""
+        sides = self.shard.member.sides
+        if isinstance(sides, int):
+            return 1, 1, len(self.own)
+        _, height, width = sides
+        rows = len(self.own) // width
+        return (1, rows, width) if self.shard.splits_matrix else (rows // height, height, width)
+
+    @property
+    def height(self) -> int:
+        """The rows of a whole matrix."""
+        sides = self.shard.member.sides
+        return 1 if isinstance(sides, int) else sides[1]
+
+    @property
+    def is_vector(self) -> bool:
+        return "variance" in self.state
+
+    def measure(self) -> list[Tensor]:
+        """Sums the squared gradient by row and by column, and averages the rows' old variances."""
+        count, rows, _ = self.sides
+        self.row_sums, self.column_sums = self.square_sums()
+        self.total = self.column_sums.sum()[None]
+        if self.is_vector:
+            return [self.total]
+        self.old_means = (self.state["rows"].view(count, rows) / self.height).sum(1)
+        return [self.total, *[self.column_sums, self.old_means] * self.shard.splits_matrix]
+
+    def square_sums(self) -> tuple[Tensor, Tensor]:
+        count, rows, width = self.sides
+        row_sums, column_sums = self.zeros(count, rows), self.zeros(count, width)
+        gradient, step = (
+            self.gradient.reshape(self.sides),
+            max(1, job.CHUNK_VALUES // max(1, count * width)),
+        )
+        for top in range(0, rows, step):
+            squares = gradient[:, top : top + step].float().square()
+            row_sums[:, top : top + step] = squares.sum(2)
+            column_sums += squares.sum(1)
+        return row_sums, column_sums
+
+    def prepare(self) -> list[Tensor]:
+        """Finds the new variances, and the size of each matrix's update."""
+        (count, rows, width), beta = self.sides, self.settings["betas"][1]
+        self.old_columns = self.state["variance" if self.is_vector else "columns"].view(
+            count, width
+        )
+        fresh = self.column_sums / self.height / self.scale**2
+        self.columns = beta * self.old_columns + (1 - beta) * fresh
+        self.row_factors = self.correction(beta).sqrt().expand(count, rows)
+        self.energies = self.zeros(count)
+        if not self.is_vector:
+            self.rows = beta * self.state["rows"].view(count, rows)
+            self.rows += (1 - beta) * (self.row_sums / width / self.scale**2)
+            mean = (fresh / width).sum(1)
+            if self.settings["rule"] == "corrected":
+                mean = beta * self.old_means + (1 - beta) * mean
+            else:
+                mean = mean.clamp(min=self.settings["eps"])
+            self.row_factors = self.row_factors * root(mean)[:, None] / root(self.rows)
+        flat = self.gradient.reshape(-1)
+        for values in [] if self.is_vector else self.chunks():
+            squares = self.advance(flat, values)[1].square()
+            for matrix, piece in self.by_matrix(squares, values):
+                self.energies[matrix] += piece.sum()
+        edges = (
+            self.share_edges(lambda values: self.advance(flat, values)[0]) if self.momentum else []
+        )
+        return [*edges, *[self.energies] * self.shard.splits_matrix]
+
+    def apply(self) -> None:
+        flat, momentum = self.gradient.reshape(-1), self.momentum
+        sizes = (self.energies / max(1, self.height * self.sides[2])).sqrt()
+        rates = self.settings["lr"] / sizes.maximum(self.correction(self.settings["betas"][0]))
+
+        def update(values: range) -> Tensor:
+            stored, direction = self.advance(flat, values)
+            if momentum:
+                self.store(momentum, values, stored, self.settings["stochastic_rounding"])
+            for matrix, piece in self.by_matrix(direction, values):
+                piece *= rates[matrix]
+            return direction
+
+        self.descend(update)
+        put(self.old_columns, self.columns, self.is_due)
+        if not self.is_vector:
+            put(self.state["rows"], self.rows.flatten(), self.is_due)
+
+    @functools.cached_property
+    def momentum(self) -> Momentum | None:
+        first = self.own.start // self.block * self.block
+        return Momentum(self.state, self.block, first) if "codes" in self.state else None
+
+    def advance(self, flat: Tensor, values: range) -> tuple[Tensor, Tensor]:
+        """The new momentum in its stored units, and the update before its rate."""
+        (_, rows, width), (beta, _), eps = self.sides, self.settings["betas"], self.settings["eps"]
+        top, lead = divmod(values.start - self.own.start, width)
+        band = slice(top, top + -(-(lead + len(values)) // width))
+        matrices = torch.arange(band.start, band.stop, device=flat.device) // rows
+
+        def spread(columns: Tensor, by_row: Tensor | None = None) -> Tensor:
+            table = (
+                columns[matrices]
+                if by_row is None
+                else columns[matrices] * by_row.reshape(-1, 1)[band]
+            )
+            return table.flatten()[lead : lead + len(values)]
+
+        g, inverses = self.part(flat, values).float() / self.scale, 1 / root(self.columns)
+        old = self.momentum.read(values) if self.momentum else torch.zeros_like(g)
+        if self.settings["rule"] == "original":
+            stored = m = torch.where(self.state["step"] == 0, g, beta * old + (1 - beta) * g)
+        else:
+            # Where a block can span rows, a loud row would otherwise drown a quiet one.
+            by_rows = width % self.block and not self.is_vector
+            old = old * spread(
+                root(self.old_columns), root(self.state["rows"]) if by_rows else None
+            )
+            m = beta * old + (1 - beta) * g
+            stored = (m * spread(inverses, 1 / root(self.rows) if by_rows else None)).clamp(
+                -1e38, 1e38
+            )
+        inverse = spread(inverses, self.row_factors).clamp(max=1 / max(eps**0.5, LEAST_ROOT))
+        return stored, m * inverse / (1 + eps * inverse)
+
+    def by_matrix(self, flat: Tensor, values: range) -> Iterator[tuple[int, Tensor]]:
+        size, start = self.sides[1] * self.sides[2], values.start - self.own.start
+        for matrix in range(start // size, -(-(start + len(values)) // size)):
+            yield matrix, flat[max(0, matrix * size - start) : (matrix + 1) * size - start]

@@ -1,0 +1,150 @@
+"""What each process does in the distributed tests. `ranks.py FOLDER 2 3` runs 2 and then 3, and the
+first of each saves what it found. With one rank the model is not sharded."""
+
+import datetime
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
+from training import normal
+
+from halfbyte.optim import Avalanche4Bit, Muon
+from halfbyte.optim._tensor import muon
+
+SHAPES = {
+    "uneven": (130, 70),
+    "even": (48, 64),
+    "row": (1, 50),
+    "narrow": (5, 3),
+    "stack": (4, 9, 10),
+    "kernel": (7, 3, 2, 2),
+    "vector": (45,),
+    "unused": (6, 8),
+}
+OPTIMIZERS = {
+    "lossless": lambda model: Avalanche4Bit(model, 0.01, lossless=True),
+    "avalanche": lambda model: Avalanche4Bit(model, 0.01),
+    "muon": lambda model: Muon(model, adam_lr=0.01, weight_decay=0.1),
+    "muon 4": lambda model: Muon(model, momentum_bits=4, aux="avalanche", adam_lr=0.01),
+}
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        for seed, (name, shape) in enumerate(SHAPES.items()):
+            self.register_parameter(name, torch.nn.Parameter(normal(shape, seed)))
+
+    def forward(self, step):
+        pairs = enumerate(list(self.parameters())[:-1])
+        return sum((own * normal(own.shape, 100 * step + i)).sin().sum() for i, own in pairs)
+
+
+def build(name, mesh):
+    model = Model() if mesh is None else fully_shard(Model(), mesh=mesh)
+    return model, OPTIMIZERS[name](model)
+
+
+def train(model, optimizer, steps):
+    for step in steps:
+        optimizer.zero_grad()
+        model(step).backward()
+        optimizer.step()
+
+
+def whole(model):
+    pairs = model.named_parameters()
+    return {
+        k: (v.full_tensor() if isinstance(v, DTensor) else v).detach().clone() for k, v in pairs
+    }
+
+
+def resumed(name, mesh, folder):
+    model, optimizer = build(name, mesh)
+    state = dict(zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True))
+    dcp.load(state, checkpoint_id=folder / name)
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    train(model, optimizer, range(3, 6))
+    return whole(model)
+
+
+def sharded(name, mesh, folder):
+    model, optimizer = build(name, mesh)
+    train(model, optimizer, range(3))
+    if dist.get_world_size() == 2:
+        state = dict(zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True))
+        dcp.save(state, checkpoint_id=folder / name)
+    train(model, optimizer, range(3, 6))
+    found = {"trained": whole(model), "bytes": optimizer.state_nbytes()}
+    found["resumed"] = resumed(name, mesh, folder)
+    if mesh is not None:
+        # The last rank has a NaN in one gradient, and lacks another.
+        is_last = dist.get_rank() == mesh.size() - 1
+        model.uneven.grad.to_local()[-1, -1] = torch.nan if is_last else 0
+        model.even.grad = None if is_last else model.even.grad
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            optimizer.step()
+        assert [str(one.message).split(": ")[-1] for one in caught] == ["uneven"]
+        found["after a NaN"] = whole(model)
+    return found
+
+
+def replicated(name):
+    """Whether all replicas end alike although their data differs, and each rank's iterations."""
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(*sides) for sides in [(8, 40), (40, 40), (40, 24), (24, 24), (24, 1)]]
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers).bfloat16())
+    optimizer, start, calls = OPTIMIZERS[name](model), layers[1].weight.clone(), []
+    iterate = muon.orthogonalized
+    muon.orthogonalized = lambda *arguments: calls.append(1) or iterate(*arguments)
+    torch.manual_seed(1 + dist.get_rank())
+    for _ in range(20):
+        optimizer.zero_grad()
+        model(torch.randn(4, 8).bfloat16()).square().mean().backward()
+        optimizer.step()
+    muon.orthogonalized, everyone = iterate, [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, (whole(model), len(calls)))
+    return everyone, not start.equal(layers[1].weight)
+
+
+def refusals(mesh):
+    flat = FullyShardedDataParallel(Model(), device_id=torch.device("cpu"), use_orig_params=True)
+    columns = torch.nn.Parameter(distribute_tensor(torch.ones(4, 4), mesh, [dist.tensor.Shard(1)]))
+    messages = []
+    for given in [flat, [columns]]:
+        try:
+            Avalanche4Bit(given).step()
+        except ValueError as error:
+            messages.append(str(error))
+    return messages
+
+
+def work(rank, folder, ranks):
+    torch.set_num_threads(1)
+    store, patience = f"file://{folder}/store-{ranks}", datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", store, patience, ranks, rank)
+    mesh = init_device_mesh("cpu", (ranks,)) if ranks > 1 else None
+    found = {name: sharded(name, mesh, folder) for name in OPTIMIZERS}
+    if ranks == 2:
+        found["replicas"] = {name: replicated(name) for name in ["avalanche", "muon 4"]}
+        found["refusals"] = refusals(mesh)
+    if rank == 0:
+        torch.save(found, folder / f"found-{ranks}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    for ranks in map(int, sys.argv[2:]):
+        arguments = Path(sys.argv[1]), ranks
+        torch.multiprocessing.start_processes(work, arguments, ranks, start_method="fork")

@@ -1,0 +1,74 @@
+"""The optimizers under DDP and FSDP2, in real processes that talk over loopback."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from ranks import OPTIMIZERS, SHAPES, Model, whole
+from support import ENGLISH, ROOT
+from training import assert_identical
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    """By the number of ranks. All resume from the checkpoint that two ranks wrote."""
+    folder = tmp_path_factory.mktemp("ranks")
+    command = [sys.executable, ROOT / "tests" / "ranks.py", folder, "2", "3", "1"]
+    subprocess.run(command, check=True, timeout=400)
+    return {ranks: torch.load(folder / f"found-{ranks}") for ranks in [1, 2, 3]}
+
+
+def assert_agree(first, second, name):
+    # A rounding that tips the other way moves a value by a whole step of 4-bit momentum.
+    tolerance = 1e-3 if name in ["lossless", "muon"] else 0.02
+    for key, start in whole(Model()).items():
+        assert (first[key] - second[key]).norm() <= tolerance * (second[key] - start).norm(), key
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_shards_agree_with_one_process(found, name, ranks):
+    ours, alone = found[ranks][name], found[1][name]
+    assert_agree(ours["trained"], alone["trained"], name)
+    assert ours["bytes"] < 1.15 * alone["bytes"] / ranks + 1000
+    moved = [key for key in SHAPES if not ours["after a NaN"][key].equal(ours["trained"][key])]
+    assert moved == list(SHAPES)[1:-1]
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_checkpoint_resumes_on_any_number_of_ranks(found, name):
+    assert_identical(found[2][name]["resumed"], found[2][name]["trained"])
+    for ranks in [1, 3]:
+        assert_agree(found[ranks][name]["resumed"], found[2][name]["trained"], name)
+
+
+@pytest.mark.parametrize(("name", "iterations"), [("avalanche", 0), ("muon 4", 40)])
+def test_replicas_stay_identical_and_share_the_work(found, name, iterations):
+    (first, second), has_moved = found[2]["replicas"][name]
+    assert has_moved
+    assert_identical(first[0], second[0])
+    assert first[1] == second[1] == iterations
+
+
+def test_other_ways_of_sharding_are_refused(found):
+    flat, columns = found[2]["refusals"]
+    assert "fully_shard" in flat
+    assert "first dimension" in columns
+
+
+def test_the_example_trains_and_resumes_under_torchrun(llama, out):
+    def run(ranks, steps):
+        launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+        launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        options = [ENGLISH, "--model", llama, "-o", out, "--steps", steps, "--lr", "0.01"]
+        command = map(str, [*launcher, ROOT / "examples" / "distributed.py", *options])
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+        output = subprocess.check_output(list(command), text=True, env=environment, timeout=300)
+        return re.findall(r"step (\d+): loss ([\d.]+)", output)
+
+    first, second = run(2, 8), run(1, 10)
+    assert [int(step) for step, _ in first + second] == list(range(1, 11))
+    assert float(second[-1][1]) < float(first[0][1]) - 0.5
