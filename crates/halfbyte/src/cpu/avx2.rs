@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::simd::{FloatVector, IntVector, LANES, Simd};
+use super::with_intrinsics;
 use bytemuck::cast;
 use half::{bf16, f16};
 use std::arch::x86_64::*;
@@ -36,20 +37,6 @@ impl Avx2 {
         unsafe { enabled(self, body) }
     }
 }
-
-/// Defines inlined functions whose bodies may call an instruction set's intrinsics. Each must take
-/// that set's token or a value made from one, and must not dereference a raw pointer.
-macro_rules! with_intrinsics {
-    ($(fn $name:ident $arguments:tt -> $result:ty $body:block)+) => {$(
-        #[inline(always)]
-        fn $name $arguments -> $result {
-            // SAFETY: an argument derives from a token, so `detect` found the features, and the
-            // intrinsics used need nothing else.
-            unsafe { $body }
-        }
-    )+};
-}
-pub(crate) use with_intrinsics;
 
 /// Applies an intrinsic to both registers of its operands.
 macro_rules! both {

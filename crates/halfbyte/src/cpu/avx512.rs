@@ -1,8 +1,9 @@
 //! The vector operations in AVX-512.
 #![allow(unsafe_code)]
 
-use super::avx2::{Avx2, with_intrinsics};
+use super::avx2::Avx2;
 use super::simd::{FloatVector, IntVector, LANES, Simd};
+use super::with_intrinsics;
 use bytemuck::cast;
 use half::{bf16, f16};
 use std::arch::x86_64::*;

@@ -6,6 +6,8 @@ pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx512;
 pub(crate) mod memory;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
 pub(crate) mod pool;
 pub(crate) mod portable;
 pub(crate) mod simd;
@@ -32,6 +34,10 @@ pub(crate) enum InstructionSet {
     Avx512(avx512::Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Avx512Vnni(avx512::Avx512<true>),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon<false>),
+    #[cfg(target_arch = "aarch64")]
+    NeonDot(neon::Neon<true>),
 }
 
 impl Kernels {
@@ -45,6 +51,10 @@ impl Kernels {
             avx512::Avx512::detect().map(InstructionSet::Avx512),
             #[cfg(target_arch = "x86_64")]
             avx512::Avx512::detect().map(InstructionSet::Avx512Vnni),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(InstructionSet::Neon),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(InstructionSet::NeonDot),
         ];
         sets.into_iter().flatten().map(Self).collect()
     }
@@ -64,6 +74,10 @@ impl Kernels {
             InstructionSet::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx512Vnni(_) => "avx512vnni",
+            #[cfg(target_arch = "aarch64")]
+            InstructionSet::Neon(_) => "neon",
+            #[cfg(target_arch = "aarch64")]
+            InstructionSet::NeonDot(_) => "neondot",
         }
     }
 
@@ -170,7 +184,33 @@ macro_rules! dispatch {
                 #[inline(always)]
                 |$simd| $body,
             ),
+            #[cfg(target_arch = "aarch64")]
+            $crate::cpu::InstructionSet::Neon(token) => token.enable(
+                #[inline(always)]
+                |$simd| $body,
+            ),
+            #[cfg(target_arch = "aarch64")]
+            $crate::cpu::InstructionSet::NeonDot(token) => token.enable(
+                #[inline(always)]
+                |$simd| $body,
+            ),
         }
     };
 }
 pub(crate) use dispatch;
+
+/// Defines inlined functions whose bodies may call an instruction set's intrinsics. Each must take
+/// that set's token or a value made from one, and must not dereference a raw pointer.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! with_intrinsics {
+    ($(fn $name:ident $arguments:tt -> $result:ty $body:block)+) => {$(
+        #[inline(always)]
+        fn $name $arguments -> $result {
+            // SAFETY: an argument derives from a token, so `detect` found the features, and the
+            // intrinsics used need nothing else.
+            unsafe { $body }
+        }
+    )+};
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(crate) use with_intrinsics;

@@ -1,7 +1,7 @@
 //! Inputs rounded to eight bits, with a scale per block of 16.
 
 use crate::Cpu;
-use crate::cpu::InstructionSet;
+use crate::cpu::dispatch;
 use crate::format::{Nvfp4, e2m1, e4m3};
 use bytemuck::{Pod, Zeroable};
 
@@ -33,6 +33,11 @@ impl ActivationBlock {
     }
 }
 
+/// An instruction set's way of rounding inputs. All give the same blocks.
+pub(super) trait Rounding {
+    fn round_block(self, values: &[f32; BLOCK]) -> ActivationBlock;
+}
+
 /// The scale of a block with this largest magnitude, and the factor that turns values into codes.
 #[inline(always)]
 pub(super) fn scale_for(largest: f32) -> (f32, f32) {
@@ -59,17 +64,11 @@ impl Scratch {
             let tokens = group.len() / per_token;
             for (token, row) in input[start..].chunks(per_token).take(tokens).enumerate() {
                 let out = group[token..].iter_mut().step_by(tokens);
-                match cpu.kernels().0 {
-                    InstructionSet::Scalar => super::scalar::quantize(row, out),
-                    #[cfg(target_arch = "x86_64")]
-                    InstructionSet::Avx2(avx2) => super::avx2::quantize(avx2, row, out),
-                    #[cfg(target_arch = "x86_64")]
-                    InstructionSet::Avx512(wide) => super::avx2::quantize(wide.avx2(), row, out),
-                    #[cfg(target_arch = "x86_64")]
-                    InstructionSet::Avx512Vnni(wide) => {
-                        super::avx2::quantize(wide.avx2(), row, out)
+                dispatch!(cpu.kernels(), |simd| {
+                    for (values, out) in row.iter().zip(out) {
+                        *out = simd.round_block(values);
                     }
-                }
+                });
             }
         });
     }

@@ -1,31 +1,21 @@
 //! The AVX2 kernels.
 #![allow(unsafe_code)]
 
-use super::activations::{ActivationBlock, BLOCK, scale_for};
-use super::kernel::{ByteTile, Kernel, NibbleTile};
-use super::plane_kernel::Bytes;
+use super::activations::{ActivationBlock, BLOCK, Rounding, scale_for};
+use super::kernel::{ByteTile, Kernel, NibbleTile, prefetch_beyond};
+use super::pairs::{self, Pairs};
+use super::plane_kernel::{Bytes, Numbers};
 use super::tiles::{ByteTiles, decode_scales};
-use crate::cpu::avx2::{Avx2, Floats, Ints, with_intrinsics};
+use crate::cpu::avx2::{Avx2, Floats, Ints};
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
+use crate::cpu::with_intrinsics;
 use bytemuck::cast;
 use std::arch::x86_64::*;
-
-/// How far ahead weights are requested. The hardware prefetcher alone leaves bandwidth unused.
-const PREFETCH_BYTES: usize = 2048;
 
 /// A block in registers: four runs of four columns for each half of the rows, and their scales.
 pub(super) struct Decoded {
     runs: [[__m256i; 2]; 4],
     scales: Floats,
-}
-
-#[inline(always)]
-pub(super) fn prefetch_beyond<T>(item: &T) {
-    for line in (0..size_of::<T>()).step_by(64) {
-        let address = std::ptr::from_ref(item).cast::<i8>().wrapping_add(PREFETCH_BYTES + line);
-        // SAFETY: every x86-64 processor has the instruction, and it never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address) };
-    }
 }
 
 with_intrinsics! {
@@ -40,8 +30,8 @@ impl Kernel<NibbleTile<'_>> for Avx2 {
 
     with_intrinsics! {
         fn decode(self, tile: &NibbleTile, block: usize) -> Decoded {
-            prefetch_beyond(&tile.codes[block]);
-            prefetch_beyond(&tile.scales[block]);
+            prefetch_beyond(self, &tile.codes[block]);
+            prefetch_beyond(self, &tile.scales[block]);
             let (table, mask) = (cast([tile.unsigned_levels; 2]), _mm256_set1_epi8(15));
             let words: [[__m256i; 2]; 2] = cast(tile.codes[block]);
             let mut runs = [[mask; 2]; 4];
@@ -77,8 +67,8 @@ impl Kernel<ByteTile<'_>> for Avx2 {
     #[inline(always)]
     fn decode(self, tile: &ByteTile, block: usize) -> Decoded {
         let scales = &tile.scales[block / ByteTiles::BLOCKS_PER_SCALE];
-        prefetch_beyond(&tile.codes[block]);
-        prefetch_beyond(scales);
+        prefetch_beyond(self, &tile.codes[block]);
+        prefetch_beyond(self, scales);
         Decoded { runs: cast(tile.codes[block]), scales: self.load_f16(scales) }
     }
 
@@ -99,8 +89,6 @@ impl Kernel<ByteTile<'_>> for Avx2 {
 }
 
 impl Bytes for Avx2 {
-    const HAS_DOT: bool = false;
-
     #[inline(never)]
     fn apart(self, body: impl FnOnce(Self)) {
         self.enable(body);
@@ -111,6 +99,16 @@ impl Bytes for Avx2 {
             let (table, [low, high]) = (cast([*table; 2]), cast(codes.to_array()));
             self.load_ints(&cast([_mm256_shuffle_epi8(table, low), _mm256_shuffle_epi8(table, high)]))
         }
+    }
+
+    #[inline(always)]
+    fn dot(self, runs: &[Ints; 4], input: &ActivationBlock, numbers: Numbers) -> Ints {
+        pairs::dot(self, runs, input, numbers)
+    }
+}
+
+impl Pairs for Avx2 {
+    with_intrinsics! {
         fn pair_products(self, unsigned: Ints, signed: Ints) -> Ints {
             let ([a, b], [c, d]) = (cast(unsigned.to_array()), cast(signed.to_array()));
             self.load_ints(&cast([_mm256_maddubs_epi16(a, c), _mm256_maddubs_epi16(b, d)]))
@@ -122,42 +120,29 @@ impl Bytes for Avx2 {
     }
 }
 
-pub(super) fn quantize<'a>(
-    avx2: Avx2,
-    row: &[[f32; BLOCK]],
-    out: impl Iterator<Item = &'a mut ActivationBlock>,
-) {
-    avx2.enable(
-        #[inline(always)]
-        |avx2| {
-            for (values, out) in row.iter().zip(out) {
-                *out = quantize_block(avx2, values);
-            }
-        },
-    );
-}
+impl Rounding for Avx2 {
+    with_intrinsics! {
+        fn round_block(self, values: &[f32; BLOCK]) -> ActivationBlock {
+            // Compared as integers, NaN outranks every magnitude and so reaches the scale.
+            let [low, high] = cast::<_, [__m256i; 2]>(*values);
+            let mask = _mm256_set1_epi32(i32::MAX);
+            let eight = _mm256_max_epi32(_mm256_and_si256(low, mask), _mm256_and_si256(high, mask));
+            let four = _mm_max_epi32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256::<1>(eight));
+            let two = _mm_max_epi32(four, _mm_shuffle_epi32::<0x4e>(four));
+            let range = _mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32::<0xb1>(two)));
+            let (scale, inverse) = scale_for(cast(range));
+            let inverse = _mm256_set1_ps(inverse);
 
-with_intrinsics! {
-    fn quantize_block(_: Avx2, values: &[f32; BLOCK]) -> ActivationBlock {
-        // Compared as integers, NaN outranks every magnitude and so reaches the scale.
-        let [low, high] = cast::<_, [__m256i; 2]>(*values);
-        let mask = _mm256_set1_epi32(i32::MAX);
-        let eight = _mm256_max_epi32(_mm256_and_si256(low, mask), _mm256_and_si256(high, mask));
-        let four = _mm_max_epi32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256::<1>(eight));
-        let two = _mm_max_epi32(four, _mm_shuffle_epi32::<0x4e>(four));
-        let range = _mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32::<0xb1>(two)));
-        let (scale, inverse) = scale_for(cast(range));
-        let inverse = _mm256_set1_ps(inverse);
+            let low = _mm256_cvtps_epi32(_mm256_mul_ps(cast(low), inverse));
+            let high = _mm256_cvtps_epi32(_mm256_mul_ps(cast(high), inverse));
+            let [front, back] = cast::<_, [__m128i; 2]>(_mm256_packs_epi32(low, high));
+            // Packing leaves columns 0–3, 8–11, 4–7 and 12–15.
+            let order = _mm_setr_epi8(0, 2, 8, 10, 1, 3, 9, 11, 4, 6, 12, 14, 5, 7, 13, 15);
+            let codes = _mm_shuffle_epi8(_mm_packs_epi16(front, back), order);
 
-        let low = _mm256_cvtps_epi32(_mm256_mul_ps(cast(low), inverse));
-        let high = _mm256_cvtps_epi32(_mm256_mul_ps(cast(high), inverse));
-        let [front, back] = cast::<_, [__m128i; 2]>(_mm256_packs_epi32(low, high));
-        // Packing leaves columns 0–3, 8–11, 4–7 and 12–15.
-        let order = _mm_setr_epi8(0, 2, 8, 10, 1, 3, 9, 11, 4, 6, 12, 14, 5, 7, 13, 15);
-        let codes = _mm_shuffle_epi8(_mm_packs_epi16(front, back), order);
-
-        let raised = _mm_sad_epu8(_mm_xor_si128(codes, _mm_set1_epi8(i8::MIN)), _mm_setzero_si128());
-        let raised = _mm_cvtsi128_si32(_mm_add_epi32(raised, _mm_unpackhi_epi64(raised, raised)));
-        ActivationBlock::new(cast(codes), raised - 128 * BLOCK as i32, scale)
+            let raised = _mm_sad_epu8(_mm_xor_si128(codes, _mm_set1_epi8(i8::MIN)), _mm_setzero_si128());
+            let raised = _mm_cvtsi128_si32(_mm_add_epi32(raised, _mm_unpackhi_epi64(raised, raised)));
+            ActivationBlock::new(cast(codes), raised - 128 * BLOCK as i32, scale)
+        }
     }
 }

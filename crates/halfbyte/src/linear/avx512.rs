@@ -2,14 +2,14 @@
 //! give the same bits as the AVX2 ones.
 #![allow(unsafe_code)]
 
-use super::activations::ActivationBlock;
-use super::avx2::prefetch_beyond;
-use super::kernel::{ByteTile, Kernel, NibbleTile};
-use super::plane_kernel::Bytes;
+use super::activations::{ActivationBlock, BLOCK, Rounding};
+use super::kernel::{ByteTile, Kernel, NibbleTile, prefetch_beyond};
+use super::pairs::{self, Pairs};
+use super::plane_kernel::{Bytes, Numbers};
 use super::tiles::{ByteTiles, decode_scales};
-use crate::cpu::avx2::with_intrinsics;
 use crate::cpu::avx512::{Avx512, Floats, Ints};
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
+use crate::cpu::with_intrinsics;
 use bytemuck::cast;
 use std::arch::x86_64::*;
 
@@ -25,8 +25,8 @@ impl Kernel<NibbleTile<'_>> for Avx512<false> {
 
     with_intrinsics! {
         fn decode(self, tile: &NibbleTile, block: usize) -> Decoded {
-            prefetch_beyond(&tile.codes[block]);
-            prefetch_beyond(&tile.scales[block]);
+            prefetch_beyond(self, &tile.codes[block]);
+            prefetch_beyond(self, &tile.scales[block]);
             let table = _mm512_broadcast_i32x4(cast(tile.unsigned_levels));
             let [front, back] = cast::<_, [__m512i; 2]>(tile.codes[block]);
             let mut runs = [front, _mm512_srli_epi16::<4>(front), back, _mm512_srli_epi16::<4>(back)];
@@ -55,8 +55,8 @@ impl Kernel<ByteTile<'_>> for Avx512<false> {
     #[inline(always)]
     fn decode(self, tile: &ByteTile, block: usize) -> Decoded {
         let scales = &tile.scales[block / ByteTiles::BLOCKS_PER_SCALE];
-        prefetch_beyond(&tile.codes[block]);
-        prefetch_beyond(scales);
+        prefetch_beyond(self, &tile.codes[block]);
+        prefetch_beyond(self, scales);
         Decoded { runs: cast(tile.codes[block]), scales: self.load_f16(scales) }
     }
 
@@ -78,29 +78,47 @@ impl Kernel<ByteTile<'_>> for Avx512<false> {
 }
 
 impl<const VNNI: bool> Bytes for Avx512<VNNI> {
-    const HAS_DOT: bool = VNNI;
-
     #[inline(never)]
     fn apart(self, body: impl FnOnce(Self)) {
         self.enable(body);
+    }
+
+    #[inline(always)]
+    fn prepare(self, run: Ints, numbers: Numbers) -> Ints {
+        if VNNI { run.shift_left(numbers.shift) } else { run }
     }
 
     with_intrinsics! {
         fn lookup_bytes(self, table: &[u8; 16], codes: Ints) -> Ints {
             self.load_ints(&cast(_mm512_shuffle_epi8(cast([*table; 4]), cast(codes.to_array()))))
         }
+        fn dot(self, runs: &[Ints; 4], input: &ActivationBlock, numbers: Numbers) -> Ints {
+            if const { !VNNI } {
+                return pairs::dot(self, runs, input, numbers);
+            }
+            let mut dot = _mm512_setzero_si512();
+            for (levels, codes) in runs.iter().zip(cast::<_, [i32; 4]>(input.codes)) {
+                dot = _mm512_dpbusd_epi32(dot, cast(levels.to_array()), _mm512_set1_epi32(codes));
+            }
+            self.load_ints(&cast(dot))
+        }
+    }
+}
+
+impl<const VNNI: bool> Pairs for Avx512<VNNI> {
+    with_intrinsics! {
         fn pair_products(self, unsigned: Ints, signed: Ints) -> Ints {
             self.load_ints(&cast(_mm512_maddubs_epi16(cast(unsigned.to_array()), cast(signed.to_array()))))
         }
         fn join_pairs(self, pairs: Ints, factor: i16) -> Ints {
             self.load_ints(&cast(_mm512_madd_epi16(cast(pairs.to_array()), _mm512_set1_epi16(factor))))
         }
-        fn add_dots(self, sums: Ints, unsigned: Ints, signed: Ints) -> Ints {
-            if const { !VNNI } {
-                return sums + self.join_pairs(self.pair_products(unsigned, signed), 1);
-            }
-            let (unsigned, signed) = (cast(unsigned.to_array()), cast(signed.to_array()));
-            self.load_ints(&cast(_mm512_dpbusd_epi32(cast(sums.to_array()), unsigned, signed)))
-        }
+    }
+}
+
+impl<const VNNI: bool> Rounding for Avx512<VNNI> {
+    #[inline(always)]
+    fn round_block(self, values: &[f32; BLOCK]) -> ActivationBlock {
+        self.avx2().round_block(values)
     }
 }

@@ -9,8 +9,19 @@ use super::plane_kernel::{self, Bytes};
 use super::planes::PlaneTiles;
 use super::tiles::{ByteBlock, ByteTiles, NibbleBlock, NibbleTiles, PerRow};
 use super::{Group, IntegerKernels, Sums};
+use crate::cpu::CACHE_LINE;
 use crate::cpu::simd::{FloatVector, Simd};
 use half::f16;
+
+/// How far ahead weights are requested. The hardware prefetcher alone leaves bandwidth unused.
+const PREFETCH_BYTES: usize = 2048;
+
+#[inline(always)]
+pub(super) fn prefetch_beyond<T>(simd: impl Simd, item: &T) {
+    for line in (0..size_of::<T>()).step_by(CACHE_LINE) {
+        simd.prefetch(std::ptr::from_ref(item).addr() + PREFETCH_BYTES + line);
+    }
+}
 
 pub(super) struct NibbleTile<'a> {
     pub(super) unsigned_levels: [i8; 16],

@@ -10,9 +10,13 @@ mod avx2;
 mod avx512;
 mod decode;
 mod floats;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod kernel;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 #[cfg(target_arch = "x86_64")]
+mod pairs;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod plane_kernel;
 mod planes;
 mod product;

@@ -3,30 +3,35 @@
 //! As for NVFP4, a block is decoded into registers and stays there while a group of tokens passes.
 
 use super::activations::{ActivationBlock, BLOCK, LEVEL_OFFSET};
-use super::avx2::prefetch_beyond;
+use super::kernel::prefetch_beyond;
 use super::planes::{PlaneTiles, load_run};
 use super::tiles::PerRow;
 use super::{Group, Sums};
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
 use crate::format::Range;
 
+/// What the bytes of a run hold: numbers of at most 2^`bits`, which count 2^`shift` times.
+#[derive(Clone, Copy)]
+pub(super) struct Numbers {
+    pub(super) bits: u32,
+    pub(super) shift: u32,
+}
+
 /// Operations on the bytes of an instruction set's vectors.
 pub(super) trait Bytes: Simd {
-    /// Whether `add_dots` is one instruction that takes any unsigned byte.
-    const HAS_DOT: bool;
+    /// What `prepare` takes from numbers of eight bits.
+    const BYTE_BIAS: f32 = 0.0;
 
     /// Runs `body` in a function of its own for this instruction set.
     fn apart(self, body: impl FnOnce(Self));
     fn lookup_bytes(self, table: &[u8; 16], codes: Self::I32) -> Self::I32;
-    /// Sums of two products of unsigned with signed bytes, which must fit 16 bits.
-    fn pair_products(self, unsigned: Self::I32, signed: Self::I32) -> Self::I32;
-    /// The sum of each lane's signed halves, times `factor`.
-    fn join_pairs(self, pairs: Self::I32, factor: i16) -> Self::I32;
-
+    /// Does the part of `dot` that all tokens share.
     #[inline(always)]
-    fn add_dots(self, sums: Self::I32, unsigned: Self::I32, signed: Self::I32) -> Self::I32 {
-        sums + self.join_pairs(self.pair_products(unsigned, signed), 1)
+    fn prepare(self, run: Self::I32, _: Numbers) -> Self::I32 {
+        run
     }
+    /// Each row's product with one token.
+    fn dot(self, runs: &[Self::I32; 4], input: &ActivationBlock, numbers: Numbers) -> Self::I32;
 }
 
 #[inline(always)]
@@ -78,8 +83,10 @@ struct Decoded<S: Simd> {
 impl<'a, S: Bytes, const BITS: u32, const TABLE: bool, const CENTERED: bool>
     Decoder<'a, S, BITS, TABLE, CENTERED>
 {
-    /// What the codes are multiplied by, as a power of two.
-    const SHIFT: u32 = if CENTERED && !TABLE { LEVEL_OFFSET.ilog2() + 1 - BITS } else { 0 };
+    const NUMBERS: Numbers = Numbers {
+        bits: if TABLE { LEVEL_OFFSET.ilog2() + 1 } else { BITS },
+        shift: if CENTERED && !TABLE { LEVEL_OFFSET.ilog2() + 1 - BITS } else { 0 },
+    };
 
     #[inline(always)]
     fn new(simd: S, weights: &'a PlaneTiles, tile: usize) -> Self {
@@ -132,53 +139,33 @@ impl<'a, S: Bytes, const BITS: u32, const TABLE: bool, const CENTERED: bool>
         let (simd, weights, whole) = (self.simd, self.weights, &self.weights.whole);
         if self.blocks_left == 0 {
             let ends = weights.group_ends(self.ends, self.next_group);
-            prefetch_beyond(&ends[0]);
+            prefetch_beyond(simd, &ends[0]);
             let [step, offset] = weights.grid(simd, ends);
-            let lowest = step.mul_add(simd.splat(whole.first), offset);
+            let first = whole.first + if BITS == 8 { S::BYTE_BIAS } else { 0.0 };
+            let lowest = step.mul_add(simd.splat(first), offset);
             // A token's correction is its sum times the negated level offset.
             self.grid = [
-                step * simd.splat(whole.spacing / (1 << Self::SHIFT) as f32),
+                step * simd.splat(whole.spacing / (1 << Self::NUMBERS.shift) as f32),
                 lowest * simd.splat(-1.0 / f32::from(LEVEL_OFFSET)),
             ];
             (self.next_group, self.blocks_left) = (self.next_group + 1, weights.group / BLOCK);
         }
         self.blocks_left -= 1;
-        unit.iter().skip(HALF).step_by(2).for_each(prefetch_beyond);
+        unit.iter().skip(HALF).step_by(2).for_each(|words| prefetch_beyond(simd, words));
         let mut runs = [simd.splat_int(0); 4];
         for (run, codes) in runs.iter_mut().enumerate() {
             *codes = load_run(simd, unit, BITS, 4 * HALF + run);
             if TABLE {
                 *codes = simd.lookup_bytes(&whole.table, *codes);
-            } else if S::HAS_DOT {
-                *codes = codes.shift_left(Self::SHIFT);
             }
+            *codes = simd.prepare(*codes, Self::NUMBERS);
         }
         Decoded { runs, grid: self.grid }
     }
 
     #[inline(always)]
     fn accumulate(simd: S, weights: &Decoded<S>, input: &ActivationBlock, sums: S::F32) -> S::F32 {
-        let (codes, zero) = (bytemuck::cast::<_, [i32; 4]>(input.codes), simd.splat_int(0));
-        let (mut dot, mut pairs, mut upper_pairs) = (zero, zero, zero);
-        for (run, (&levels, codes)) in weights.runs.iter().zip(codes).enumerate() {
-            let codes = simd.splat_int(codes);
-            if S::HAS_DOT || BITS == 7 {
-                dot = simd.add_dots(dot, levels, codes);
-            } else if BITS == 8 {
-                // Whole bytes would saturate, so each nibble has a sum of its own.
-                let nibbles = simd.splat_int(0x0f0f_0f0f);
-                pairs = pairs.add_u16(simd.pair_products(levels & nibbles, codes));
-                upper_pairs =
-                    upper_pairs.add_u16(simd.pair_products(levels.shift_right(4) & nibbles, codes));
-                dot = simd.join_pairs(pairs, 1) + simd.join_pairs(upper_pairs, 16);
-            } else {
-                // Sixteen bits hold eight products of five-bit codes, or four of six-bit ones.
-                pairs = pairs.add_u16(simd.pair_products(levels, codes));
-                if run == 3 || (BITS == 6 || TABLE) && run == 1 {
-                    (dot, pairs) = (dot + simd.join_pairs(pairs, 1 << Self::SHIFT), zero);
-                }
-            }
-        }
+        let dot = simd.dot(&weights.runs, input, Self::NUMBERS);
         let [step, offset] = weights.grid;
         let (scale, correction) = (simd.splat(input.scale), simd.splat(input.correction));
         if CENTERED {

@@ -1,6 +1,6 @@
 //! The reference kernels.
 
-use super::activations::{ActivationBlock, BLOCK, COLUMN_ORDER, scale_for};
+use super::activations::{ActivationBlock, BLOCK, COLUMN_ORDER, Rounding, scale_for};
 use super::planes::PlaneTiles;
 use super::tiles::{ByteTiles, IntegerTiles, NibbleTiles, TILE_ROWS};
 use super::{Group, IntegerKernels, Sums};
@@ -8,14 +8,11 @@ use crate::cpu::portable::Portable;
 use crate::cpu::simd::FloatVector;
 use crate::format::float::Float;
 
-pub(super) fn quantize<'a>(
-    row: &[[f32; BLOCK]],
-    out: impl Iterator<Item = &'a mut ActivationBlock>,
-) {
-    for (values, out) in row.iter().zip(out) {
+impl Rounding for Portable {
+    fn round_block(self, values: &[f32; BLOCK]) -> ActivationBlock {
         let (scale, inverse) = scale_for(Float::max_magnitude(values));
         let codes = COLUMN_ORDER.map(|column| (values[column] * inverse).round_ties_even() as i8);
-        *out = ActivationBlock::new(codes, codes.iter().map(|&code| i32::from(code)).sum(), scale);
+        ActivationBlock::new(codes, codes.iter().map(|&code| i32::from(code)).sum(), scale)
     }
 }
 

@@ -2,12 +2,11 @@
 #![allow(unsafe_code)]
 
 use super::activations::{ActivationBlock, LEVEL_OFFSET};
-use super::avx2::prefetch_beyond;
-use super::kernel::{ByteTile, Kernel, NibbleTile};
+use super::kernel::{ByteTile, Kernel, NibbleTile, prefetch_beyond};
 use super::tiles::{ByteTiles, decode_scales};
-use crate::cpu::avx2::with_intrinsics;
 use crate::cpu::avx512::{Avx512, Floats};
 use crate::cpu::simd::{FloatVector, Simd};
+use crate::cpu::with_intrinsics;
 use bytemuck::cast;
 use std::arch::x86_64::*;
 
@@ -40,8 +39,8 @@ impl Kernel<NibbleTile<'_>> for Avx512<true> {
 
     with_intrinsics! {
         fn decode(self, tile: &NibbleTile, block: usize) -> Decoded {
-            prefetch_beyond(&tile.codes[block]);
-            prefetch_beyond(&tile.scales[block]);
+            prefetch_beyond(self, &tile.codes[block]);
+            prefetch_beyond(self, &tile.scales[block]);
             // The lookup reads six bits, so a table repeated four times needs no mask.
             let table = _mm512_broadcast_i32x4(cast(tile.unsigned_levels));
             let table = _mm512_add_epi8(table, table);
@@ -69,8 +68,8 @@ impl Kernel<ByteTile<'_>> for Avx512<true> {
     with_intrinsics! {
         fn decode(self, tile: &ByteTile, block: usize) -> Decoded {
             let scales = &tile.scales[block / ByteTiles::BLOCKS_PER_SCALE];
-            prefetch_beyond(&tile.codes[block]);
-            prefetch_beyond(scales);
+            prefetch_beyond(self, &tile.codes[block]);
+            prefetch_beyond(self, scales);
             let mut runs = cast::<_, [__m512i; 4]>(tile.codes[block]);
             for run in &mut runs {
                 *run = _mm512_xor_si512(*run, _mm512_set1_epi8(i8::MIN));
