@@ -6,7 +6,7 @@ use super::behaviour::LayerAttention;
 use super::dimensions::Dimensions;
 use super::inventory::{StoredBlock, StoredLinear, StoredNorm, StoredWeights};
 use super::workspace::{Rows, Workspace, explain};
-use crate::checkpoint::{Quantized, Tensor};
+use crate::checkpoint::{Quantized, Stored, Tensor};
 use crate::observer::{Task, summarize};
 use crate::quantize::Plan;
 use crate::{Observer, Result};
@@ -15,6 +15,7 @@ use halfbyte::format::Matrix;
 use halfbyte::linear::{Compute, Linear};
 use halfbyte::ops::Norm;
 use halfbyte::{Cpu, kv};
+use std::collections::BTreeMap;
 
 /// Hears of each module that was quantized here.
 pub(crate) type Recipient<'a> = &'a mut dyn FnMut(&str, &Quantized) -> Result<()>;
@@ -30,9 +31,25 @@ pub(super) struct Builder<'a> {
     pub(super) sample: Vec<Rows>,
     /// Modules, each with something that the user should know about it.
     pub(super) remarks: Vec<(String, String)>,
+    /// Layers that were read before their turn, by module.
+    pub(super) ready: BTreeMap<String, Result<Linear>>,
 }
 
 impl Builder<'_> {
+    /// Reads each block's quantized layers on a thread of its own. Copying from the file and
+    /// clearing fresh memory take most of a load, and threads cannot share those within a layer.
+    pub(super) fn read_ahead(&mut self, blocks: &[StoredBlock]) {
+        let cpu = self.cpu;
+        let read = |layer: &StoredLinear| match &layer.weights {
+            StoredWeights::Packed(packed) => {
+                Some((layer.module().into(), read_packed(cpu, packed)))
+            }
+            StoredWeights::Dense { .. } => None,
+        };
+        let layers = cpu.map(blocks, |block| Vec::from_iter(block.linears().filter_map(read)));
+        self.ready.extend(layers.into_iter().flatten());
+    }
+
     pub(super) fn block(
         &mut self,
         stored: &StoredBlock,
@@ -92,7 +109,10 @@ impl Builder<'_> {
         let mut layers = Vec::new();
         for stored in stored {
             let layer = match &stored.weights {
-                StoredWeights::Packed(packed) => packed.read()?.to_layer(self.cpu)?,
+                StoredWeights::Packed(packed) => self
+                    .ready
+                    .remove(stored.module())
+                    .unwrap_or_else(|| read_packed(self.cpu, packed))?,
                 StoredWeights::Dense { tensor, transposed } => {
                     self.dense(tensor, stored.shape, *transposed, calibration.as_ref())?
                 }
@@ -165,4 +185,8 @@ impl Builder<'_> {
         };
         layers.into_iter().map(share).collect()
     }
+}
+
+fn read_packed(cpu: &Cpu, stored: &Stored) -> Result<Linear> {
+    stored.read()?.to_layer(cpu)
 }

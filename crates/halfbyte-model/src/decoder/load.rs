@@ -15,6 +15,7 @@ use crate::quantize::names::is_cache_scale;
 use crate::{Format, Layout, Recipe, Result, Source};
 use halfbyte::Cpu;
 use halfbyte::format::Q8_0;
+use std::collections::BTreeMap;
 
 impl Model {
     /// Loads a llama, mistral, qwen2, qwen3 or gpt2 model. An unquantized one is quantized as
@@ -77,9 +78,15 @@ impl Model {
             recipient: &mut |_, _| Ok(()),
             sample: embed(cpu, source, &stored, &windows)?,
             remarks: vec![],
+            ready: BTreeMap::new(),
         };
-        let blocks = stored.blocks.iter().zip(attention);
-        let blocks = blocks.map(|(block, own)| builder.block(block, own)).collect::<Result<_>>()?;
+        let (mut blocks, mut attention) = (Vec::new(), attention.into_iter());
+        for some in stored.blocks.chunks(cpu.threads()) {
+            builder.read_ahead(some);
+            for (block, own) in some.iter().zip(&mut attention) {
+                blocks.push(builder.block(block, own)?);
+            }
+        }
         let final_norm = builder.norm(&stored.final_norm)?;
         builder.finish(&*source.observer);
         let entrance = Entrance::load(cpu, &stored, rope, narrow_embedding)?;
@@ -101,8 +108,17 @@ pub(crate) fn calibrate(
     let stored = Inventory::take(sizes, &Checkpoint::open(source)?, None)?;
     let (sample, plan) = (embed(cpu, source, &stored, windows)?, Some(plan));
     let task = start_task(source, "calibrating".into(), &stored);
-    let mut builder =
-        Builder { cpu, sizes, plan, epsilon, task, recipient, sample, remarks: vec![] };
+    let mut builder = Builder {
+        cpu,
+        sizes,
+        plan,
+        epsilon,
+        task,
+        recipient,
+        sample,
+        remarks: vec![],
+        ready: BTreeMap::new(),
+    };
     for (block, attention) in stored.blocks.iter().zip(attention) {
         builder.block(block, attention)?;
     }

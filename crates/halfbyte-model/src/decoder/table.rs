@@ -28,7 +28,7 @@ impl Table {
             };
             slab.map_err(|error| tensor.blame(error))
         };
-        Ok(Self { slabs: slabs(tensor).map(load).collect::<Result<_>>()? })
+        Ok(Self { slabs: cpu.map(slabs(tensor), load).into_iter().collect::<Result<_>>()? })
     }
 
     pub(super) fn width(&self) -> usize {

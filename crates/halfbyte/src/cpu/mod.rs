@@ -141,6 +141,16 @@ impl Cpu {
         Self { pool: self.pool.on_team(team), ..self }
     }
 
+    /// Maps `items` on the threads, in order. Operations within `visit` stay on their thread.
+    #[doc(hidden)]
+    pub fn map<T: Send, R: Send>(
+        &self,
+        items: impl IntoIterator<Item = T>,
+        visit: impl Fn(T) -> R + Sync,
+    ) -> Vec<R> {
+        self.pool.map(items, visit)
+    }
+
     /// The number of threads, the caller's included.
     pub fn threads(&self) -> usize {
         self.pool.threads()
