@@ -99,13 +99,13 @@ impl Simd for Avx2 {
             let shifts = Ints([_mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28); 2]);
             Ints(both!(_mm256_srlv_epi32, words, shifts)) & self.splat_int(15)
         }
-        fn load_levels(self, bytes: &[u8; LANES / 2]) -> Floats {
+        fn load_levels(self, bytes: &[u8; LANES / 2], scale: Floats) -> Floats {
             let [low, high] = bytemuck::cast_ref::<_, [[u8; 4]; 2]>(bytes);
             let (low, high) = (i32::from_le_bytes(*low), i32::from_le_bytes(*high));
             let words = Ints([_mm256_set1_epi32(low), _mm256_set1_epi32(high)]);
             let shifts = Ints([_mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28); 2]);
             let nibbles = Ints(both!(_mm256_srlv_epi32, words, shifts)) & self.splat_int(15);
-            nibbles.to_floats() - self.splat(8.0)
+            nibbles.to_floats().mul_add(scale, scale * self.splat(-8.0))
         }
         fn prefetch(self, address: usize) -> () {
             _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address))
@@ -254,6 +254,16 @@ impl IntVector for Ints {
             let bytes = _mm_castps_si128(_mm_shuffle_ps::<0x88>(_mm_castsi128_ps(front), _mm_castsi128_ps(back)));
             let order = _mm_set1_epi64x(i64::from_le_bytes([0, 4, 8, 12, 2, 6, 10, 14]));
             _mm_cvtsi128_si64(_mm_shuffle_epi8(bytes, order)) as u64
+        }
+        fn to_nibbles_with(self, next: Self) -> [u64; 2] {
+            let (front, back) = (Self([self.0[0], next.0[0]]), Self([self.0[1], next.0[1]]));
+            let [first, second] = both!(_mm256_blend_epi16::<0xaa>, front.shift_right(16), back);
+            let order = cast([[0u8, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15]; 2]);
+            let codes = _mm256_shuffle_epi8(_mm256_packus_epi16(first, second), order);
+            // Each half now has the same four lanes of all four registers.
+            let [low, high] = cast(_mm256_maddubs_epi16(codes, _mm256_set1_epi16(0x1001)));
+            let order = cast([0u8, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15]);
+            cast(_mm_shuffle_epi8(_mm_packus_epi16(low, high), order))
         }
         fn add_u16(self, other: Self) -> Self {
             Self(both!(_mm256_add_epi16, self, other))

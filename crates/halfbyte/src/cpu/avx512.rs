@@ -106,14 +106,14 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             let shifts = cast([[0, 4, 8, 12, 16, 20, 24, 28]; 2]);
             Ints(_mm512_srlv_epi32(cast(halves), shifts)) & self.splat_int(15)
         }
-        fn load_levels(self, bytes: &[u8; LANES / 2]) -> Floats {
+        fn load_levels(self, bytes: &[u8; LANES / 2], scale: Floats) -> Floats {
             let [low, high] = bytemuck::cast_ref::<_, [[u8; 4]; 2]>(bytes);
             let (low, high) = (i32::from_le_bytes(*low), i32::from_le_bytes(*high));
             let words = _mm512_inserti64x4::<1>(_mm512_set1_epi32(low), _mm256_set1_epi32(high));
             let nibbles = _mm512_srlv_epi32(words, cast([[0, 4, 8, 12, 16, 20, 24, 28]; 2]));
             // The lookup reads only the low four bits.
             let levels: [f32; LANES] = std::array::from_fn(|code| code as f32 - 8.0);
-            Floats(_mm512_permutexvar_ps(nibbles, cast(levels)))
+            Floats(_mm512_permutexvar_ps(nibbles, (self.load(&levels) * scale).0))
         }
         fn lookup(self, table: &[f32; 8], indices: Ints) -> Floats {
             Floats(_mm512_permutexvar_ps(indices.0, cast([*table; 2])))

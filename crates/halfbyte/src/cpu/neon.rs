@@ -85,11 +85,6 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     }
 
     #[inline(always)]
-    fn load_levels(self, bytes: &[u8; LANES / 2]) -> Floats {
-        (self.load_nibbles(u64::from_le_bytes(*bytes)) - self.splat_int(8)).to_floats()
-    }
-
-    #[inline(always)]
     fn prefetch(self, address: usize) {
         // SAFETY: every 64-bit Arm processor has the instruction, and it never faults.
         unsafe {

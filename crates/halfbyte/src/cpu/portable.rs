@@ -63,8 +63,8 @@ impl Simd for Portable {
     fn load_nibbles(self, word: u64) -> Self::I32 {
         Lanes(from_fn(|i| (word >> (4 * i) & 15) as i32))
     }
-    fn load_levels(self, bytes: &[u8; LANES / 2]) -> Self::F32 {
-        (self.load_nibbles(u64::from_le_bytes(*bytes)) - self.splat_int(8)).to_floats()
+    fn load_levels(self, bytes: &[u8; LANES / 2], scale: Self::F32) -> Self::F32 {
+        (self.load_nibbles(u64::from_le_bytes(*bytes)) - self.splat_int(8)).to_floats() * scale
     }
     fn prefetch(self, _: usize) {}
     fn lookup(self, table: &[f32; 8], indices: Self::I32) -> Self::F32 {

@@ -26,8 +26,12 @@ pub(crate) trait Simd: Copy {
     fn load_i16(self, values: &[i16; LANES]) -> Self::I32;
     /// Lane `i` gets bits `4i..4i + 4` of `word`.
     fn load_nibbles(self, word: u64) -> Self::I32;
-    /// The nibbles, the low one of each byte first, minus 8.
-    fn load_levels(self, bytes: &[u8; LANES / 2]) -> Self::F32;
+    /// The nibbles, the low one of each byte first, minus 8 and times `scale`.
+    #[inline(always)]
+    fn load_levels(self, bytes: &[u8; LANES / 2], scale: Self::F32) -> Self::F32 {
+        let codes = self.load_nibbles(u64::from_le_bytes(*bytes)).to_floats();
+        codes.fused_mul_add(scale, scale * self.splat(-8.0))
+    }
     /// Asks for the cache line at `address`, which need not be valid.
     fn prefetch(self, address: usize);
     /// Lane `i` gets the entry that the low three bits of `indices[i]` name.
@@ -122,6 +126,11 @@ pub(crate) trait IntVector:
     /// Packs bits 16 to 19 of each lane as [`Simd::load_nibbles`] reads them. No higher bit may be
     /// set.
     fn to_nibbles(self) -> u64;
+    /// The nibbles of two vectors.
+    #[inline(always)]
+    fn to_nibbles_with(self, next: Self) -> [u64; 2] {
+        [self.to_nibbles(), next.to_nibbles()]
+    }
     /// Adds the low halves of the lanes without a carry. The high halves must be zero.
     fn add_u16(self, other: Self) -> Self;
 }

@@ -173,12 +173,14 @@ impl Momentum<'_> {
         for ((block, words), &scale) in blocks.zip(words).zip(scales) {
             for (values, word) in block.iter_mut().zip(words) {
                 ahead.request(simd);
-                let mut levels = simd.load_levels(word);
-                if LOSSLESS && let Some(rests) = residual.next() {
-                    let rests = simd.load_i16(rests).to_floats();
-                    levels = levels + rests * simd.splat(RESIDUAL_UNITS.recip());
+                *values = if LOSSLESS && let Some(rests) = residual.next() {
+                    let rests =
+                        simd.load_i16(rests).to_floats() * simd.splat(RESIDUAL_UNITS.recip());
+                    (simd.load_levels(word, simd.splat(1.0)) + rests) * simd.splat(scale)
+                } else {
+                    simd.load_levels(word, simd.splat(scale))
                 }
-                *values = (levels * simd.splat(scale)).to_array();
+                .to_array();
             }
         }
     }
@@ -211,7 +213,8 @@ impl Momentum<'_> {
             }
             let blocks = group.chunks_exact(vectors).zip(words.chunks_exact_mut(vectors));
             for ((block, words), &inverse) in blocks.zip(&inverses) {
-                for (values, word) in block.iter().zip(words) {
+                let mut pair = [simd.splat_int(0); 2];
+                for (index, values) in block.iter().enumerate() {
                     ahead.request(simd);
                     let (values, inverse) = (simd.load(values), simd.splat(inverse));
                     let exact = values * inverse * simd.splat(FIXED_ONE.recip());
@@ -221,13 +224,19 @@ impl Momentum<'_> {
                         let rounded = exact + simd.splat(ROUNDER + ZERO_CODE as f32);
                         (rounded.to_bits() & simd.splat_int(15)).shift_left(NOISE_BITS)
                     };
-                    *word = fixed.to_nibbles().to_le_bytes();
+                    match vectors {
+                        2 => pair[index] = fixed,
+                        _ => words[index] = fixed.to_nibbles().to_le_bytes(),
+                    }
                     if LOSSLESS && let Some(rests) = residual.next() {
                         let levels = fixed.shift_right(NOISE_BITS) - simd.splat_int(ZERO_CODE);
                         let rest = exact - levels.to_floats();
                         let rest = rest * simd.splat(RESIDUAL_UNITS) + simd.splat(ROUNDER);
                         *rests = bytemuck::cast((rest.to_bits() & simd.splat_int(0xffff)).to_u16());
                     }
+                }
+                if vectors == 2 {
+                    words.copy_from_slice(&pair[0].to_nibbles_with(pair[1]).map(u64::to_le_bytes));
                 }
             }
         }

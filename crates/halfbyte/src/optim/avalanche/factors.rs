@@ -4,6 +4,7 @@ use super::matrix::Stack;
 use super::statistics::Statistics;
 use super::{Rule, Step, Terms, root, row_unit};
 use crate::cpu::simd::{Number, Simd};
+use crate::format::float::Float;
 use crate::optim::span::{Aligned, pieces};
 use std::ops::Range;
 
@@ -13,6 +14,7 @@ pub(super) struct Factors {
     pub(super) width: usize,
     rows: Vec<f32>,
     columns: Aligned,
+    largest_column: f32,
     /// Turns a column's stored momentum into its share of the new momentum.
     keep: Aligned,
     /// Each row's unit of stored momentum before this step, and its inverse after.
@@ -68,13 +70,18 @@ impl Factors {
                 own.map(|(&factor, energy)| (shared * f64::from(factor)).powi(2) * energy).sum(),
             );
         }
-        Self { height, width, rows, columns, keep, row_units, is_scaled, energies }
+        let largest_column = Float::max_magnitude(&columns);
+        Self { height, width, rows, columns, largest_column, keep, row_units, is_scaled, energies }
     }
 
     /// Whether `eps` changes any update.
     pub(super) fn are_damped(&self, terms: &Terms) -> bool {
-        let largest = |factors: &[f32]| factors.iter().copied().fold(0.0, f32::max);
-        terms.eps > 0.0 || largest(&self.rows) * largest(&self.columns) > terms.ceiling
+        self.is_damped(terms, Float::max_magnitude(&self.rows))
+    }
+
+    #[inline(always)]
+    fn is_damped(&self, terms: &Terms, row: f32) -> bool {
+        terms.eps > 0.0 || row * self.largest_column > terms.ceiling
     }
 
     /// The part of a row that `piece` covers. `rates` has an entry per matrix.
@@ -96,6 +103,7 @@ impl Factors {
                 row: self.rows[row],
                 rate: rates[matrix],
             },
+            is_damped: self.is_damped(terms, self.rows[row]),
             columns: &self.columns[columns.clone()],
             keep: &self.keep[columns],
         }
@@ -118,9 +126,12 @@ impl Factors {
             let inputs = gradient[start..].iter().zip(run.columns.iter().zip(run.keep));
             let outputs = stored[start..].iter_mut().zip(&mut update[start..]);
             for ((stored, update), (&g, (&column, &keep))) in outputs.zip(inputs) {
-                let (m, inverse) = run.constants.advance(*stored * old_unit, g, keep, column);
-                let inverse = if terms.eps > 0.0 { terms.add_eps(inverse) } else { inverse };
-                *update = m * inverse * run.constants.rate;
+                let m = run.constants.momentum(*stored * old_unit, g, keep);
+                *update = if run.is_damped {
+                    m * terms.add_eps(run.constants.inverse(column)) * run.constants.rate
+                } else {
+                    run.constants.undamped(m, column)
+                };
                 // With a short memory, a variance can fall to zero under a large momentum.
                 let scaled = (m * column * inverse_unit).clamp(-1e38, 1e38);
                 *stored = if self.is_scaled { scaled } else { m };
@@ -132,6 +143,8 @@ impl Factors {
 /// Consecutive values of one row.
 pub(super) struct Run<'a> {
     pub(super) constants: Constants<f32>,
+    /// Whether `eps` may change an update.
+    pub(super) is_damped: bool,
     pub(super) columns: &'a [f32],
     pub(super) keep: &'a [f32],
 }
@@ -145,10 +158,21 @@ pub(super) struct Constants<V> {
 }
 
 impl<V: Number> Constants<V> {
-    /// The new momentum, and 1/√max(v̂, eps).
     #[inline(always)]
-    pub(super) fn advance(&self, stored: V, gradient: V, keep: V, column: V) -> (V, V) {
-        (keep.fma(stored, self.gain * gradient), (self.row * column).at_most(self.ceiling))
+    pub(super) fn momentum(&self, stored: V, gradient: V, keep: V) -> V {
+        keep.fma(stored, self.gain * gradient)
+    }
+
+    /// 1/√max(v̂, eps)
+    #[inline(always)]
+    pub(super) fn inverse(&self, column: V) -> V {
+        (self.row * column).at_most(self.ceiling)
+    }
+
+    /// The update in a row that `eps` does not touch, which takes fewer operations.
+    #[inline(always)]
+    pub(super) fn undamped(&self, momentum: V, column: V) -> V {
+        momentum * column * (self.row * self.rate)
     }
 }
 

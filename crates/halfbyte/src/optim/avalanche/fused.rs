@@ -2,7 +2,7 @@
 //! memory bus busy. This serves the usual case: the default momentum, and rows of whole blocks that
 //! lie in order. It gives the same bits as the general form, which the scalar kernels always take.
 
-use super::factors::Factors;
+use super::factors::{Factors, Run};
 use super::statistics::{Band, Pass};
 use super::{Rule, Step};
 use crate::cpu::simd::{FloatVector, LANES, Number, Simd};
@@ -10,7 +10,8 @@ use crate::cpu::{InstructionSet, dispatch};
 use crate::format::float::{Float, with_floats};
 use crate::format::{Floats, FloatsMut};
 use crate::optim::momentum::{DEFAULT_BLOCK, Momentum};
-use crate::optim::span::{Aligned, sum_of_squares};
+use crate::optim::noise::NoiseLanes;
+use crate::optim::span::{Aligned, Lookahead, sum_of_squares};
 use crate::optim::weights::{Weight, descend_lanes};
 use std::ops::Range;
 
@@ -84,7 +85,7 @@ fn measure_rows<S: Simd, T: Float>(
             for half in 0..2 {
                 ahead.request(simd);
                 let (g, stored) =
-                    (T::load(simd, &gradient[b][half]), simd.load_levels(&words[b][half]) * scale);
+                    (T::load(simd, &gradient[b][half]), simd.load_levels(&words[b][half], scale));
                 let x = simd.load(&keep[b][half]).fma(stored, gain * g) * factor;
                 squares[b][half] = g.fma(g, simd.load(&squares[b][half])).to_array();
                 energies[b][half] = x.fma(x, simd.load(&energies[b][half])).to_array();
@@ -158,36 +159,71 @@ impl Task<'_, '_> {
         (weights, gradient): (&mut [T], &[T]),
         stored: &mut [f32],
     ) {
-        let (step, descent) = (self.step, self.step.weights.descent);
-        let (decay, mut noise) =
-            (simd.splat(descent.decay), descent.noise.at(span.start).lanes(simd));
-        let own = span.start - self.range.start;
+        let (step, descent, own) =
+            (self.step, self.step.weights.descent, span.start - self.range.start);
         let (words, scales) = momentum.plain_blocks(own..own + span.len());
-        let (count, gradient) = (scales.len(), &blocks(&gradient[span.clone()])[..scales.len()]);
-        let (weights, stored) =
-            (&mut blocks_mut(weights)[..count], &mut blocks_mut(stored)[..count]);
-        let (mut ahead, mut b) = (step.gradient.lookahead(span.start + AHEAD), 0);
-        while b < count {
+        let mut cursor = Cursor {
+            words,
+            scales,
+            gradient: blocks(&gradient[span.clone()]),
+            weights: blocks_mut(weights),
+            stored: blocks_mut(stored),
+            decay: simd.splat(descent.decay),
+            noise: descent.noise.at(span.start).lanes(simd),
+            ahead: step.gradient.lookahead(span.start + AHEAD),
+        };
+        let mut start = span.start;
+        while start < span.end {
             let row_end = (*row + 1) * self.factors.width;
-            let piece = span.start + b * DEFAULT_BLOCK..span.end.min(row_end);
+            let piece = start..span.end.min(row_end);
             let run = self.factors.run(&step.terms, self.rates, *row, &piece);
-            let constants = run.constants.splat(simd);
-            for (columns, keep) in blocks(run.columns).iter().zip(blocks(run.keep)) {
-                let scale = simd.splat(scales[b]);
-                for half in 0..2 {
-                    ahead.request(simd);
-                    let old = simd.load_levels(&words[b][half]) * scale;
-                    let (g, column) =
-                        (T::load(simd, &gradient[b][half]), simd.load(&columns[half]));
-                    let (m, inverse) = constants.advance(old, g, simd.load(&keep[half]), column);
-                    let update = (m * inverse * constants.rate).to_array();
-                    weights[b][half] =
-                        descend_lanes(simd, &weights[b][half], &update, decay, noise.draw());
-                    stored[b][half] = (m * column).to_array();
-                }
-                b += 1;
+            match (run.is_damped, (start - span.start) / DEFAULT_BLOCK) {
+                (true, first) => cursor.advance::<true>(simd, first, &run),
+                (false, first) => cursor.advance::<false>(simd, first, &run),
             }
-            *row += usize::from(piece.end == row_end);
+            (start, *row) = (piece.end, *row + usize::from(piece.end == row_end));
+        }
+    }
+}
+
+/// A span's buffers, and how far its noise and its lookahead have come.
+struct Cursor<'a, S: Simd, T> {
+    words: &'a [[[u8; LANES / 2]; 2]],
+    scales: &'a [f32],
+    gradient: &'a [Block<T>],
+    weights: &'a mut [Block<T>],
+    stored: &'a mut [Block<f32>],
+    decay: S::F32,
+    noise: NoiseLanes<S>,
+    ahead: Lookahead,
+}
+
+impl<S: Simd, T: Weight> Cursor<'_, S, T> {
+    /// Steps the blocks of `run`, which start at the span's block `first`.
+    #[inline(always)]
+    fn advance<const DAMPED: bool>(&mut self, simd: S, first: usize, run: &Run) {
+        let (constants, columns) = (run.constants.splat(simd), blocks(run.columns));
+        let (own, keep) = (first..first + columns.len(), &blocks(run.keep)[..columns.len()]);
+        let (words, scales) = (&self.words[own.clone()], &self.scales[own.clone()]);
+        let (gradient, weights) = (&self.gradient[own.clone()], &mut self.weights[own.clone()]);
+        let stored = &mut self.stored[own];
+        for b in 0..columns.len() {
+            let scale = simd.splat(scales[b]);
+            for half in 0..2 {
+                self.ahead.request(simd);
+                let (old, g) =
+                    (simd.load_levels(&words[b][half], scale), T::load(simd, &gradient[b][half]));
+                let m = constants.momentum(old, g, simd.load(&keep[b][half]));
+                let column = simd.load(&columns[b][half]);
+                let update = match DAMPED {
+                    true => m * constants.inverse(column) * constants.rate,
+                    false => constants.undamped(m, column),
+                };
+                let (update, noise) = (update.to_array(), self.noise.draw());
+                weights[b][half] =
+                    descend_lanes(simd, &weights[b][half], &update, self.decay, noise);
+                stored[b][half] = (m * column).to_array();
+            }
         }
     }
 }
