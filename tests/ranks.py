@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
 from training import normal
@@ -33,6 +33,7 @@ OPTIMIZERS = {
     "avalanche": lambda model: Avalanche4Bit(model, 0.01),
     "muon": lambda model: Muon(model, adam_lr=0.01, weight_decay=0.1),
     "muon 4": lambda model: Muon(model, momentum_bits=4, aux="avalanche", adam_lr=0.01),
+    "split": lambda model: Muon(model, adam_lr=0.01, split_qkv={"even": [16, 32]}),
 }
 
 
@@ -66,13 +67,25 @@ def whole(model):
     }
 
 
+def parts(model, optimizer, options=None):
+    states = get_state_dict(model, optimizer, options=options)
+    return dict(zip(["model", "optimizer"], states, strict=True))
+
+
+def restore(model, optimizer, state, options=None):
+    states = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
+    set_state_dict(model, optimizer, **states, options=options)
+
+
 def resumed(name, mesh, folder):
     model, optimizer = build(name, mesh)
-    state = dict(zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True))
-    dcp.load(state, checkpoint_id=folder / name)
-    set_state_dict(
-        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-    )
+    dcp.load(state := parts(model, optimizer), checkpoint_id=folder / name)
+    restore(model, optimizer, state)
+    # What was loaded must be fit to save again, in parts or whole.
+    dcp.save(parts(model, optimizer), checkpoint_id=folder / f"{name}-{dist.get_world_size()}")
+    if name != "lossless":
+        options = StateDictOptions(full_state_dict=True)
+        restore(model, optimizer, parts(model, optimizer, options), options)
     train(model, optimizer, range(3, 6))
     return whole(model)
 
@@ -81,8 +94,7 @@ def sharded(name, mesh, folder):
     model, optimizer = build(name, mesh)
     train(model, optimizer, range(3))
     if dist.get_world_size() == 2:
-        state = dict(zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True))
-        dcp.save(state, checkpoint_id=folder / name)
+        dcp.save(parts(model, optimizer), checkpoint_id=folder / name)
     train(model, optimizer, range(3, 6))
     found = {"trained": whole(model), "bytes": optimizer.state_nbytes()}
     found["resumed"] = resumed(name, mesh, folder)

@@ -23,7 +23,7 @@ def found(tmp_path_factory):
 
 def assert_agree(first, second, name):
     # A rounding that tips the other way moves a value by a whole step of 4-bit momentum.
-    tolerance = 1e-3 if name in ["lossless", "muon"] else 0.02
+    tolerance = 1e-3 if name in ["lossless", "muon", "split"] else 0.02
     for key, start in whole(Model()).items():
         assert (first[key] - second[key]).norm() <= tolerance * (second[key] - start).norm(), key
 

@@ -25,6 +25,11 @@ def of(device: torch.device) -> str:
     return forced
 
 
+def is_cpu_native() -> bool:
+    """Whether no other back end is forced on tensors on the CPU."""
+    return os.environ.get("HALFBYTE_BACKEND", "") in ("", "native")
+
+
 @functools.cache
 def _usual(device: torch.device) -> str:
     if device.type == "cpu":

@@ -21,7 +21,8 @@ pub(crate) struct Request<'py> {
     shape: Shape,
     weights: Bound<'py, PyCapsule>,
     gradient: Bound<'py, PyCapsule>,
-    state: Vec<(String, Bound<'py, PyCapsule>)>,
+    keys: Vec<String>,
+    buffers: Vec<Bound<'py, PyCapsule>>,
 }
 
 struct Borrowed<'a> {
@@ -112,8 +113,11 @@ impl Request<'_> {
 
 impl<'a> Borrowed<'a> {
     fn new(request: &'a Request) -> Result<Self> {
-        let state =
-            request.state.iter().map(|(key, capsule)| Ok((key.as_str(), Tensor::new(capsule)?)));
+        let state = request
+            .keys
+            .iter()
+            .zip(&request.buffers)
+            .map(|(key, capsule)| Ok((key.as_str(), Tensor::new(capsule)?)));
         let (weights, gradient) = (Tensor::new(&request.weights)?, Tensor::new(&request.gradient)?);
         if weights.sizes != gradient.sizes {
             return Err(Error::Shape(format!("its gradient has shape {:?}", gradient.sizes)));

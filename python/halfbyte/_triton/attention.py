@@ -122,13 +122,13 @@ def attend(
     tl.store(totals + result, total)
 
 
-def suits(view: TensorView) -> bool:
+def suits(view: TensorView, dtype: torch.dtype, is_masked: bool, cap: float | None) -> bool:
     """The default schemes, with both sides packed alike."""
     keys, values = view.keys.codec, view.values.codec
     if keys is None or values is None or not view.keys.sealed == view.values.sealed > 0:
         return False
     is_plain = keys.is_default and values.is_default and view.head_size == keys.channels
-    case = view.padding.device, keys.bits, values.bits, view.head_size
+    case = view.padding.device, keys.bits, values.bits, view.head_size, dtype, is_masked, cap
     return is_plain and _backend.is_sound("attention", _trial, *case)
 
 
@@ -165,12 +165,21 @@ def attend_in_parts(
     return sums[..., 0, :] + _tensor_codec.turned(sums[..., 1, :]), peaks, totals
 
 
-def _trial(device: torch.device, key_bits: int, value_bits: int, size: int) -> None:
+def _trial(
+    device: torch.device,
+    key_bits: int,
+    value_bits: int,
+    size: int,
+    dtype: torch.dtype,
+    is_masked: bool,
+    cap: float | None,
+) -> None:
     [options] = layer_options([None], (key_bits, value_bits), None, None, widen_keys=False)
     pages = TensorPages((1, 1, size), options, device)
     pages.append(*_backend.sample(device, 2, 1, 1, 170, size) ** 3)
-    queries, results = _backend.sample(device, 1, 1, 2, size, seed=1), []
+    queries, results = _backend.sample(device, 1, 1, 2, size, seed=1).to(dtype), []
+    mask = _backend.sample(device, 1, 170, seed=2) > 0 if is_masked else None
     for compute in [attend_in_parts, TensorView.attend_in_parts]:
-        sums, peaks, totals = compute(pages.view(), queries, None, 0, 0.02, None)
+        sums, peaks, totals = compute(pages.view(), queries, mask, 0, 0.02, cap)
         results.append((sums * peaks.exp()).sum(0) / (totals * peaks.exp()).sum(0))
     _backend.check_close(results[0], results[1], 0.01)

@@ -16,6 +16,7 @@ from halfbyte.optim._avalanche import Avalanche4Bit
 from halfbyte.optim._shards import Shard
 from halfbyte.optim._tensor import job
 from halfbyte.optim._tensor.avalanche import Avalanche
+from halfbyte.optim._tensor.step import take
 
 BLOCK, TILE_ROWS, TILE_COLUMNS = tl.constexpr(32), 32, 128
 SPAN, LEAST_ROOT = tl.constexpr(job.SPAN_VALUES), tl.constexpr(job.LEAST_ROOT)
@@ -268,8 +269,6 @@ def _trial(device: torch.device, dtype: torch.dtype) -> None:
             state = _state.fitted({}, method, shard)
             for seed in range(2):
                 weights.grad = _backend.sample(device, *shape, seed=seed).to(dtype)
-                step = kind(shard, method, state, 0, 1.0)
-                for phase in [step.measure, step.prepare, step.apply, step.finish]:
-                    phase()
+                take([kind(shard, method, state, 0, 1.0)], None)
             results.append(weights)
         _backend.check_close(results[1], results[0], 0.02)

@@ -65,31 +65,28 @@ def product(
     tl.store(output + token * rows + row, tl.sum(sums, 1) * factor, row < rows)
 
 
-def suits(matrix: TensorMatrix) -> bool:
-    is_whole = matrix.bits == 4 and (matrix.columns | matrix.block) % CODES_PER_WORD.value == 0
-    case = matrix.encoding.format, matrix.encoding.config.get("range")
-    return is_whole and _backend.is_sound(f"{case[0]} layers", _trial, matrix.codes.device, *case)
+def suits(matrix: TensorMatrix, input: Tensor) -> bool:
+    """Triton compiles a kernel for each of these cases, so each has a trial of its own."""
+    if matrix.bits != 4 or (matrix.columns | matrix.block) % CODES_PER_WORD.value:
+        return False
+    format, ends = matrix.encoding.format, matrix.encoding.config.get("range")
+    block = min(matrix.block, 1024)
+    case = format, ends, block, matrix.highs.dtype, input.dtype, min(len(input), 2)
+    return _backend.is_sound(f"{format} layers", _trial, input.device, *case)
 
 
 def multiply(matrix: TensorMatrix, input: Tensor) -> Tensor:
     output = input.new_empty(len(input), matrix.rows, dtype=torch.float32)
     lows = matrix.highs if matrix.lows is None else matrix.lows
+    weights = matrix.codes.view(torch.int32), matrix.highs, lows, matrix.levels
+    sizes = len(input), matrix.rows, matrix.columns // CODES_PER_WORD.value
     with on(input.device):
         product[len(input) * -(-matrix.rows // TILE_ROWS),](
-            *(
-                input.contiguous(),
-                matrix.codes.view(torch.int32),
-                matrix.highs,
-                lows,
-                matrix.levels,
-            ),
-            *(
-                output,
-                len(input),
-                matrix.rows,
-                matrix.columns // CODES_PER_WORD.value,
-                matrix.factor,
-            ),
+            input.contiguous(),
+            *weights,
+            output,
+            *sizes,
+            matrix.factor,
             BLOCK=matrix.block // CODES_PER_WORD.value,
             LEVELS={"nvfp4": "e2m1", "nf4": "table"}.get(matrix.encoding.format, "even"),
             HAS_LOWS=matrix.lows is not None,
@@ -99,9 +96,19 @@ def multiply(matrix: TensorMatrix, input: Tensor) -> Tensor:
     return output
 
 
-def _trial(device: torch.device, format: str, range: str | None) -> None:
-    encoding, input = Encoding(format, range=range), _backend.sample(device, 2, 1152)
-    matrix = TensorMatrix(encoding, encoding.encode(_backend.sample(device, 10, 1152))[0], device)
+def _trial(
+    device: torch.device,
+    format: str,
+    range: str | None,
+    block: int,
+    end_type: torch.dtype,
+    dtype: torch.dtype,
+    tokens: int,
+) -> None:
+    encoding = Encoding(format, range=range, block_size=block if range else None)
+    weights = _backend.sample(device, 10, 1152).to(end_type if range else torch.float32)
+    matrix = TensorMatrix(encoding, encoding.encode(weights)[0], device)
+    input = _backend.sample(device, tokens, 1152).to(dtype)
     # Unlike a product, this sum is not narrowed to TF32.
     expected = (input[:, None] * matrix.read(0, matrix.rows)).sum(-1)
     _backend.check_close(multiply(matrix, input), expected, 1e-4)

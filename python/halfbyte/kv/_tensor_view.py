@@ -91,7 +91,7 @@ class TensorView:
         if _backend.of(query.device) == "triton":
             from halfbyte._triton import attention
 
-            if attention.suits(self):
+            if attention.suits(self, query.dtype, mask is not None, cap):
                 attend_in_parts = attention.attend_in_parts
         sums, peaks, totals = attend_in_parts(self, queries, mask, start, scale, cap)
         peak = peaks.amax(0)

@@ -101,7 +101,7 @@ class TensorMatrix:
         if 0 < len(input) <= FUSED_TOKENS and _backend.of(input.device) == "triton":
             from halfbyte._triton import linear
 
-            if linear.suits(self):
+            if linear.suits(self, input):
                 return linear.multiply(self, input)
         return self.multiply_decoded(input)
 

@@ -36,7 +36,8 @@ class Request(NamedTuple):
     shape: Sides
     weights: object
     gradient: object
-    state: list[tuple[str, object]]
+    keys: list[str]
+    buffers: list[object]
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -129,23 +130,26 @@ class Optimizer(torch.optim.Optimizer):
         self, groups: list[Group], scale: float
     ) -> tuple[list[Request], list[Job], list[tuple[Member, State]]]:
         """The steps for the core and for PyTorch, and the states of the former."""
-        members = [(Shard.of(member), method) for member, method in self._members(groups)]
-        has_gradient = tensor_step.with_gradients([shard for shard, _ in members])
+        members = list(self._members(groups))
+        has_gradient = tensor_step.with_gradients([member for member, _ in members])
         requests, jobs, native_states = [], [], []
-        for number, (shard, method) in itertools.compress(enumerate(members), has_gradient):
-            member, tensor = shard.member, shard.member.tensor
-            _shards.check_steppable(member)
-            state = _state.fitted(self.state.get(tensor, {}), method, shard)
-            is_divided = _shards.is_distributed(tensor) or self._replicas and method.rule == "muon"
-            if is_divided or tensor.grad is None or _backend.of(tensor.device) != "native":
-                _state.check_sizes(state, method, shard)
-                jobs.append(tensor_step.job_for(shard, method, state, number, scale))
-                continue
-            buffers = [(key, lend(buffer)) for key, buffer in state.items()]
-            capsules = lend(tensor), lend(tensor.grad)
-            requests.append(
-                Request(member.name, number, method.native, member.sides, *capsules, buffers)
-            )
+        is_native = _backend.is_cpu_native()
+        for number, (member, method) in itertools.compress(enumerate(members), has_gradient):
+            tensor, state = member.tensor, self.state.get(member.tensor, {})
+            is_shared_out = self._replicas and method.rule == "muon"
+            takes_core = is_native and not is_shared_out
+            # In a small model these checks would cost a tenth of the step.
+            if not (takes_core and _shards.is_usual(tensor) and _state.fits(state, method, member)):
+                shard = Shard.of(member)
+                _shards.check_steppable(member)
+                state = _state.fitted(state, method, shard)
+                is_divided = _shards.is_distributed(tensor) or is_shared_out
+                if is_divided or _backend.of(tensor.device) != "native":
+                    _state.check_sizes(state, method, shard)
+                    jobs.append(tensor_step.job_for(shard, method, state, number, scale))
+                    continue
+            capsules = lend(tensor), lend(tensor.grad), list(state), list(map(lend, state.values()))
+            requests.append(Request(member.name, number, method.native, member.sides, *capsules))
             native_states.append((member, state))
         return requests, jobs, native_states
 
@@ -197,9 +201,15 @@ class Optimizer(torch.optim.Optimizer):
 
         # torch would cast every buffer to its parameter's type, so the buffers go around it.
         def take(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+            groups = [
+                _settings.unflattened(group, self.defaults) for group in saved["param_groups"]
+            ]
+            saved = saved | {"param_groups": groups}
             states.update(self._restored_states(saved))
             return saved | {"state": {}}
 
+        if not {"state", "param_groups"} <= state_dict.keys():
+            raise self._foreign()
         with (
             self.register_load_state_dict_pre_hook(take),
             self.register_load_state_dict_post_hook(
@@ -219,18 +229,18 @@ class Optimizer(torch.optim.Optimizer):
             if saved["state"].get(key)
         }
 
+    def _foreign(self) -> ValueError:
+        return ValueError(f"this state was not saved by {type(self).__name__}")
+
     def _saved_groups(self, saved: dict[str, Any]) -> list[Group]:
         """The saved groups with this optimizer's tensors in them."""
-        foreign = ValueError(f"this state was not saved by {type(self).__name__}")
-        if not {"state", "param_groups"} <= saved.keys():
-            raise foreign
         for group in saved["param_groups"]:
             if group.get("format_version", FORMAT_VERSION) not in range(1, FORMAT_VERSION + 1):
                 version = group["format_version"]
                 raise ValueError(f"the state has format version {version}; upgrade halfbyte")
             # torch adds `differentiable` to the defaults when it loads.
             if self.defaults.keys() - group.keys() - {"differentiable"}:
-                raise foreign
+                raise self._foreign()
         theirs, ours = (
             [len(g["params"]) for g in gs] for gs in [saved["param_groups"], self.param_groups]
         )

@@ -1,5 +1,6 @@
 """An update rule with checked settings."""
 
+import functools
 from typing import Any
 
 from halfbyte import _native
@@ -11,6 +12,6 @@ class Method:
     def __init__(self, rule: str, settings: dict[str, Any]) -> None:
         self.rule, self.settings = rule, settings
         self.native: _native.Method = getattr(_native.Method, rule)(settings)
-        self.buffers = self.native.buffers
+        self.buffers = functools.cache(self.native.buffers)
         # The values of momentum that share a scale.
         self.block: int = settings.get("block_size", 32)

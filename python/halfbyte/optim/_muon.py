@@ -149,6 +149,11 @@ class Muon(Optimizer):
         aux = choice("aux", group["aux"], ("adamw", "avalanche"))
         if flag("use_muon", group["use_muon"]):
             return _muon_method(group, transposed=False, split=[])
+        if missing := sorted(set(_AUXILIARY_KEYS) - group.keys()):
+            raise ValueError(
+                f"an auxiliary group lacks {missing}; to load a distributed checkpoint from after "
+                "a handoff, call handoff_to_adam before get_state_dict"
+            )
         if aux == "avalanche":
             # Avalanche4Bit's eps bounds the variance, where AdamW's is added to its root.
             eps = number("eps", group["eps"])

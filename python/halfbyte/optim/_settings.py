@@ -20,3 +20,15 @@ def refuse_foreign(group: Mapping[str, Any]) -> None:
     for key in ("maximize", "amsgrad", "differentiable"):
         if group.get(key):
             raise ValueError(f"{key} is not implemented; remove it from the group")
+
+
+def unflattened(group: Group, defaults: Group) -> Group:
+    """Undoes what torch's distributed checkpoints do to a group: they drop empty dictionaries,
+    and turn keys into strings."""
+    dropped: Group = {"overrides": {}} if "overrides" in defaults else {}
+    by_index = {
+        key: {int(index): value for index, value in group[key].items()}
+        for key in ("param_kinds", "param_splits")
+        if key in group
+    }
+    return dropped | group | by_index

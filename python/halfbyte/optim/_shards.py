@@ -55,6 +55,11 @@ class Shard:
                 f"{member.name} is placed as {placements}; halfbyte's optimizers take parameters "
                 "that are sharded along their first dimension alone, as FSDP2 does by default"
             )
+        if local(tensor).is_cpu and "cpu:" not in dist.get_backend_config(mesh.get_group(axis)):
+            raise ValueError(
+                f"{member.name} is offloaded to the CPU, where its process group cannot add up "
+                'statistics; call init_process_group("cpu:gloo,cuda:nccl")'
+            )
         cuts = _chunks(length, mesh.size(axis))
         return cls(member, cuts, mesh.get_local_rank(axis), mesh.get_group(axis))
 
@@ -149,6 +154,19 @@ def refuse_flat(member: Member) -> None:
             f"{member.name} is a flat shard of FSDP1, which hides the rows and columns that this "
             "optimizer needs; use torch.distributed.fsdp.fully_shard instead"
         )
+
+
+def is_usual(tensor: torch.Tensor) -> bool:
+    """Whether this is a plain tensor on the CPU, in which `check_steppable` would find no fault."""
+    gradient = tensor.grad
+    return (
+        type(tensor) in (torch.nn.Parameter, torch.Tensor)
+        and type(gradient) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.dtype is gradient.dtype in _FLOATS
+        and tensor.layout is gradient.layout is torch.strided
+        and not (tensor.is_neg() or gradient.is_neg())
+    )
 
 
 def check_steppable(member: Member) -> None:

@@ -48,12 +48,17 @@ def _misfit(member: Member) -> ValueError:
     )
 
 
+def fits(state: State, method: Method, member: Member) -> bool:
+    """Whether the state has the method's buffers, on the parameter's device."""
+    wanted = method.buffers(member.sides).keys() if len(state) > 1 else None
+    return state.keys() - {"step"} == wanted and state["step"].device == member.tensor.device
+
+
 def fitted(state: State, method: Method, shard: Shard) -> State:
     """The state to step from, on the parameter's device. New buffers are zeros, and `state` itself
     is left as it is."""
     member, device = shard.member, local(shard.member.tensor).device
-    is_complete = len(state) > 1 and state.keys() - {"step"} == method.buffers(member.sides).keys()
-    if is_complete and state["step"].device == device:
+    if fits(state, method, member):
         return state
     wanted = _own_layout(method, shard)
     if state and not _only_momentum_differs(set(state), set(wanted)):

@@ -52,9 +52,6 @@ class Job:
     def apply(self) -> None:
         raise NotImplementedError
 
-    def finish(self) -> None:
-        self.state["step"] += self.is_due
-
     @functools.cached_property
     def is_due(self) -> Tensor:
         """Whether the gradient is usable on every rank."""

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from halfbyte import _backend
 from halfbyte.optim._method import Method
-from halfbyte.optim._shards import Shard, local
+from halfbyte.optim._parameters import Member
+from halfbyte.optim._shards import Shard, is_distributed, local
 from halfbyte.optim._state import State
 from halfbyte.optim._tensor.avalanche import Avalanche
 from halfbyte.optim._tensor.job import AdamW, Job
@@ -36,15 +37,16 @@ def job_for(shard: Shard, method: Method, state: State, number: int, scale: floa
     return job
 
 
-def with_gradients(shards: list[Shard]) -> list[bool]:
+def with_gradients(members: list[Member]) -> list[bool]:
     """Whether any rank has a gradient for each parameter. All must agree on what is stepped."""
-    present = [shard.member.tensor.grad is not None for shard in shards]
+    present = [member.tensor.grad is not None for member in members]
     by_group = defaultdict(list)
-    for index, shard in enumerate(shards):
-        by_group[shard.group].append(index)
+    for index, member in enumerate(members):
+        if is_distributed(member.tensor):
+            by_group[Shard.of(member).group].append(index)
     for group, indices in by_group.items():
         if group is not None:
-            device = local(shards[indices[0]].member.tensor).device
+            device = local(members[indices[0]].tensor).device
             counts = torch.tensor([float(present[index]) for index in indices], device=device)
             dist.all_reduce(counts, group=group)
             for index, count in zip(indices, counts.tolist(), strict=True):
@@ -72,8 +74,8 @@ def take(jobs: list[Job], replicas: Any) -> None:
             job.apply()
     for (group, _), matrices in divided.items():
         apply_together(matrices, group)
-    for job in jobs:
-        job.finish()
+    if jobs:
+        torch._foreach_add_([job.state["step"] for job in jobs], [job.is_due for job in jobs])
 
 
 def outcomes(jobs: list[Job]) -> list[bool]:
