@@ -150,7 +150,7 @@ impl FloatVector for Floats {
         }
         fn transpose(rows: [Self; LANES]) -> [Self; LANES] {
             // Zipping the two halves of the rows rotates the bits of (row, column) by one place.
-            let front = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let front = cast([0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23]);
             let back = _mm512_add_epi32(front, _mm512_set1_epi32(8));
             let mut rows = rows;
             for _ in 0..4 {
@@ -174,7 +174,7 @@ impl FloatVector for Floats {
         }
         fn largest_of_each(rows: [Self; LANES]) -> Self {
             // Each round joins two vectors and halves the lanes of every row.
-            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let even = cast([0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30]);
             let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
             let mut rows = rows;
             for count in [8, 4, 2, 1] {
