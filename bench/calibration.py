@@ -5,13 +5,12 @@ argparse.py, and on chats that another model wrote. Needs GNU time.
 """
 
 import argparse
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from harness import SMALL, WORK, halfbyte, output, print_table, program
+from harness import SMALL, WORK, cost, halfbyte, print_table, program
 from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
 
 CONTEXT, WRITER = 512, "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -51,10 +50,7 @@ def recipes(text: Path) -> dict[str, list[object]]:
 
 def quantize(model: str, folder: Path, flags: list[object]) -> list[str]:
     """The seconds and the peak megabytes."""
-    record, command = WORK / "peak", [program(), "quantize", model, "-o", folder, "--force", *flags]
-    start = time.perf_counter()
-    output("/usr/bin/time", "-f", "%M", "-o", record, *command)
-    return [f"{time.perf_counter() - start:.0f}", f"{int(record.read_text()) * 1.024e-3:.0f}"]
+    return [f"{x:.0f}" for x in cost(program(), "quantize", model, "-o", folder, "--force", *flags)]
 
 
 def load(name: str, folder: Path) -> Any:
@@ -78,13 +74,13 @@ def rows(options: argparse.Namespace) -> Iterator[list[str]]:
     references = [[model(window).logits.log_softmax(-1) for window in own] for own in windows]
     for name in options.recipes:
         folder = WORK / f"{Path(options.model).name}-{name}"
-        cost = quantize(options.model, folder, recipes(options.calibration.resolve())[name])
+        spent = quantize(options.model, folder, recipes(options.calibration.resolve())[name])
         model, figures = load(name, folder), []
         for own, expected in zip(windows, references, strict=True):
             found = (model(window).logits.float().log_softmax(-1) for window in own)
             total = sum((p.exp() * (p - q)).sum() for p, q in zip(expected, found, strict=True))
             figures.append(f"{total / len_:.4f}")
-        yield [name, *figures, *cost]
+        yield [name, *figures, *spent]
 
 
 def main() -> None:

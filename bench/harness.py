@@ -1,6 +1,7 @@
 """What the benchmarks share: the release build, measured processes, and tables."""
 
 import functools
+import itertools
 import json
 import subprocess
 import sys
@@ -18,7 +19,7 @@ Record = dict[str, Any]
 
 def output(*command: object) -> str:
     result = subprocess.run(
-        [str(part) for part in command], capture_output=True, text=True, cwd=ROOT
+        [str(part) for part in command], capture_output=True, text=True, cwd=ROOT, input=""
     )
     if result.returncode:
         sys.exit(f"{command[0]} failed:\n{result.stderr}")
@@ -40,15 +41,24 @@ def halfbyte(*arguments: object) -> Record:
     return record
 
 
-def quantized(model: str, *options: str) -> Path:
-    folder = WORK / "".join([Path(model).name, *options])
-    halfbyte("quantize", model, "-o", folder, "--force", *options)
+@functools.cache
+def quantized(model: str) -> Path:
+    halfbyte("quantize", model, "-o", folder := WORK / Path(model).name, "--force")
     return folder
 
 
-def print_table(header: list[str], rows: Iterable[Iterable[object]]) -> None:
-    print("| " + " | ".join(header) + " |")
-    print("|---" * len(header) + "|")
-    for row in rows:
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+def cost(*command: object) -> tuple[float, float]:
+    """A command's seconds, and its peak resident megabytes. Needs GNU time."""
+    output("time", "-f", "%e %M", "-o", report := WORK / "cost.txt", *command)
+    seconds, kilobytes = map(float, report.read_text().split())
+    return seconds, kilobytes * 1.024e-3
+
+
+def print_table(header: list[str], rows: Iterable[Iterable[object]]) -> str:
+    """Prints each row as it comes, and returns the whole."""
+    lines = []
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
+        lines.append("| " + " | ".join(map(str, row)) + " |")
+        print(lines[-1], flush=True)
     print()
+    return "\n".join(lines)

@@ -1,132 +1,136 @@
-"""Prefill and decode speed beside llama.cpp's Q4_0, and peak memory. Needs GNU time."""
+"""The command line beside llama.cpp's Q4_0."""
 
-import argparse
-import json
-import statistics
-import time
-from collections.abc import Iterator
+import os
+import platform
+import re
+import subprocess
+import sys
+from functools import partial
 from pathlib import Path
 
-import gguf
-from harness import LARGE, SMALL, WORK, Record, halfbyte, output, print_table, program, records
-from huggingface_hub import hf_hub_download
+from harness import LARGE, SMALL, WORK, cost, halfbyte, output, program, quantized
 from safetensors.torch import load_file
 
-PHASES = ["prefill", "decode"]
+from speed import llama_cpp
+from speed.setup import Rows, Setup, median_seconds, medians, ratio, short
+
+PROMPT_TOKENS, NEW_TOKENS, DEPTH = 512, 64, 4096
+QUESTION = "Why is the sky blue?"
 
 
-def q4_0(model: str, tools: Path) -> Path:
-    """A GGUF file that is good for timing only: it has no tokenizer, and heads are not permuted."""
-    target, wide = WORK / f"{Path(model).name}-q4_0.gguf", WORK / "wide.gguf"
-    if target.exists():
-        return target
-    config = json.loads(Path(hf_hub_download(model, "config.json")).read_text())
-    writer = gguf.GGUFWriter(wide, "llama")
-    writer.add_tokenizer_model("none")
-    for add, key in [
-        (writer.add_vocab_size, "vocab_size"),
-        (writer.add_context_length, "max_position_embeddings"),
-        (writer.add_block_count, "num_hidden_layers"),
-        (writer.add_embedding_length, "hidden_size"),
-        (writer.add_feed_forward_length, "intermediate_size"),
-        (writer.add_head_count, "num_attention_heads"),
-        (writer.add_head_count_kv, "num_key_value_heads"),
-        (writer.add_layer_norm_rms_eps, "rms_norm_eps"),
-    ]:
-        add(config[key])
-    renamed = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, tensor in load_file(hf_hub_download(model, "model.safetensors")).items():
-        values = tensor.float() if tensor.ndim == 1 else tensor.half()
-        writer.add_tensor(renamed[name.removesuffix(".weight")] + ".weight", values.numpy())
-    for write in [
-        writer.write_header_to_file,
-        writer.write_kv_data_to_file,
-        writer.write_tensors_to_file,
-    ]:
-        write()
-    writer.close()
-    output(tools / "llama-quantize", wide, target, "Q4_0")
-    wide.unlink()
-    return target
-
-
-def llama_cpp(file: Path, tools: Path, threads: int) -> Record:
-    """Each phase at the better of llama.cpp's two attention settings."""
-    options = ["-p", 512, "-n", 64, "-fa", "0,1", "-r", 2, "-t", threads, "-o", "jsonl"]
-    runs = records(tools / "llama-bench", "-m", file, *options)
-    return {
-        f"{phase}_tokens_per_s": max(run["avg_ts"] for run in runs if run[count])
-        for phase, count in zip(PHASES, ["n_prompt", "n_gen"], strict=True)
-    }
-
-
-def speed_rows(model: str, tools: Path, threads: int, rounds: int) -> Iterator[list[str]]:
-    folder, file = WORK / Path(model).name, q4_0(model, tools)
-    ours, theirs = [], []
-    # Taking turns spreads a busy spell of the machine over both sides.
-    for _ in range(rounds):
-        ours.append(halfbyte("bench", folder, "--threads", threads, "--repetitions", 2))
-        theirs.append(llama_cpp(file, tools, threads))
-    for phase in PHASES:
-        own, peer = (
-            statistics.median(run[f"{phase}_tokens_per_s"] for run in runs)
-            for runs in [ours, theirs]
-        )
-        yield [
-            folder.name,
-            phase,
-            f"{own:.1f} ({ours[0]['kernels']})",
-            f"{peer:.1f}",
-            f"{own / peer:.2f}",
-        ]
-
-
-def peak_megabytes(*arguments: object) -> float:
-    report = WORK / "peak.txt"
-    output("time", "-f", "%M", "-o", report, program(), *arguments)
-    return int(report.read_text()) * 1024 / 1e6
-
-
-def memory_row(model: str, threads: int) -> list[str]:
-    folder, start = WORK / Path(model).name, time.perf_counter()
-    quantizing = peak_megabytes("quantize", model, "-o", folder, "--force", "--threads", threads)
-    seconds = time.perf_counter() - start
-    running = peak_megabytes(
-        "run", folder, "Why is the sky blue?", "--max-tokens", 64, "--threads", threads
-    )
-    stored = sum(file.stat().st_size for file in folder.glob("*.safetensors")) / 1e6
-    return [
-        folder.name,
-        f"{seconds:.1f} s",
-        *(f"{size:.0f} MB" for size in [quantizing, stored, running]),
+def machine(setup: Setup) -> Rows:
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    yield ["Processor", "Kernels", "Threads", "Reads at most", "f32 arithmetic at most"]
+    yield [
+        names[0] if names else platform.machine(),
+        setup.limits["kernels"],
+        str(setup.threads),
+        f"{setup.limits['bytes_per_s'] / 1e9:.0f} GB/s",
+        f"{setup.limits['flops'] / 1e9:.0f} GFLOP/s",
     ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tools", type=Path, help="the folder of llama-bench and llama-quantize")
-    parser.add_argument("--models", nargs="+", default=[SMALL, LARGE])
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    tools, threads = options.tools.resolve(), options.threads
-    WORK.mkdir(parents=True, exist_ok=True)
-    program()
-    for model in options.models:
-        q4_0(model, tools)
-    print_table(
-        ["Model", "`quantize` time", "`quantize` peak", "Checkpoint", "`run` peak"],
-        (memory_row(model, threads) for model in options.models),
-    )
-    print_table(
-        ["Model", "Tokens/s", "halfbyte NVFP4", "llama.cpp Q4_0", "Ratio"],
-        (
-            row
-            for model in options.models
-            for row in speed_rows(model, tools, threads, options.rounds)
-        ),
-    )
+def work_per_token(folder: Path) -> tuple[float, float]:
+    """The operations of prefill, and the bytes that decoding reads. The head is tied."""
+    sizes = {name: one.numel() for name, one in load_file(folder / "model.safetensors").items()}
+    weights = 2 * sum(size for name, size in sizes.items() if name.endswith("_packed"))
+    return 2 * weights, (4.5 * weights + 8.5 * sizes["model.embed_tokens.weight"]) / 8
 
 
-if __name__ == "__main__":
-    main()
+def prefill_rate(setup: Setup, model: str, tokens: int = PROMPT_TOKENS) -> float:
+    result = setup.bench(quantized(model), "--prompt-tokens", tokens, "--tokens", 1)
+    return float(result["prefill_tokens_per_s"])
+
+
+def decode_rate(setup: Setup, model: str, *options: object, tokens: int = NEW_TOKENS) -> float:
+    result = setup.bench(quantized(model), "--prompt-tokens", 1, "--tokens", tokens, *options)
+    return float(result["decode_tokens_per_s"])
+
+
+def speed(setup: Setup) -> Rows:
+    yield ["Tokens/s", "halfbyte NVFP4", "llama.cpp Q4_0", "Ratio", "halfbyte's rate"]
+    for model in [SMALL, LARGE]:
+        operations, size = work_per_token(quantized(model))
+        peer = partial(llama_cpp.rate, setup, model, "-fa", "0,1")
+        measures = {
+            "prefill": partial(prefill_rate, setup, model),
+            "their prefill": partial(peer, "-p", PROMPT_TOKENS, "-n", 0),
+            "decode": partial(decode_rate, setup, model),
+            "their decode": partial(peer, "-p", 0, "-n", NEW_TOKENS),
+        }
+        rates = medians(measures, setup.rounds)
+        for phase, rate, unit, limit, name in [
+            ("prefill", operations * rates["prefill"], "GOP/s", "flops", "f32's limit"),
+            ("decode", size * rates["decode"], "GB/s", "bytes_per_s", "the limit"),
+        ]:
+            ours, theirs = rates[phase], rates[f"their {phase}"]
+            share = f"{rate / 1e9:.0f} {unit}, {rate / setup.limits[limit]:.0%} of {name}"
+            yield [
+                f"{short(model)} {phase}",
+                f"{ours:.1f}",
+                f"{theirs:.1f}",
+                ratio(ours / theirs),
+                share,
+            ]
+
+
+def depth(setup: Setup) -> Rows:
+    theirs = ["llama.cpp `-fa 0`, f16", "`-fa 1`, f16", "q8_0", "q4_0"]
+    yield ["Tokens/s", "`--kv 4`", "`--kv 16`", *theirs, "Ratio"]
+    # Filling a quantized cache, or the large model's, takes llama.cpp minutes.
+    for model, rounds, kinds in [(SMALL, setup.rounds, ["q8_0", "q4_0"]), (LARGE, 1, [])]:
+        ours = partial(decode_rate, setup, model, "--depth", DEPTH, "--kv")
+        peer = partial(llama_cpp.rate, setup, model, "-p", 0, "-n", NEW_TOKENS, "-d", DEPTH, "-fa")
+        measures = {f"kv {bits}": partial(ours, bits) for bits in [4, 16]}
+        measures |= {f"fa {flash}": partial(peer, flash) for flash in [0, 1]}
+        rates = list(medians(measures, rounds).values())
+        rates += [peer(1, "-ctk", kind, "-ctv", kind) for kind in kinds]
+        cells = [f"{rate:.1f}" for rate in rates] + [""] * (2 - len(kinds))
+        label = f"{short(model)} decode after {DEPTH:,} tokens"
+        yield [label, *cells, ratio(rates[0] / max(rates[2:]))]
+
+
+def start(setup: Setup) -> Rows:
+    yield ["SmolLM2-1.7B-Instruct", "First token", "Peak memory"]
+    halfbyte("quantize", LARGE, "--format", "q4_0", "-o", file := WORK / "chat.gguf", "--force")
+    peer: list[object] = [setup.tools / "llama-completion", "-m", file, "-t", setup.threads]
+    peer += ["-p", QUESTION, "-n", 1, "-c", 512, "--single-turn", "--no-warmup"]
+    threads = ["--threads", setup.threads]
+    commands: dict[str, list[object]] = {
+        "halfbyte": [program(), "run", quantized(LARGE), QUESTION, "--max-tokens", 1, *threads],
+        "llama.cpp": peer,
+        "llama.cpp `--no-repack`": [*peer, "--no-repack"],
+    }
+    calls = {label: partial(output, *command) for label, command in commands.items()}
+    for label, seconds in median_seconds(calls, 3 * setup.rounds).items():
+        yield [label, f"{seconds:.2f} s", f"{cost(*commands[label])[1]:.0f} MB"]
+
+
+def quantizing(setup: Setup) -> Rows:
+    yield ["`quantize`", "Time", "Peak memory", "Checkpoint"]
+    for model in [SMALL, LARGE]:
+        folder = quantized(model)
+        seconds, peak = cost(
+            program(), "quantize", model, "-o", folder, "--force", "--threads", setup.threads
+        )
+        stored = sum(file.stat().st_size for file in folder.glob("*.safetensors")) / 1e6
+        yield [folder.name, f"{seconds:.1f} s", f"{peak:.0f} MB", f"{stored:.0f} MB"]
+
+
+def crowding(setup: Setup) -> Rows:
+    yield ["Threads", "Busy processes beside them", "halfbyte", "llama.cpp"]
+    cores = len(os.sched_getaffinity(0))
+    for threads, busy in [(cores, 0), (4 * cores, 0), (cores, cores // 2), (cores, cores)]:
+        crowded = Setup(setup.tools, threads, setup.rounds)
+        measures = {
+            "ours": partial(decode_rate, crowded, SMALL, tokens=16),
+            "theirs": partial(llama_cpp.rate, crowded, SMALL, "-p", 0, "-n", 16, "-fa", 0),
+        }
+        others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(busy)]
+        try:
+            rates = medians(measures, setup.rounds)
+        finally:
+            for other in others:
+                other.kill()
+                other.wait()
+        yield [str(threads), str(busy), *(f"{rate:.1f}" for rate in rates.values())]

@@ -1,35 +1,42 @@
-"""Quantized layers called from Python, beside torch and bitsandbytes."""
+"""Encoding and quantized layers called from Python, beside torch, bitsandbytes and torchao."""
 
-import argparse
 import copy
-import statistics
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from functools import partial
 
 import bitsandbytes
 import torch
-from harness import SMALL, print_table
+from harness import SMALL
+from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import halfbyte
+from speed.setup import Rows, Setup, median_seconds, ratio
 
 SIDE, ROWS, NEW_TOKENS = 4096, [1, 64, 512], 32
 FORMATS = ["nvfp4", "nf4", "int4", "q4_0", "nf3", "int2", "int3", "int5", "int6", "int7", "int8"]
 
 
-def median_seconds(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """The calls take turns, so none finds its weights in the processor's cache."""
-    times: dict[str, list[float]] = {label: [] for label in calls}
-    for _ in range(rounds + 1):
-        for label, call in calls.items():
-            start = time.perf_counter()
-            call()
-            times[label].append(time.perf_counter() - start)
-    return {label: statistics.median(own[1:]) for label, own in times.items()}
+def encoding(setup: Setup) -> Rows:
+    yield ["Encoder", "M weights/s"]
+    weight = torch.randn(SIDE, SIDE).bfloat16()
+    calls: dict[str, Callable[[], object]] = {
+        "torchao NVFP4": lambda: nvfp4_quantize(weight, 16, weight.abs().max().float() / 2688),
+        "bitsandbytes NF4": partial(
+            bitsandbytes.functional.quantize_4bit, weight, quant_type="nf4"
+        ),
+    }
+    for format in ["nvfp4", "nf4"]:
+        for scale in ["max", "search"]:
+            label = f"`{format}`, `--scale {scale}`"
+            calls[label] = partial(halfbyte.quantize, weight, format, scale=scale)
+    for label, seconds in median_seconds(calls, 2 * setup.rounds).items():
+        yield [label, f"{weight.numel() / seconds / 1e6:.0f}"]
 
 
-def layer_rows() -> Iterator[list[str]]:
+@torch.no_grad()
+def layers(setup: Setup) -> Rows:
+    yield ["Milliseconds", "1 row", *(f"{rows} rows" for rows in ROWS[1:])]
     dense = torch.nn.Linear(SIDE, SIDE, bias=False)
     peer = bitsandbytes.nn.Linear4bit(SIDE, SIDE, bias=False, quant_type="nf4")
     peer.load_state_dict(dense.state_dict())
@@ -43,38 +50,26 @@ def layer_rows() -> Iterator[list[str]]:
         calls = {label: partial(layer, x) for label, layer in layers.items()}
         if rows == 1:
             calls["torch bf16"] = partial(copy.deepcopy(dense).bfloat16(), x.bfloat16())
-        columns.append(median_seconds(calls, max(7, 40 // rows)))
+        columns.append(median_seconds(calls, setup.rounds * max(3, 13 // rows)))
     for label in columns[0]:
         yield [label, *(f"{1e3 * one[label]:.2f}" if label in one else "" for one in columns)]
 
 
-def generation_rows(name: str) -> Iterator[list[str]]:
+def generation(setup: Setup) -> Rows:
+    yield ["135M in transformers", "Tokens/s", "Ratio to bitsandbytes"]
     configs = {
-        "f32": None,
         "bitsandbytes NF4": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
-        "nvfp4": halfbyte.HalfbyteConfig("nvfp4"),
-        "nf4": halfbyte.HalfbyteConfig("nf4"),
+        "f32": None,
+        "`generate` with nvfp4": halfbyte.HalfbyteConfig("nvfp4"),
+        "`generate` with nf4": halfbyte.HalfbyteConfig("nf4"),
     }
     calls, lengths = {}, {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
     for label, config in configs.items():
         model = AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, quantization_config=config, device_map="cpu"
+            SMALL, dtype=torch.float32, quantization_config=config, device_map="cpu"
         )
         calls[label] = partial(model.generate, torch.arange(8)[None], do_sample=False, **lengths)
-    for label, seconds in median_seconds(calls, 3).items():
-        yield [label, f"{NEW_TOKENS / seconds:.1f}"]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMALL)
-    parser.add_argument("--threads", type=int, default=2)
-    options = parser.parse_args()
-    torch.set_grad_enabled(False)
-    torch.set_num_threads(options.threads)
-    print_table(["Milliseconds", *(f"{rows} rows" for rows in ROWS)], layer_rows())
-    print_table(["`generate`", "Tokens/s"], generation_rows(options.model))
-
-
-if __name__ == "__main__":
-    main()
+    times = median_seconds(calls, setup.rounds)
+    for label, seconds in times.items():
+        gain = ratio(times["bitsandbytes NF4"] / seconds, "nvfp4" in label)
+        yield [label, f"{NEW_TOKENS / seconds:.1f}", gain]

@@ -1,26 +1,39 @@
-"""Step time, state size and peak memory beside torch's fused AdamW. Needs Linux."""
+"""Step time, state size and peak memory beside torch, bitsandbytes and torchao."""
 
-import argparse
 import ctypes
 import re
-import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import bitsandbytes
 import torch
-from harness import SMALL, print_table
+import torchao.optim
+from harness import SMALL
 from transformers import AutoModelForCausalLM
 
-from halfbyte.optim import Avalanche4Bit
+from halfbyte.optim import Avalanche4Bit, Muon
+from speed.setup import Rows, Setup, median_seconds, ratio
 
 Builder = Callable[[list[torch.Tensor]], torch.optim.Optimizer]
 
-OPTIMIZERS: dict[str, Builder] = {
-    "`AdamW(fused=True)`": lambda tensors: torch.optim.AdamW(tensors, fused=True),
+FAST: dict[str, Builder] = {
+    "`AdamW(fused=True)`": partial(torch.optim.AdamW, fused=True),
     "`Avalanche4Bit`": Avalanche4Bit,
-    "`Avalanche4Bit(lossless=True)`": lambda tensors: Avalanche4Bit(tensors, lossless=True),
+    "`Avalanche4Bit(lossless=True)`": partial(Avalanche4Bit, lossless=True),
 }
+SLOW: dict[str, Builder] = {
+    "bitsandbytes `AdamW8bit`": bitsandbytes.optim.AdamW8bit,
+    "torchao `AdamW4bit`": torchao.optim.AdamW4bit,
+}
+
+
+def with_gradients() -> Any:
+    model = AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32)
+    batch = torch.randint(model.config.vocab_size, (1, 256))
+    model(batch, labels=batch).loss.backward()
+    return model
 
 
 def resident_bytes(field: str) -> int:
@@ -37,57 +50,51 @@ def growth_during(work: Callable[[], object]) -> int:
     return resident_bytes("VmHWM") - before
 
 
-def median_times(steps: list[Callable[[], object]], rounds: int) -> list[float]:
-    """Taking turns spreads a busy spell of the machine over all of them."""
-    times: list[list[float]] = [[] for _ in steps]
-    for _ in range(rounds):
-        for step, own in zip(steps, times, strict=True):
-            start = time.perf_counter()
-            step()
-            own.append(time.perf_counter() - start)
-    return [statistics.median(own) for own in times]
+def stored_bytes(value: Any) -> int:
+    if hasattr(value, "__tensor_flatten__"):
+        return sum(getattr(value, name).nbytes for name in value.__tensor_flatten__()[0])
+    return value.nbytes if isinstance(value, torch.Tensor) else 0
 
 
-def rows(name: str, dtype: torch.dtype, rounds: int) -> Iterator[list[str]]:
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    batch = torch.randint(model.config.vocab_size, (1, 64))
-    model(batch, labels=batch).loss.backward()
-    tensors = list(model.to(dtype).parameters())
-    optimizers = [build(tensors) for build in OPTIMIZERS.values()]
-    for optimizer in optimizers:
-        optimizer.step()
-    times = median_times([optimizer.step for optimizer in optimizers], rounds)
-    count = sum(tensor.numel() for tensor in tensors)
-    for label, optimizer, seconds in zip(OPTIMIZERS, optimizers, times, strict=True):
-        state = sum(t.nbytes for s in optimizer.state_dict()["state"].values() for t in s.values())
-        growth = growth_during(optimizer.step) / (count * dtype.itemsize)
-        speed = [f"{seconds * 1e3:.0f} ms", f"{times[0] / seconds:.2f}"]
-        yield [
-            str(dtype).removeprefix("torch."),
-            label,
-            *speed,
-            f"{state / count:.3f}",
-            f"{growth:.2%}",
-        ]
+def avalanche(setup: Setup) -> Rows:
+    yield ["Optimizer", "Step", "Ratio", "State, bytes a parameter", "Peak growth"]
+    for dtype, name, slow in [(torch.float32, "f32", SLOW), (torch.bfloat16, "bf16", {})]:
+        tensors = list(with_gradients().to(dtype).parameters())
+        count = sum(tensor.numel() for tensor in tensors)
+        times: dict[str, float] = {}
+        for builders, rounds in [(FAST, 7 * setup.rounds), (slow, 1)]:
+            optimizers = {label: build(tensors) for label, build in builders.items()}
+            times |= median_seconds({label: one.step for label, one in optimizers.items()}, rounds)
+            for label, one in optimizers.items():
+                state = sum(stored_bytes(t) for own in one.state.values() for t in own.values())
+                yield [
+                    f"{label}, {name}",
+                    f"{times[label] * 1e3:.0f} ms",
+                    ratio(times["`AdamW(fused=True)`"] / times[label], label == "`Avalanche4Bit`"),
+                    f"{state / count:.3f}",
+                    f"{growth_during(one.step) / (count * dtype.itemsize):.2%}",
+                ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMALL)
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=11)
-    options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    torch.manual_seed(0)
-    print_table(
-        ["Weights", "Optimizer", "Step", "Speed-up", "State, bytes a parameter", "Peak growth"],
-        (
-            row
-            for dtype in [torch.float32, torch.bfloat16]
-            for row in rows(options.model, dtype, options.rounds)
-        ),
-    )
+def torch_iteration(gradients: list[torch.Tensor]) -> None:
+    """Only the iteration, without the momentum or the update that a step would add."""
+    for gradient in gradients:
+        x = gradient / gradient.norm()
+        x = x.T if x.shape[0] > x.shape[1] else x
+        for _ in range(5):
+            gram = x @ x.T
+            polynomial = gram.addmm(gram, gram, beta=-4.7750, alpha=2.0315)
+            x = x.addmm(polynomial, x, beta=3.4445)
 
 
-if __name__ == "__main__":
-    main()
+def muon(setup: Setup) -> Rows:
+    yield ["Optimizer", "Step", "Ratio"]
+    hidden, peer = Muon(with_gradients()).param_groups[0]["params"], "The iteration in f32 torch"
+    steps: dict[str, Callable[[], object]] = {
+        peer: partial(torch_iteration, [tensor.grad for tensor in hidden]),
+        "`Muon`": Muon(hidden).step,
+        "`Muon(momentum_bits=4)`": Muon(hidden, momentum_bits=4).step,
+    }
+    times = median_seconds(steps, setup.rounds)
+    for label, seconds in times.items():
+        yield [label, f"{seconds:.1f} s", ratio(times[peer] / seconds, label == "`Muon`")]
