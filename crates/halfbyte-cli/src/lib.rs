@@ -45,6 +45,7 @@ enum Command {
 
 /// Runs a command line, the program's name first, and returns its exit code: 0 for success, 1 for
 /// a bad input and 2 for bad usage. Ctrl-C ends the process.
+#[doc(hidden)]
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let console = Arc::new(Console::default());
     let Err(error) = execute(arguments, &console) else { return 0 };

@@ -11,6 +11,17 @@ use halfbyte::Cpu;
 /// Writes a quantized model in the layout that `output` asks for, or says why that would change it.
 ///
 /// Memory holds one tensor at a time. The output appears whole or not at all.
+///
+/// ```
+/// # use halfbyte_model::{Layout, Output, convert};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let source = halfbyte_model::Source::open("tests/fixtures/compressed-tensors-nvfp4", None, std::sync::Arc::new(|_: &str| ()))?;
+/// # let folder = tempfile::tempdir()?;
+/// let mut output = Output::new(folder.path().join("for-tensorrt"));
+/// output.layout = Some(Layout::ModelOpt);
+/// assert_eq!(convert(&cpu, &source, &output)?.layout, Layout::ModelOpt);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn convert(cpu: &Cpu, source: &Source, output: &Output) -> Result<Report> {
     let model = source.name();
     let storage = Storage::from_config(&source.config)?.ok_or_else(|| {

@@ -5,6 +5,16 @@ use std::path::{Path, PathBuf};
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Why an operation failed. The message is one line that names the culprit and the remedy.
+///
+/// ```
+/// # use halfbyte_model::{Error, Session};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let source = halfbyte_model::Source::open("tests/fixtures/halfbyte-v1-nvfp4", None, std::sync::Arc::new(|_: &str| ()))?;
+/// # let model = halfbyte_model::Model::load(&cpu, &source, &Default::default())?;
+/// let mut session = Session::new(&cpu, &model)?;
+/// assert!(matches!(session.feed(&[]), Err(Error::Input(_))));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

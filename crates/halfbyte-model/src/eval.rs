@@ -10,6 +10,15 @@ use halfbyte::{Cpu, kv};
 const STEP_TOKENS: usize = 128;
 
 /// Consecutive runs of a text's tokens, each read from an empty cache.
+///
+/// ```no_run
+/// # use halfbyte_model::{Windows, read_text};
+/// # let source = halfbyte_model::Source::open("my-model", None, std::sync::Arc::new(|_: &str| ()))?;
+/// # let tokenizer = halfbyte_model::Tokenizer::load(&source)?;
+/// let windows = Windows::new(&tokenizer, &read_text("book.txt".as_ref())?, 512, 8)?;
+/// println!("the text fills {} windows", windows.count());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Windows {
     tokens: Vec<u32>,
@@ -52,6 +61,13 @@ impl Windows {
 }
 
 /// How well a model predicts a text.
+///
+/// ```
+/// # use halfbyte_model::Quality;
+/// fn describe(quality: &Quality) -> String {
+///     format!("perplexity {:.2} on {} tokens", quality.perplexity, quality.tokens)
+/// }
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub struct Quality {
@@ -69,6 +85,23 @@ pub struct Quality {
 
 /// Measures each of `models` with `cache`, against `reference` with a 16-bit cache if there is one.
 /// That may itself be among them.
+///
+/// ```no_run
+/// # use halfbyte::kv;
+/// # use halfbyte_model::{Format, Model, Recipe, Windows, evaluate, read_text};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let source = halfbyte_model::Source::open("my-model", None, std::sync::Arc::new(|_: &str| ()))?;
+/// # let model = halfbyte_model::Model::load(&cpu, &source, &Default::default())?;
+/// # let tokenizer = halfbyte_model::Tokenizer::load(&source)?;
+/// let mut unquantized = Recipe::default();
+/// unquantized.format = Some(Format::None);
+/// let reference = Model::load(&cpu, &source, &unquantized)?;
+/// let windows = Windows::new(&tokenizer, &read_text("book.txt".as_ref())?, 512, 8)?;
+/// let (cache, notices) = (kv::Options::new(16, 16), |notice: &str| eprintln!("{notice}"));
+/// let qualities = evaluate(&cpu, &[&model], &cache, Some(&reference), &windows, &notices)?;
+/// println!("KL {:?}", qualities[0].kl);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn evaluate(
     cpu: &Cpu,
     models: &[&Model],

@@ -1,6 +1,12 @@
 //! How long operations report to their caller.
 
 /// Hears of progress, and of anything that is skipped or done differently than asked.
+///
+/// ```
+/// # use halfbyte_model::Observer;
+/// # use std::sync::Arc;
+/// let observer: Arc<dyn Observer> = Arc::new(|notice: &str| eprintln!("note: {notice}"));
+/// ```
 pub trait Observer: Send + Sync {
     /// Something that the user should know, in one line.
     fn notice(&self, message: &str);

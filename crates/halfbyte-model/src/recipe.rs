@@ -8,6 +8,12 @@ use halfbyte::format::{
 use halfbyte::{Clip, Cpu, ScaleRule};
 
 /// How the weights of a model's Linear layers are held.
+///
+/// ```
+/// # use halfbyte::format::Levels;
+/// # use halfbyte_model::Format;
+/// assert_eq!(Format::Blockwise(Levels::Int(3)).name(), "int3");
+/// ```
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Format {
@@ -56,6 +62,7 @@ impl Format {
     }
 
     /// What a layer's number of inputs must divide by.
+    #[doc(hidden)]
     pub fn width_multiple(self) -> usize {
         match self {
             Self::Nvfp4 => Nvfp4::BLOCK,
@@ -72,6 +79,14 @@ impl Format {
 
 /// How to quantize. The default is NVFP4 with scale search, or whatever a quantized source holds.
 /// An option that could not take effect is an error.
+///
+/// ```
+/// # use halfbyte::format::Levels;
+/// # use halfbyte_model::{Format, Recipe};
+/// let mut recipe = Recipe::default();
+/// recipe.format = Some(Format::Blockwise(Levels::Nf4));
+/// recipe.skip.push("*.down_proj".into());
+/// ```
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Recipe {
@@ -159,6 +174,7 @@ const SETTINGS: [Setting; 8] = [
 impl Recipe {
     /// A recipe for each of `formats`. An option is dropped for those that have no use for it,
     /// unless none has.
+    #[doc(hidden)]
     pub fn for_each(&self, formats: &[Format]) -> Vec<Self> {
         let recipe_for = |&format: &Format| {
             let mut recipe = Self { format: Some(format), ..self.clone() };
@@ -173,6 +189,7 @@ impl Recipe {
     }
 
     /// How a matrix is encoded, if the options suit the format.
+    #[doc(hidden)]
     pub fn encoding(&self) -> Result<Encoding> {
         let format = self.format.unwrap_or_default();
         if let Some(Setting { flag, suits, .. }) =
@@ -217,6 +234,7 @@ impl Recipe {
 
 /// A checked recipe for single matrices.
 #[derive(Debug, Clone, Copy, PartialEq)]
+#[doc(hidden)]
 pub struct Encoding {
     scheme: Scheme,
     rule: ScaleRule,

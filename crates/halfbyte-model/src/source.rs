@@ -11,6 +11,15 @@ use std::sync::Arc;
 pub(crate) const CONFIG: &str = "config.json";
 
 /// A model's files, on disk or on the Hugging Face hub. Each is downloaded when first needed.
+///
+/// ```no_run
+/// # use halfbyte_model::Source;
+/// # use std::sync::Arc;
+/// let notices = Arc::new(|notice: &str| eprintln!("{notice}"));
+/// let source = Source::open("HuggingFaceTB/SmolLM2-135M-Instruct", None, notices)?;
+/// assert!(!source.is_quantized());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Source {
     name: String,
     place: Place,

@@ -15,6 +15,7 @@ fn unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
 /// Deletes every unfinished download and output, for a process that was told to stop.
 ///
 /// The caller must then exit: any thread that is writing blocks for good.
+#[doc(hidden)]
 pub fn discard_unfinished() {
     let paths = unfinished();
     for path in paths.iter() {
@@ -25,6 +26,7 @@ pub fn discard_unfinished() {
 }
 
 /// Writes a file that appears whole or not at all, replacing any file that is there.
+#[doc(hidden)]
 pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
     if path.is_dir() {
         return Err(std::io::Error::from(std::io::ErrorKind::IsADirectory)).writing(path);

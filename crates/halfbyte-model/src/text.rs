@@ -5,11 +5,21 @@ use crate::{Error, Result};
 use std::path::Path;
 
 /// Reads UTF-8, or UTF-16 with a byte-order mark. The mark is dropped and CRLF becomes LF.
+///
+/// ```
+/// # use halfbyte_model::read_text;
+/// # let folder = tempfile::tempdir()?;
+/// let path = folder.path().join("saved-on-windows.txt");
+/// std::fs::write(&path, "\u{feff}Hello")?;
+/// assert_eq!(read_text(&path)?, "Hello");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn read_text(path: &Path) -> Result<String> {
     decode_text(std::fs::read(path).reading(path)?, path)
 }
 
 /// [`read_text`] for bytes that are already in memory. `origin` names them in errors.
+#[doc(hidden)]
 pub fn decode_text(bytes: Vec<u8>, origin: &Path) -> Result<String> {
     // Whatever cannot be decoded becomes NUL, which no text holds.
     let utf16 = |unit: fn([u8; 2]) -> u16| {

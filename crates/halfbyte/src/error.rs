@@ -2,6 +2,15 @@
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Why an operation refused its input. A refused operation changes nothing.
+///
+/// ```
+/// # use halfbyte::Error;
+/// # use halfbyte::format::Matrix;
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// let error = Matrix::new(&[1.0, f32::NAN][..], 1, 2)?.max_magnitude(&cpu);
+/// assert!(matches!(error, Err(Error::NonFinite { row: 0, column: 1 })));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

@@ -26,6 +26,7 @@ mod error;
 pub mod format;
 pub mod kv;
 pub mod linear;
+#[doc(hidden)]
 pub mod ops;
 pub mod optim;
 mod quantize;

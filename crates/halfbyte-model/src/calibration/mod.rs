@@ -11,6 +11,13 @@ use std::path::PathBuf;
 const WINDOW_TOKENS: usize = 512;
 
 /// Sample text whose activations steer the rounding.
+///
+/// ```
+/// # use halfbyte_model::{Calibration, Recipe};
+/// let (mut recipe, mut calibration) = (Recipe::default(), Calibration::new(Some("a.txt".into())));
+/// calibration.windows = 64;
+/// recipe.calibration = Some(calibration);
+/// ```
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Calibration {

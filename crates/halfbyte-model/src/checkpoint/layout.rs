@@ -8,6 +8,11 @@ use halfbyte::format::{BlockSize, Blocks, Levels, Range};
 const GGUF_NVFP4_WIDTH: usize = 64;
 
 /// A convention for storing quantized weights.
+///
+/// ```
+/// # use halfbyte_model::Layout;
+/// assert_eq!(Layout::CompressedTensors.name(), "compressed-tensors");
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Layout {

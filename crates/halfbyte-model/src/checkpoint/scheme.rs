@@ -15,6 +15,7 @@ const FLOATS: [(FloatType, Dtype); 3] =
 
 /// A format with all that decoding needs to know.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[doc(hidden)]
 pub struct Scheme {
     pub(crate) format: Format,
     pub(crate) blocks: Option<Blocks>,
@@ -23,6 +24,7 @@ pub struct Scheme {
 /// One of the tensors that replace a layer's `weight`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct Part {
     /// The tensor's name is `weight_` and this.
     pub suffix: &'static str,
@@ -143,6 +145,7 @@ impl Scheme {
                 let plain = || [matrix.codes(), highs, lows].map(Vec::from).into();
                 (end_type, matrix.to_q4_0().map_or_else(plain, |blocks| vec![blocks]))
             }
+            _ => unreachable!("no scheme has this format"),
         };
         self.parts(matrix.shape(), end_type).into_iter().zip(data).collect()
     }

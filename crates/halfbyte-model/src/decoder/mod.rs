@@ -30,6 +30,15 @@ use table::Table;
 use workspace::{Rows, Workspace, overflow};
 
 /// A language model's weights, ready to run. Any number of [`Session`]s may share it.
+///
+/// ```
+/// # use halfbyte_model::{Format, Model, Recipe};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let source = halfbyte_model::Source::open("tests/fixtures/halfbyte-v1-nvfp4", None, std::sync::Arc::new(|_: &str| ()))?;
+/// let model = Model::load(&cpu, &source, &Recipe::default())?;
+/// assert_eq!((model.format(), model.bits_per_weight()), (Format::Nvfp4, 4.5));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Model {
     sizes: Dimensions,
     format: Format,

@@ -10,6 +10,19 @@ use halfbyte::kv::{self, LayerCache};
 const CHUNK_TOKENS: usize = 256;
 
 /// One sequence of tokens in a model, with its key-value cache.
+///
+/// ```
+/// # use halfbyte::kv;
+/// # use halfbyte_model::Session;
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let source = halfbyte_model::Source::open("tests/fixtures/halfbyte-v1-nvfp4", None, std::sync::Arc::new(|_: &str| ()))?;
+/// # let model = halfbyte_model::Model::load(&cpu, &source, &Default::default())?;
+/// let mut session = Session::with_cache(&cpu, &model, &kv::Options::new(4, 4))?;
+/// assert_eq!(session.feed(&[3, 1, 4])?.len(), model.vocabulary());
+/// session.truncate(2);
+/// assert_eq!(session.tokens(), [3, 1]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Session<'a> {
     pub(crate) cpu: &'a Cpu,
     pub(crate) model: &'a Model,
@@ -41,11 +54,6 @@ impl<'a> Session<'a> {
     /// The tokens so far.
     pub fn tokens(&self) -> &[u32] {
         &self.tokens
-    }
-
-    /// The bytes that the cache occupies.
-    pub fn kv_bytes(&self) -> usize {
-        self.kv_memory().bytes
     }
 
     /// The cache's size beside that of half precision.

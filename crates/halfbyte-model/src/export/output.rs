@@ -7,6 +7,12 @@ use std::path::{Path, PathBuf};
 const SHARD_BYTES: u64 = 5_000_000_000;
 
 /// Where and how a checkpoint is written.
+///
+/// ```
+/// # use halfbyte_model::{Layout, Output};
+/// let mut output = Output::new("small-model");
+/// (output.layout, output.force) = (Some(Layout::Halfbyte), true);
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Output {

@@ -14,6 +14,15 @@ use std::ops::ControlFlow;
 const DEFAULT_MAX_TOKENS: usize = 1024;
 
 /// When to stop and how to draw tokens.
+///
+/// ```no_run
+/// # use halfbyte_model::GenerationConfig;
+/// # let source = halfbyte_model::Source::open("my-model", None, std::sync::Arc::new(|_: &str| ()))?;
+/// # let tokenizer = halfbyte_model::Tokenizer::load(&source)?;
+/// let mut config = GenerationConfig::load(&source, &tokenizer)?;
+/// config.max_tokens = 100;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct GenerationConfig {
@@ -83,6 +92,13 @@ fn refuse_unimplemented(config: &Settings) -> Result<()> {
 }
 
 /// What a generator is asked to continue.
+///
+/// ```
+/// # use halfbyte_model::{Message, Prompt};
+/// let continued = Prompt::Text("The capital of France is");
+/// let answered = Prompt::Chat(&[Message::new("user", "What is the capital of France?")]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub enum Prompt<'a> {
@@ -93,6 +109,20 @@ pub enum Prompt<'a> {
 }
 
 /// Why an answer ended.
+///
+/// ```no_run
+/// # use halfbyte_model::{Finish, Prompt};
+/// # use std::ops::ControlFlow;
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let source = halfbyte_model::Source::open("my-model", None, std::sync::Arc::new(|_: &str| ()))?;
+/// # let model = halfbyte_model::Model::load(&cpu, &source, &Default::default())?;
+/// # let tokenizer = halfbyte_model::Tokenizer::load(&source)?;
+/// # let config = halfbyte_model::GenerationConfig::load(&source, &tokenizer)?;
+/// # let mut generator = halfbyte_model::Generator::new(halfbyte_model::Session::new(&cpu, &model)?, &tokenizer, config)?;
+/// let answer = generator.answer(Prompt::Text("Once"), |_| ControlFlow::Break(()))?;
+/// assert_eq!(answer.finish, Finish::Cancelled);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Finish {
@@ -107,6 +137,20 @@ pub enum Finish {
 }
 
 /// A finished answer.
+///
+/// ```no_run
+/// # use halfbyte_model::{Answer, Prompt};
+/// # use std::ops::ControlFlow;
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let source = halfbyte_model::Source::open("my-model", None, std::sync::Arc::new(|_: &str| ()))?;
+/// # let model = halfbyte_model::Model::load(&cpu, &source, &Default::default())?;
+/// # let tokenizer = halfbyte_model::Tokenizer::load(&source)?;
+/// # let config = halfbyte_model::GenerationConfig::load(&source, &tokenizer)?;
+/// # let mut generator = halfbyte_model::Generator::new(halfbyte_model::Session::new(&cpu, &model)?, &tokenizer, config)?;
+/// let answer: Answer = generator.answer(Prompt::Text("Once"), |_| ControlFlow::Continue(()))?;
+/// println!("{} ({} tokens)", answer.text, answer.tokens.len());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Answer {
@@ -123,6 +167,22 @@ pub struct Answer {
 }
 
 /// Answers prompts. Whatever a prompt shares with the last exchange is not computed again.
+///
+/// ```no_run
+/// # use halfbyte_model::{Generator, Message, Prompt, Session};
+/// # use std::ops::ControlFlow;
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let source = halfbyte_model::Source::open("my-model", None, std::sync::Arc::new(|_: &str| ()))?;
+/// # let model = halfbyte_model::Model::load(&cpu, &source, &Default::default())?;
+/// # let tokenizer = halfbyte_model::Tokenizer::load(&source)?;
+/// # let config = halfbyte_model::GenerationConfig::load(&source, &tokenizer)?;
+/// let mut generator = Generator::new(Session::new(&cpu, &model)?, &tokenizer, config)?;
+/// generator.answer(Prompt::Chat(&[Message::new("user", "Hello")]), |piece| {
+///     print!("{piece}");
+///     ControlFlow::Continue(())
+/// })?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Generator<'a> {
     session: Session<'a>,
     tokenizer: &'a Tokenizer,

@@ -6,6 +6,16 @@ use halfbyte::Cpu;
 use halfbyte::ops::softmax;
 
 /// How tokens are drawn.
+///
+/// ```no_run
+/// # use halfbyte_model::{GenerationConfig, Sampling};
+/// # let source = halfbyte_model::Source::open("my-model", None, std::sync::Arc::new(|_: &str| ()))?;
+/// # let tokenizer = halfbyte_model::Tokenizer::load(&source)?;
+/// let mut config = GenerationConfig::load(&source, &tokenizer)?;
+/// let sampling: &mut Sampling = &mut config.sampling;
+/// (sampling.temperature, sampling.top_p, sampling.seed) = (0.7, 0.9, 1);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {

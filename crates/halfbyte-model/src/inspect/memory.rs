@@ -10,6 +10,15 @@ use halfbyte::optim::{AdamW, Avalanche, Method, Muon, Shape};
 const MAX_COUNT: usize = 1 << 16;
 
 /// Sizes in bytes. Activations and gradients are not counted.
+///
+/// ```
+/// # use halfbyte_model::{MemoryNeeds, inspect};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let source = halfbyte_model::Source::open("tests/fixtures/halfbyte-v1-nvfp4", None, std::sync::Arc::new(|_: &str| ()))?;
+/// let needs: MemoryNeeds = inspect(&cpu, &source, None)?.memory(&source, 8, 1)?;
+/// assert!(needs.cache.iter().any(|&(bits, _)| bits == 4));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryNeeds {

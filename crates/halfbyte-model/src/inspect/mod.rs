@@ -16,6 +16,15 @@ use halfbyte::format::Packed;
 use std::collections::BTreeMap;
 
 /// Tensors of one kind and type.
+///
+/// ```
+/// # use halfbyte_model::{Group, inspect};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let source = halfbyte_model::Source::open("tests/fixtures/compressed-tensors-nvfp4", None, std::sync::Arc::new(|_: &str| ()))?;
+/// let unquantized: Vec<Group> = inspect(&cpu, &source, None)?.unquantized;
+/// assert!(unquantized.iter().any(|group| group.names.contains(&"model.norm.weight".into())));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Group {
@@ -32,6 +41,15 @@ pub struct Group {
 }
 
 /// What [`inspect`] found.
+///
+/// ```
+/// # use halfbyte_model::{Format, Inspection, Layout, inspect};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let source = halfbyte_model::Source::open("tests/fixtures/compressed-tensors-nvfp4", None, std::sync::Arc::new(|_: &str| ()))?;
+/// let found: Inspection = inspect(&cpu, &source, None)?;
+/// assert_eq!((found.layout, found.format), (Layout::CompressedTensors, Format::Nvfp4));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Inspection {
@@ -57,6 +75,14 @@ pub struct Inspection {
 /// with those of `original` if that is given.
 ///
 /// Only what keeps the tensors from being listed is an error. The rest are faults.
+///
+/// ```
+/// # use halfbyte_model::inspect;
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let source = halfbyte_model::Source::open("tests/fixtures/compressed-tensors-nvfp4", None, std::sync::Arc::new(|_: &str| ()))?;
+/// assert!(inspect(&cpu, &source, None)?.faults.is_empty());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn inspect(cpu: &Cpu, source: &Source, original: Option<&Source>) -> Result<Inspection> {
     let storage = Storage::from_config(&source.config)?;
     if let Some(name) = original.filter(|one| one.is_quantized()).map(Source::name) {

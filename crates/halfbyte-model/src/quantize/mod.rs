@@ -14,6 +14,18 @@ use crate::{Error, Format, Layout, Output, Recipe, Result, Source};
 use halfbyte::Cpu;
 
 /// What [`quantize`] or [`convert`](crate::convert) did. Sizes count the tensors' data.
+///
+/// ```
+/// # use halfbyte_model::{Layout, Output, Report, convert};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let source = halfbyte_model::Source::open("tests/fixtures/halfbyte-v1-nvfp4", None, std::sync::Arc::new(|_: &str| ()))?;
+/// # let folder = tempfile::tempdir()?;
+/// let mut output = Output::new(folder.path().join("decoded"));
+/// output.layout = Some(Layout::Dense);
+/// let report: Report = convert(&cpu, &source, &output)?;
+/// assert!(report.bytes_after > report.bytes_before);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Report {
@@ -39,6 +51,15 @@ pub struct Report {
 ///
 /// Memory holds one tensor at a time, or one block and the sample's activations when calibrating.
 /// The output appears whole or not at all.
+///
+/// ```no_run
+/// # use halfbyte_model::{Output, Recipe, quantize};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let source = halfbyte_model::Source::open("my-model", None, std::sync::Arc::new(|_: &str| ()))?;
+/// let report = quantize(&cpu, &source, &Recipe::default(), &Output::new("small-model"))?;
+/// report.skipped.iter().for_each(|(name, why)| println!("{name}: {why}"));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn quantize(cpu: &Cpu, source: &Source, recipe: &Recipe, output: &Output) -> Result<Report> {
     let already_quantized = || {
         let model = source.name();

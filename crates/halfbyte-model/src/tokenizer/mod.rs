@@ -15,6 +15,14 @@ use std::path::PathBuf;
 use template::Template;
 
 /// A model's tokenizer and chat template.
+///
+/// ```no_run
+/// # use halfbyte_model::Tokenizer;
+/// # let source = halfbyte_model::Source::open("my-model", None, std::sync::Arc::new(|_: &str| ()))?;
+/// let tokenizer = Tokenizer::load(&source)?;
+/// assert_eq!(tokenizer.decode(&tokenizer.encode("Hello", false)?)?, "Hello");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     path: PathBuf,

@@ -12,6 +12,15 @@ use std::fmt::Write;
 use std::path::PathBuf;
 
 /// One turn of a conversation.
+///
+/// ```no_run
+/// # use halfbyte_model::Message;
+/// # let source = halfbyte_model::Source::open("my-model", None, std::sync::Arc::new(|_: &str| ()))?;
+/// # let tokenizer = halfbyte_model::Tokenizer::load(&source)?;
+/// let chat = [Message::new("system", "Be brief."), Message::new("user", "Hello")];
+/// let tokens = tokenizer.encode_chat(&chat)?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Message {
     role: String,

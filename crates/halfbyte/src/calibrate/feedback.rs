@@ -25,6 +25,14 @@ const STRONGEST_SHARE: f32 = 1e-6;
 const PIVOT_FLOOR: f32 = 0.25;
 
 /// Why calibration could not use its inputs in full.
+///
+/// ```
+/// # use halfbyte::calibrate::{Feedback, Moments, Shortfall};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// let feedback = Feedback::new(&cpu, &Moments::new(16)?, Some(16))?;
+/// assert_eq!(feedback.shortfall(), Some(Shortfall::NoInputs));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Shortfall {
@@ -54,6 +62,21 @@ impl fmt::Display for Shortfall {
 
 /// How each weight's rounding error is passed on to those that are still unrounded. Layers that
 /// read the same input can share one.
+///
+/// ```
+/// # use halfbyte::ScaleRule;
+/// # use halfbyte::calibrate::{Feedback, Moments};
+/// # use halfbyte::format::{Nvfp4, Packed};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let matrix = halfbyte::format::Matrix::new(&[1.5f32; 64][..], 2, 32)?;
+/// # let nvfp4 = halfbyte::format::Nvfp4::encode(&cpu, matrix, halfbyte::ScaleRule::Max)?;
+/// let mut moments = Moments::new(32)?;
+/// moments.add(&cpu, &Vec::from_iter((0..3200).map(|i| (i as f32).sin())))?;
+/// let feedback = Feedback::new(&cpu, &moments, Some(Nvfp4::BLOCK))?;
+/// let refined = feedback.refine(&cpu, matrix, &Packed::Nvfp4(nvfp4), ScaleRule::Search)?;
+/// assert_eq!(refined.shape(), (2, 32));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Feedback {
     pub(super) block: Option<usize>,
     /// The column at each place. Rounding goes from the last place to the first.
@@ -67,6 +90,7 @@ pub struct Feedback {
 
 impl Feedback {
     /// The longest block whose scale can be searched. The work per weight grows with it.
+    #[doc(hidden)]
     pub const LONGEST_BLOCK: usize = 256;
 
     /// Columns with strong inputs are rounded first, so that the others can make up for them. With

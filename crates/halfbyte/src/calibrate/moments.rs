@@ -12,6 +12,15 @@ const CHUNK_TOKENS: usize = 512;
 
 /// The sum over tokens of the product of every two inputs, which is the Hessian of a layer's
 /// squared error. It takes four bytes for each pair of inputs.
+///
+/// ```
+/// # use halfbyte::calibrate::Moments;
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// let mut moments = Moments::new(2)?;
+/// moments.add(&cpu, &[1.0, -2688.0, 3.0, 4.0])?;
+/// assert_eq!((moments.columns(), moments.input_scale()), (2, Some(1.0)));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Moments {
     /// Only the upper triangle is kept.
     pub(super) products: Panels,

@@ -19,9 +19,17 @@ pub(crate) const CACHE_LINE: usize = 64;
 const MAX_THREADS: usize = 1024;
 
 /// Someone else's threads: it calls the closure on up to that many at once, and waits for them.
+#[doc(hidden)]
 pub type Team = fn(usize, &(dyn Fn() + Sync));
 
 /// A set of kernels that this processor can run.
+///
+/// ```
+/// # use halfbyte::Kernels;
+/// let names = Vec::from_iter(Kernels::available().into_iter().map(Kernels::name));
+/// assert_eq!(names[0], "scalar");
+/// assert_eq!(names.last(), Some(&Kernels::fastest().name()));
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Kernels(pub(crate) InstructionSet);
 
@@ -97,6 +105,13 @@ impl Kernels {
 /// The threads and kernels that operations run on. Results never depend on the thread count.
 ///
 /// A `Cpu` may be shared. While one operation has its threads, another runs on its caller alone.
+///
+/// ```
+/// # use halfbyte::{Cpu, Kernels};
+/// let cpu = Cpu::new(2, Kernels::fastest())?;
+/// assert_eq!((cpu.threads(), cpu.kernels()), (2, Kernels::fastest()));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Cpu {
     pub(crate) pool: Pool,
@@ -137,6 +152,7 @@ impl Cpu {
     }
 
     /// Stops the workers and runs on `team` instead, beside a library that has threads of its own.
+    #[doc(hidden)]
     pub fn on_team(self, team: Team) -> Self {
         Self { pool: self.pool.on_team(team), ..self }
     }

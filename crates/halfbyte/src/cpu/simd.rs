@@ -26,7 +26,8 @@ pub(crate) trait Simd: Copy {
     fn load_i16(self, values: &[i16; LANES]) -> Self::I32;
     /// Lane `i` gets bits `4i..4i + 4` of `word`.
     fn load_nibbles(self, word: u64) -> Self::I32;
-    /// The nibbles, the low one of each byte first, minus 8 and times `scale`.
+    /// The nibbles, the low one of each byte first, minus 8 and times `scale`, whose lanes must all
+    /// be equal.
     #[inline(always)]
     fn load_levels(self, bytes: &[u8; LANES / 2], scale: Self::F32) -> Self::F32 {
         let codes = self.load_nibbles(u64::from_le_bytes(*bytes)).to_floats();

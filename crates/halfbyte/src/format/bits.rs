@@ -4,6 +4,13 @@ use crate::error::count_rows;
 use crate::{Error, Result};
 
 /// Which half of a byte holds the first of two 4-bit codes.
+///
+/// ```
+/// # use halfbyte::format::NibbleOrder;
+/// assert_eq!(NibbleOrder::LowFirst.pack(&[1, 2], 2)?, [0x21]);
+/// assert_eq!(NibbleOrder::HighFirst.unpack(&[0x21], 2)?, [2, 1]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum NibbleOrder {
     /// As in NVFP4 and halfbyte's own formats.

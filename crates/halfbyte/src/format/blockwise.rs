@@ -11,6 +11,17 @@ const LARGEST: f32 = 1e36;
 const Q4_0_BLOCK: usize = 32;
 
 /// A matrix in a blockwise format.
+///
+/// ```
+/// # use halfbyte::ScaleRule;
+/// # use halfbyte::format::{Blocks, Blockwise, Levels};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let matrix = halfbyte::format::Matrix::new(&[1.5f32; 64][..], 2, 32)?;
+/// let (nf4, _) = Blockwise::encode(&cpu, matrix, Blocks::new(Levels::Nf4), ScaleRule::Max, None)?;
+/// assert_eq!((nf4.shape(), nf4.codes().len()), ((2, 32), 32));
+/// assert_eq!(nf4.decode(&cpu), [1.5; 64]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 pub struct Blockwise {
     pub(crate) blocks: Blocks,
@@ -71,6 +82,7 @@ impl Blockwise {
 
     /// The type of the ranges' ends. Extremes keep the source's type, in which they are exact, and
     /// searched ends take 16 bits.
+    #[doc(hidden)]
     pub fn end_type_for(blocks: Blocks, rule: ScaleRule, source: FloatType) -> FloatType {
         match (blocks.levels, rule, source) {
             (Levels::Q4_0, ..) => FloatType::F16,

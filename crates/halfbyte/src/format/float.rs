@@ -10,7 +10,13 @@ use half::{bf16, f16};
 use std::borrow::Cow;
 
 /// A borrowed slice of floating-point values.
+///
+/// ```
+/// # use halfbyte::format::Floats;
+/// assert_eq!(Floats::Bf16(&[half::bf16::ONE]).to_f32(), [1.0]);
+/// ```
 #[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
 pub enum Floats<'a> {
     /// IEEE single precision.
     F32(&'a [f32]),
@@ -21,7 +27,14 @@ pub enum Floats<'a> {
 }
 
 /// A mutable slice of floating-point values.
+///
+/// ```
+/// # use halfbyte::format::FloatsMut;
+/// let mut weights = [half::f16::ONE; 4];
+/// assert!(matches!(FloatsMut::from(&mut weights[..]), FloatsMut::F16(_)));
+/// ```
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum FloatsMut<'a> {
     /// IEEE single precision.
     F32(&'a mut [f32]),
@@ -127,6 +140,14 @@ impl<'a> Floats<'a> {
 }
 
 /// A borrowed row-major matrix. A layer's weights have a row per output and a column per input.
+///
+/// ```
+/// # use halfbyte::format::Matrix;
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// let matrix = Matrix::new(&[1.0f32, -6.0, 3.0, 4.0, 5.0, 2.0][..], 2, 3)?;
+/// assert_eq!(matrix.max_magnitude(&cpu)?, 6.0);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, Copy)]
 pub struct Matrix<'a> {
     pub(crate) values: Floats<'a>,

@@ -3,7 +3,13 @@
 use half::{bf16, f16};
 
 /// The three types that [`Floats`](super::Floats) holds.
+///
+/// ```
+/// # use halfbyte::format::FloatType;
+/// assert_eq!(FloatType::Bf16.bytes(), 2);
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum FloatType {
     /// IEEE single precision.
     F32,
@@ -21,6 +27,7 @@ impl FloatType {
 
     /// Value number `index` of little-endian data.
     #[inline]
+    #[doc(hidden)]
     pub fn read(self, data: &[u8], index: usize) -> f32 {
         match self {
             Self::F32 => f32::from_le_bytes(data.as_chunks().0[index]),
@@ -30,6 +37,7 @@ impl FloatType {
     }
 
     /// Appends the nearest value to little-endian data.
+    #[doc(hidden)]
     pub fn push(self, data: &mut Vec<u8>, value: f32) {
         match self {
             Self::F32 => data.extend(value.to_le_bytes()),

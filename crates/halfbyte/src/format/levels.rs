@@ -24,6 +24,11 @@ const NF4: [f32; 16] = [
 ];
 
 /// The values that a block can take, before its range stretches them.
+///
+/// ```
+/// # use halfbyte::format::{Blocks, Levels};
+/// assert_eq!([Levels::Nf3, Levels::Int(5)].map(|levels| Blocks::new(levels).bits()), [3, 5]);
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Levels {
@@ -43,7 +48,14 @@ impl Levels {
 }
 
 /// What a block stores of its range.
+///
+/// ```
+/// # use halfbyte::format::{Blocks, Levels, Range};
+/// assert_eq!(Blocks::new(Levels::Nf4).range, Range::Absmax);
+/// assert_eq!(Blocks::new(Levels::Int(4)).range, Range::MinMax);
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Range {
     /// One magnitude. Zero is then exact.
     Absmax,
@@ -52,6 +64,13 @@ pub enum Range {
 }
 
 /// How many consecutive values share a range. Blocks run on across rows, and the last may be short.
+///
+/// ```
+/// # use halfbyte::format::{BlockSize, Blocks, Levels};
+/// let mut blocks = Blocks::new(Levels::Int(8));
+/// blocks.size = BlockSize::Tensor;
+/// assert_eq!(blocks.count(1000), 1);
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum BlockSize {
     /// This many.
@@ -61,6 +80,15 @@ pub enum BlockSize {
 }
 
 /// A blockwise format: all that decoding needs to know.
+///
+/// ```
+/// # use halfbyte::format::{BlockSize, Blocks, Levels};
+/// let mut blocks = Blocks::new(Levels::Int(3));
+/// (blocks.size, blocks.scale_shift) = (BlockSize::Values(128), true);
+/// blocks.check()?;
+/// assert_eq!((blocks.block_len(1000), blocks.count(1000)), (128, 8));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Blocks {

@@ -16,6 +16,19 @@ pub(crate) type BlockCodes = [u8; BLOCK / 2];
 /// A matrix in NVIDIA's NVFP4 format, at 4.5 bits a value.
 ///
 /// A value is its E2M1 code times its block's E4M3 scale times the global scale.
+///
+/// ```
+/// # use halfbyte::ScaleRule;
+/// # use halfbyte::format::{Matrix, Nvfp4};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// let nvfp4 = Nvfp4::encode(&cpu, Matrix::new(&[1.5f32; 64][..], 2, 32)?, ScaleRule::Search)?;
+/// let (codes, scales) = (nvfp4.codes().to_vec(), nvfp4.scales().to_vec());
+/// assert_eq!((codes.len(), scales.len()), (32, 4));
+///
+/// let stored = Nvfp4::from_parts(2, 32, codes, scales, nvfp4.global_scale())?;
+/// assert_eq!(stored.slice(0..1, 16..32)?.decode(&cpu), nvfp4.decode(&cpu)[16..32]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 pub struct Nvfp4 {
     rows: usize,
@@ -101,6 +114,7 @@ impl Nvfp4 {
     }
 
     /// Refuses a global scale, of weights or of inputs, that is not finite and positive.
+    #[doc(hidden)]
     pub fn check_global_scale(scale: f32) -> Result<()> {
         if scale.is_finite() && scale > 0.0 {
             return Ok(());

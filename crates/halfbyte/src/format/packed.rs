@@ -4,7 +4,17 @@ use super::{Blockwise, Nvfp4, Q8_0};
 use crate::Cpu;
 
 /// Quantized weights, with a row per output.
+///
+/// ```
+/// # use halfbyte::format::{Packed, Q8_0};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let matrix = halfbyte::format::Matrix::new(&[1.5f32; 64][..], 2, 32)?;
+/// let packed = Packed::Q8_0(Q8_0::encode(&cpu, matrix)?);
+/// assert_eq!((packed.shape(), packed.bytes()), ((2, 32), 68));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
 pub enum Packed {
     /// NVIDIA's 4-bit floats.
     Nvfp4(Nvfp4),

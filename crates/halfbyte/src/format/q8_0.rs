@@ -45,6 +45,14 @@ impl Block {
 }
 
 /// A matrix in llama.cpp's Q8_0 format, at 8.5 bits a value.
+///
+/// ```
+/// # use halfbyte::format::{Matrix, Q8_0};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// let q8_0 = Q8_0::encode(&cpu, Matrix::new(&[127f32; 32][..], 1, 32)?)?;
+/// assert_eq!(Q8_0::from_bytes(1, 32, q8_0.as_bytes())?.decode(&cpu), [127.0; 32]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 pub struct Q8_0 {
     rows: usize,

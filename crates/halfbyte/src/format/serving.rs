@@ -4,11 +4,23 @@ use crate::error::check_len;
 use crate::{Error, Result};
 
 /// The rows and columns of block scales once they are padded for [`swizzle_scales`].
+///
+/// ```
+/// # use halfbyte::format::serving;
+/// assert_eq!(serving::swizzled_shape(130, 5), (256, 8));
+/// ```
 pub fn swizzled_shape(rows: usize, columns: usize) -> (usize, usize) {
     (rows.next_multiple_of(128), columns.next_multiple_of(4))
 }
 
 /// Pads row-major block scales with zeros, and reorders them in tiles of 128 × 4.
+///
+/// ```
+/// # use halfbyte::format::serving;
+/// let swizzled = serving::swizzle_scales(&[1, 2, 3, 4], 2, 2)?;
+/// assert_eq!((&swizzled[..2], &swizzled[16..18]), (&[1, 2][..], &[3, 4][..]));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn swizzle_scales(scales: &[u8], rows: usize, columns: usize) -> Result<Vec<u8>> {
     check_len("`scales`", scales.len(), rows, columns)?;
     let (height, width) = swizzled_shape(rows, columns);
@@ -18,6 +30,13 @@ pub fn swizzle_scales(scales: &[u8], rows: usize, columns: usize) -> Result<Vec<
 }
 
 /// The inverse of [`swizzle_scales`], given the shape before padding.
+///
+/// ```
+/// # use halfbyte::format::serving;
+/// let swizzled = serving::swizzle_scales(&[1, 2, 3, 4], 2, 2)?;
+/// assert_eq!(serving::unswizzle_scales(&swizzled, 2, 2)?, [1, 2, 3, 4]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn unswizzle_scales(swizzled: &[u8], rows: usize, columns: usize) -> Result<Vec<u8>> {
     let (height, width) = swizzled_shape(rows.min(1 << 48), columns.min(1 << 48));
     check_len("`scales`", swizzled.len(), height, width)?;
@@ -34,6 +53,7 @@ fn swizzled_places(rows: usize, columns: usize) -> impl Iterator<Item = usize> {
 
 /// For each row of the result, the row of `[linear; gate]` that goes there: the halves alternate in
 /// runs of `group` rows.
+#[doc(hidden)]
 pub fn interleaved_rows(rows: usize, group: usize) -> Result<Vec<usize>> {
     if group == 0 || !rows.is_multiple_of(group.saturating_mul(2)) {
         return Err(Error::Shape(format!(
@@ -46,6 +66,12 @@ pub fn interleaved_rows(rows: usize, group: usize) -> Result<Vec<usize>> {
 }
 
 /// Puts the rows of a `[linear; gate]` matrix in the order of [`interleaved_rows`].
+///
+/// ```
+/// # use halfbyte::format::serving;
+/// assert_eq!(serving::interleave_linear_and_gate(&[1, 2, 11, 12], 4, 1)?, [1, 11, 2, 12]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn interleave_linear_and_gate<T: Copy>(
     values: &[T],
     rows: usize,
@@ -55,6 +81,12 @@ pub fn interleave_linear_and_gate<T: Copy>(
 }
 
 /// The inverse of [`interleave_linear_and_gate`].
+///
+/// ```
+/// # use halfbyte::format::serving;
+/// assert_eq!(serving::deinterleave_linear_and_gate(&[1, 11, 2, 12], 4, 1)?, [1, 2, 11, 12]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn deinterleave_linear_and_gate<T: Copy>(
     values: &[T],
     rows: usize,

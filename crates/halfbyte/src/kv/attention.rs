@@ -22,6 +22,18 @@ const SPAN_PAGES: usize = 16;
 const ENOUGH_TASKS: usize = 64;
 
 /// How queries attend to a cache.
+///
+/// ```
+/// # use halfbyte::kv::{Attention, LayerCache, Options, Shape};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// let mut cache = LayerCache::new(Shape { batch: 1, heads: 1, head_size: 16 }, &Options::new(4, 4))?;
+/// let view = cache.append(&cpu, &[1.0; 16], &[3.0; 16])?;
+/// let (mut attention, mut output) = (Attention::new(2, 0.25), [0.0; 32]);
+/// attention.softcap = Some(30.0);
+/// view.attend(&cpu, &attention, &[1.0; 32], &mut output)?;
+/// assert_eq!(output, [3.0; 32]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub struct Attention<'a> {

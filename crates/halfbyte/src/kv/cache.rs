@@ -23,6 +23,17 @@ const ROLLBACK_TOKENS: usize = 128;
 ///
 /// Tokens are given as `[sequence][token][head][channel]`. A refused operation changes nothing. A
 /// clone shares all pages with the original until either writes to them.
+///
+/// ```
+/// # use halfbyte::kv::{LayerCache, Options, Shape};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// let mut cache = LayerCache::new(Shape { batch: 1, heads: 1, head_size: 16 }, &Options::new(4, 4))?;
+/// cache.append(&cpu, &[1.0; 5 * 16], &[2.0; 5 * 16])?;
+/// cache.crop(&cpu, 3)?;
+/// cache.reorder(&[0, 0])?;
+/// assert_eq!((cache.len(), cache.view().shape().batch), (3, 2));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone)]
 pub struct LayerCache {
     view: View,
@@ -94,6 +105,7 @@ impl LayerCache {
 
     /// Replaces the tokens from `start` on, and appends any that reach beyond the end. Later tokens
     /// stay, though those that share a sealed page with a new one are rounded again.
+    #[doc(hidden)]
     pub fn overwrite(
         &mut self,
         cpu: &Cpu,
@@ -152,6 +164,7 @@ impl LayerCache {
 
     /// While this is on, appends free nothing that a crop of any length needs to succeed, or that
     /// one of up to 128 tokens needs to leave no trace. Each crop frees what has piled up.
+    #[doc(hidden)]
     pub fn expect_crops(&mut self, on: bool) {
         self.expects_crops = on;
         self.release(on);

@@ -7,6 +7,14 @@ use crate::{Error, Result};
 use std::iter::Sum;
 
 /// A cache's size beside that of plain half precision.
+///
+/// ```
+/// # use halfbyte::kv::{Memory, Options, Shape, estimate};
+/// let shape = Shape { batch: 1, heads: 8, head_size: 128 };
+/// let memory: Memory = estimate(shape, &Options::new(8, 8), 4096)?;
+/// assert_eq!(memory.ratio(), memory.fp16_bytes as f64 / memory.bytes as f64);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Memory {
@@ -40,6 +48,13 @@ impl Sum for Memory {
 /// Exactly what [`LayerCache::memory`](super::LayerCache::memory) reports once `tokens` have been
 /// appended, if the keys keep the width in `options`. With a window, padding can delay the
 /// release of the first 16 tokens.
+///
+/// ```
+/// # use halfbyte::kv::{Options, Shape, estimate};
+/// let shape = Shape { batch: 1, heads: 8, head_size: 128 };
+/// assert!(estimate(shape, &Options::new(4, 4), 32_768)?.ratio() > 3.5);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn estimate(shape: Shape, options: &Options, tokens: usize) -> Result<Memory> {
     options.check(shape)?;
     options.check_capacity(tokens)?;

@@ -4,6 +4,13 @@ use crate::cpu::simd::LANES;
 use crate::{Error, Result};
 
 /// The sizes of one layer's keys and values.
+///
+/// ```
+/// # use halfbyte::kv::{LayerCache, Options, Shape};
+/// let shape = Shape { batch: 4, heads: 8, head_size: 128 };
+/// assert_eq!(LayerCache::new(shape, &Options::new(4, 4))?.view().shape(), shape);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Shape {
     /// Sequences, which all have the same length.
@@ -41,6 +48,12 @@ impl Shape {
 }
 
 /// Which values share a scale. In a cache, computed scales are also per page and head.
+///
+/// ```
+/// # use halfbyte::kv::{Options, Per};
+/// let options = Options::new(4, 4);
+/// assert_eq!((options.keys.per, options.values.per), (Per::Channel, Per::Token));
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Per {
@@ -53,6 +66,17 @@ pub enum Per {
 }
 
 /// Scales chosen in advance: a value is `(code − zero point) × scale`.
+///
+/// ```
+/// # use halfbyte::kv::{Per, Quantized, Scales, Scheme};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let matrix = halfbyte::format::Matrix::new(&[1.5f32; 64][..], 2, 32)?;
+/// let mut scheme = Scheme::new(8, Per::Tensor);
+/// scheme.symmetric = true;
+/// scheme.fixed = Some(Scales { scales: vec![0.5], zero_points: None });
+/// assert_eq!(Quantized::encode(&cpu, matrix, &scheme)?.scales(), [0.5]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 pub struct Scales {
     /// One for each group that [`Per`] names, or one for all.
@@ -70,6 +94,15 @@ impl Scales {
 }
 
 /// How keys or values are rounded.
+///
+/// ```
+/// # use halfbyte::kv::{LayerCache, Options, Per, Scheme, Shape};
+/// let mut options = Options::new(4, 4);
+/// options.keys = Scheme::new(8, Per::Token);
+/// let cache = LayerCache::new(Shape { batch: 1, heads: 1, head_size: 16 }, &options)?;
+/// assert_eq!(cache.key_bits(), 8);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Scheme {
@@ -144,6 +177,15 @@ impl Scheme {
 }
 
 /// The settings of a cache.
+///
+/// ```
+/// # use halfbyte::kv::{Options, Shape, estimate};
+/// let (shape, mut options) = (Shape { batch: 1, heads: 1, head_size: 64 }, Options::new(8, 4));
+/// let whole = estimate(shape, &options, 8192)?;
+/// options.window = Some(1024);
+/// assert!(estimate(shape, &options, 8192)?.bytes < whole.bytes / 4);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Options {

@@ -12,6 +12,18 @@ const ZERO_SCALE: f32 = 1e-8;
 const LEAST_SHARE: f32 = 1.0 / (1 << 22) as f32;
 
 /// A matrix with a row per token and a column per channel, in packed codes.
+///
+/// ```
+/// # use halfbyte::format::Matrix;
+/// # use halfbyte::kv::{Per, Quantized, Scheme};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// let tokens = Matrix::new(&[0f32, 3.0, 9.0, 15.0][..], 1, 4)?;
+/// let quantized = Quantized::encode(&cpu, tokens, &Scheme::new(4, Per::Token))?;
+/// let mut decoded = [0.0; 4];
+/// quantized.decode(&cpu, &mut decoded)?;
+/// assert_eq!(decoded, [0.0, 3.0, 9.0, 15.0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 pub struct Quantized {
     /// Each code above the lowest, the low nibble first.

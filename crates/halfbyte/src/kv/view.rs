@@ -17,6 +17,17 @@ use std::sync::Arc;
 ///
 /// The view that an append returns also keeps what the new tokens' queries need and the cache no
 /// longer does, so drop it after attending.
+///
+/// ```
+/// # use halfbyte::kv::{LayerCache, Options, Shape};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// let mut cache = LayerCache::new(Shape { batch: 1, heads: 1, head_size: 16 }, &Options::new(4, 4))?;
+/// let view = cache.append(&cpu, &[1.0; 16], &[2.0; 16])?;
+/// let (mut keys, mut values) = ([0.0; 16], [0.0; 16]);
+/// view.read(&cpu, view.positions(), &mut keys, &mut values)?;
+/// assert_eq!((keys, values), ([1.0; 16], [2.0; 16]));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone)]
 pub struct View {
     pub(super) shape: Shape,

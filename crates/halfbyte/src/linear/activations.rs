@@ -47,6 +47,20 @@ pub(super) fn scale_for(largest: f32) -> (f32, f32) {
 }
 
 /// Reusable memory for a product's rounded inputs.
+///
+/// ```
+/// # use halfbyte::linear::Scratch;
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let matrix = halfbyte::format::Matrix::new(&[1.5f32; 64][..], 2, 32)?;
+/// # let nvfp4 = halfbyte::format::Nvfp4::encode(&cpu, matrix, halfbyte::ScaleRule::Max)?;
+/// # let layer = halfbyte::linear::Linear::from_nvfp4(&cpu, &nvfp4)?;
+/// let (mut scratch, mut output) = (Scratch::default(), [0.0; 2]);
+/// for input in [[1.0; 32], [2.0; 32]] {
+///     layer.forward(&cpu, &input, &mut output, &mut scratch)?;
+/// }
+/// assert_eq!(output[0].round(), 96.0);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Default)]
 pub struct Scratch {
     /// `[group of tokens][block][token in the group]`

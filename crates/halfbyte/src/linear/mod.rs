@@ -38,6 +38,18 @@ use planes::PlaneTiles;
 use tiles::{ByteTiles, IntegerTiles, NibbleTiles, PerRow, TILE_ROWS, Tiled};
 
 /// What a quantized layer does to its input.
+///
+/// ```
+/// # use halfbyte::linear::Compute;
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let matrix = halfbyte::format::Matrix::new(&[1.5f32; 64][..], 2, 32)?;
+/// # let nvfp4 = halfbyte::format::Nvfp4::encode(&cpu, matrix, halfbyte::ScaleRule::Max)?;
+/// # let layer = halfbyte::linear::Linear::from_nvfp4(&cpu, &nvfp4)?;
+/// assert_eq!(layer.compute(), Compute::Int8);
+/// let w4a4 = layer.with_compute(Compute::Nvfp4 { input_scale: 0.01 })?;
+/// assert_ne!(w4a4.compute(), Compute::Int8);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub enum Compute {
@@ -54,6 +66,20 @@ pub enum Compute {
 }
 
 /// A layer that computes `input · weightsᵀ + bias`.
+///
+/// ```
+/// # use halfbyte::ScaleRule;
+/// # use halfbyte::format::{Matrix, Nvfp4, Packed};
+/// # use halfbyte::linear::{Linear, Scratch};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// let weights = Nvfp4::encode(&cpu, Matrix::new(&[1.5f32; 64][..], 2, 32)?, ScaleRule::Max)?;
+/// let layer = Linear::from_nvfp4(&cpu, &weights)?.with_bias(&[0.0, 1.0])?;
+/// let mut output = [0.0; 2];
+/// layer.forward(&cpu, &[1.0; 32], &mut output, &mut Scratch::default())?;
+/// assert_eq!(output.map(f32::round), [48.0, 49.0]);
+/// assert_eq!(layer.to_packed(&cpu)?, Packed::Nvfp4(weights));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Linear {
     rows: usize,
@@ -215,6 +241,7 @@ impl Linear {
     }
 
     /// Decodes one row of the weights, which lets a tied head serve as the embedding table.
+    #[doc(hidden)]
     pub fn read_row(&self, row: usize, output: &mut [f32]) -> Result<()> {
         check_len("the output", output.len(), 1, self.columns)?;
         if row >= self.rows {

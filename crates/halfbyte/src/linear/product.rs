@@ -19,6 +19,22 @@ use std::ops::Range;
 const TASK_WORK: usize = 1 << 15;
 
 /// A product's input, with a row per token.
+///
+/// ```
+/// # use halfbyte::format::{Matrix, Nvfp4};
+/// # use halfbyte::linear::{Compute, Inputs, Scratch, forward_stacked};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let matrix = halfbyte::format::Matrix::new(&[1.5f32; 64][..], 2, 32)?;
+/// # let nvfp4 = halfbyte::format::Nvfp4::encode(&cpu, matrix, halfbyte::ScaleRule::Max)?;
+/// # let layer = halfbyte::linear::Linear::from_nvfp4(&cpu, &nvfp4)?;
+/// let input_scale = 1.0 / 2688.0;
+/// let w4a4 = [layer.with_compute(Compute::Nvfp4 { input_scale })?];
+/// let encoded = Nvfp4::encode_input(&cpu, Matrix::new(&[1f32; 32][..], 1, 32)?, input_scale)?;
+/// let mut output = [0.0; 2];
+/// forward_stacked(&cpu, &w4a4, Inputs::Encoded(&encoded), &mut output, &mut Scratch::default())?;
+/// assert_eq!(output.map(f32::round), [48.0; 2]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub enum Inputs<'a> {
@@ -38,6 +54,18 @@ impl<'a, T: AsRef<[f32]> + ?Sized> From<&'a T> for Inputs<'a> {
 ///
 /// The input is rounded once and the threads meet once. The layers may differ in format, and each
 /// keeps its own scales.
+///
+/// ```
+/// # use halfbyte::linear::{Scratch, forward_stacked};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let matrix = halfbyte::format::Matrix::new(&[1.5f32; 64][..], 2, 32)?;
+/// # let nvfp4 = halfbyte::format::Nvfp4::encode(&cpu, matrix, halfbyte::ScaleRule::Max)?;
+/// # let layer = halfbyte::linear::Linear::from_nvfp4(&cpu, &nvfp4)?;
+/// let mut output = [0.0; 4];
+/// forward_stacked(&cpu, &[&layer, &layer], &[1.0; 32], &mut output, &mut Scratch::default())?;
+/// assert_eq!(output.map(f32::round), [48.0; 4]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn forward_stacked<'a>(
     cpu: &Cpu,
     layers: &[impl Borrow<Linear> + Sync],
@@ -65,6 +93,18 @@ pub fn forward_stacked<'a>(
 }
 
 /// Computes `silu(gate(input)) * up(input)` without storing either factor.
+///
+/// ```
+/// # use halfbyte::linear::{Scratch, forward_swiglu};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let matrix = halfbyte::format::Matrix::new(&[1.5f32; 64][..], 2, 32)?;
+/// # let nvfp4 = halfbyte::format::Nvfp4::encode(&cpu, matrix, halfbyte::ScaleRule::Max)?;
+/// # let layer = halfbyte::linear::Linear::from_nvfp4(&cpu, &nvfp4)?;
+/// let (gate, up, mut output) = (&layer, &layer, [0.0; 2]);
+/// forward_swiglu(&cpu, gate, up, &[0.25; 32], &mut output, &mut Scratch::default())?;
+/// assert_eq!(output.map(f32::round), [144.0; 2]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn forward_swiglu<'a>(
     cpu: &Cpu,
     gate: &Linear,

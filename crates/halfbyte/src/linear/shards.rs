@@ -5,6 +5,18 @@ use crate::format::Nvfp4;
 use crate::{Cpu, Error, Result};
 
 /// The shards of a fused layer. Each keeps its own weight scale.
+///
+/// ```
+/// # use halfbyte::linear::Shards;
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let matrix = halfbyte::format::Matrix::new(&[1.5f32; 64][..], 2, 32)?;
+/// # let nvfp4 = halfbyte::format::Nvfp4::encode(&cpu, matrix, halfbyte::ScaleRule::Max)?;
+/// let mut shards = Shards::new(32, &[2, 2]);
+/// shards.load(&cpu, 1, &nvfp4, None)?;
+/// shards.load(&cpu, 0, &nvfp4, None)?;
+/// assert_eq!(shards.finish()?.len(), 2);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Shards {
     columns: usize,

@@ -10,6 +10,12 @@ use crate::cpu::dispatch;
 use crate::{Cpu, Result};
 
 /// AdamW's settings. The defaults are those that go with Muon.
+///
+/// ```
+/// # use halfbyte::optim::{AdamW, Shape, State};
+/// assert_eq!(State::new(AdamW::default(), Shape::Vector(100))?.variance.len(), 100);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub struct AdamW {

@@ -42,6 +42,13 @@ use crate::{Cpu, Error, Result};
 use muon::Workspaces;
 
 /// An update rule with its settings.
+///
+/// ```
+/// # use halfbyte::optim::{Avalanche, Method};
+/// let mut settings = Avalanche::default();
+/// settings.lr = -1.0;
+/// assert!(Method::from(settings).check().is_err());
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub enum Method {
@@ -87,6 +94,15 @@ impl Method {
 }
 
 /// One parameter's step, checked and ready to take.
+///
+/// ```
+/// # use halfbyte::optim::{Avalanche, Parameter, Shape, State, Update};
+/// let (method, shape) = (Avalanche::default(), Shape::Vector(2));
+/// let (mut weights, mut state) = ([1f32; 2], State::new(method, shape)?);
+/// let too_short = Parameter::new(0, shape, &mut weights[..], &[0.5f32][..]);
+/// assert!(Update::new(method, too_short, state.as_mut()).is_err());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Update<'a> {
     method: Method,
@@ -124,6 +140,17 @@ impl<'a> Update<'a> {
 }
 
 /// What a step did to one parameter.
+///
+/// ```
+/// # use halfbyte::optim::{Avalanche, Outcome, Parameter, Shape, State, Update, step};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// let (method, shape) = (Avalanche::default(), Shape::Vector(2));
+/// let (mut weights, mut state) = ([1f32; 2], State::new(method, shape)?);
+/// let parameter = Parameter::new(0, shape, &mut weights[..], &[0.5, f32::NAN][..]);
+/// let outcomes = step(&cpu, vec![Update::new(method, parameter, state.as_mut())?]);
+/// assert_eq!((outcomes[0], weights), (Outcome::BadGradient, [1.0; 2]));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Outcome {
@@ -135,6 +162,17 @@ pub enum Outcome {
 }
 
 /// Takes every update, and returns their outcomes in order.
+///
+/// ```
+/// # use halfbyte::optim::{AdamW, Outcome, Parameter, Shape, State, Update, step};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// let (method, shape) = (AdamW::default(), Shape::Vector(2));
+/// let (mut weights, mut state) = ([0f32; 2], State::new(method, shape)?);
+/// let parameter = Parameter::new(0, shape, &mut weights[..], &[0.5f32, -0.5][..]);
+/// let outcomes = step(&cpu, vec![Update::new(method, parameter, state.as_mut())?]);
+/// assert!(outcomes == [Outcome::Stepped] && weights[0] < 0.0 && weights[1] > 0.0);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[must_use = "a bad gradient is skipped, and the user should hear of it"]
 pub fn step(cpu: &Cpu, updates: Vec<Update>) -> Vec<Outcome> {
     // A parameter is fastest on one thread, in whose cache it stays between passes. Only one that

@@ -10,6 +10,11 @@ use crate::format::{Floats, FloatsMut};
 use crate::{Cpu, Error, Result};
 
 /// How a parameter's values are grouped.
+///
+/// ```
+/// # use halfbyte::optim::Shape;
+/// assert_eq!(Shape::matrix(2, 3), Shape::Matrices { count: 1, rows: 2, columns: 3 });
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Shape {
     /// Values that share no statistics, such as a bias.
@@ -51,6 +56,15 @@ impl Shape {
 }
 
 /// Weights to update, and their gradient. The two may differ in type and in layout.
+///
+/// ```
+/// # use halfbyte::optim::{Parameter, Shape};
+/// let (shape, mut weights, transposed) = (Shape::matrix(2, 3), [0f32; 6], [1024f32; 6]);
+/// let parameter = Parameter::new(0, shape, &mut weights[..], &transposed[..])
+///     .with_strides(&[2, 3], &[3, 1], &[1, 2])?
+///     .with_gradient_scale(1024.0);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Parameter<'a> {
     pub(super) id: u64,

@@ -7,6 +7,13 @@ use crate::{Error, Result};
 macro_rules! state {
     ($($(#[$doc:meta])+ $name:ident: $type:ty,)+) => {
         /// One parameter's state. A buffer that the method does not use is empty.
+        ///
+        /// ```
+        /// # use halfbyte::optim::{Avalanche, Shape, State};
+        /// let state = State::new(Avalanche::default(), Shape::matrix(8, 32))?;
+        /// assert_eq!((state.steps, state.codes.len(), state.rows.len()), (0, 128, 8));
+        /// # Ok::<(), Box<dyn std::error::Error>>(())
+        /// ```
         #[derive(Debug, Clone, PartialEq)]
         #[non_exhaustive]
         pub struct State {
@@ -16,6 +23,13 @@ macro_rules! state {
         }
 
         /// A [`State`] whose buffers belong to someone else.
+        ///
+        /// ```
+        /// # use halfbyte::optim::StateMut;
+        /// let (mut steps, mut momentum, mut variance) = (0, [0.0; 4], [0.0; 4]);
+        /// let mut state = StateMut::new(&mut steps);
+        /// (state.momentum, state.variance) = (&mut momentum, &mut variance);
+        /// ```
         #[derive(Debug)]
         #[non_exhaustive]
         pub struct StateMut<'a> {
@@ -25,6 +39,13 @@ macro_rules! state {
         }
 
         /// The length of each buffer of a [`State`].
+        ///
+        /// ```
+        /// # use halfbyte::optim::{AdamW, Method, Shape, StateSizes};
+        /// let sizes: StateSizes = Method::from(AdamW::default()).state_sizes(Shape::Vector(4))?;
+        /// assert_eq!((sizes.momentum, sizes.codes), (4, 0));
+        /// # Ok::<(), Box<dyn std::error::Error>>(())
+        /// ```
         #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
         #[non_exhaustive]
         pub struct StateSizes {

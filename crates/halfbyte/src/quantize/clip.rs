@@ -4,6 +4,20 @@ use crate::format::{BlockSize, Floats};
 use crate::{Error, Result};
 
 /// A rule for the threshold. Each looks at the magnitudes.
+///
+/// ```
+/// # use halfbyte::format::{Blocks, Blockwise, Levels, Matrix};
+/// # use halfbyte::{Clip, ScaleRule};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let matrix = halfbyte::format::Matrix::new(&[1.5f32; 64][..], 2, 32)?;
+/// let mut values = [1.0f32; 64];
+/// values[7] = 100.0;
+/// let (matrix, clip) = (Matrix::new(&values[..], 1, 64)?, Some(Clip::new("zscore", 3.0)?));
+/// let blocks = Blocks::new(Levels::Int(4));
+/// let (_, outliers) = Blockwise::encode(&cpu, matrix, blocks, ScaleRule::Max, clip)?;
+/// assert_eq!(outliers, 1);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub enum Clip {

@@ -98,6 +98,7 @@ impl Sink for File {
             Packed::Nvfp4(matrix) => (nvfp4_blocks(matrix), Some(matrix.global_scale())),
             Packed::Q8_0(matrix) => (matrix.as_bytes().into(), None),
             Packed::Blockwise(matrix) => (matrix.to_q4_0().unwrap_or_default(), None),
+            _ => unreachable!("the layout does not hold this format"),
         };
         let stem = rename(&layer.module).unwrap_or_default();
         for (leaf, scale) in [("scale", global), ("input_scale", weights.input_scale)] {

@@ -8,6 +8,9 @@ use crate::format::float::Float;
 use crate::optim::span::{Aligned, pieces};
 use std::ops::Range;
 
+/// With a short memory, a variance can fall to zero under a large momentum.
+pub(super) const MAX_STORED: f32 = 1e38;
+
 /// Factors for all matrices of a stack, one after another. 1/√v̂ is `rows[i] · columns[j]`.
 pub(super) struct Factors {
     pub(super) height: usize,
@@ -132,8 +135,7 @@ impl Factors {
                 } else {
                     run.constants.undamped(m, column)
                 };
-                // With a short memory, a variance can fall to zero under a large momentum.
-                let scaled = (m * column * inverse_unit).clamp(-1e38, 1e38);
+                let scaled = (m * column * inverse_unit).clamp(-MAX_STORED, MAX_STORED);
                 *stored = if self.is_scaled { scaled } else { m };
             }
         }

@@ -2,7 +2,7 @@
 //! memory bus busy. This serves the usual case: the default momentum, and rows of whole blocks that
 //! lie in order. It gives the same bits as the general form, which the scalar kernels always take.
 
-use super::factors::{Factors, Run};
+use super::factors::{Factors, MAX_STORED, Run};
 use super::statistics::{Band, Pass};
 use super::{Rule, Step};
 use crate::cpu::simd::{FloatVector, LANES, Number, Simd};
@@ -222,7 +222,12 @@ impl<S: Simd, T: Weight> Cursor<'_, S, T> {
                 let (update, noise) = (update.to_array(), self.noise.draw());
                 weights[b][half] =
                     descend_lanes(simd, &weights[b][half], &update, self.decay, noise);
-                stored[b][half] = (m * column).to_array();
+                let (scaled, limit) = (m * column, simd.splat(MAX_STORED));
+                stored[b][half] = match DAMPED {
+                    true => scaled.min(limit).max(simd.splat(-MAX_STORED)),
+                    false => scaled,
+                }
+                .to_array();
             }
         }
     }

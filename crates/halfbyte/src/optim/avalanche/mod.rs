@@ -24,6 +24,13 @@ use std::ops::Range;
 const MAX_BLOCK: usize = 1 << 16;
 
 /// Which equations a step follows.
+///
+/// ```
+/// # use halfbyte::optim::{Avalanche, Rule};
+/// let mut method = Avalanche::default();
+/// assert_eq!(method.rule, Rule::Corrected);
+/// method.rule = Rule::Original;
+/// ```
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Rule {
@@ -36,6 +43,14 @@ pub enum Rule {
 }
 
 /// Avalanche4Bit's settings. The rate and the decay mean what they do in AdamW.
+///
+/// ```
+/// # use halfbyte::optim::{Avalanche, Shape, State};
+/// let mut method = Avalanche::default();
+/// method.lr = 1e-4;
+/// assert!(State::new(method, Shape::matrix(1000, 1000))?.bytes() < 640_000);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub struct Avalanche {

@@ -17,6 +17,14 @@ use buffer::Buffer;
 use newton_schulz::{Workspace, check_steps, energy};
 
 /// The factor on an orthogonalized matrix.
+///
+/// ```
+/// # use halfbyte::optim::{Method, Muon, RateAdjustment};
+/// let mut method = Muon::default();
+/// (method.adjust_lr, method.lr) = (RateAdjustment::MatchRmsAdamw, 3e-4);
+/// Method::from(method).check()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum RateAdjustment {
@@ -28,6 +36,14 @@ pub enum RateAdjustment {
 }
 
 /// Muon's settings. It suits hidden layers' matrices, but not embeddings or heads.
+///
+/// ```
+/// # use halfbyte::optim::{Muon, Shape, State};
+/// let mut method = Muon::default();
+/// method.momentum_bits = 4;
+/// assert_eq!(State::new(method, Shape::matrix(64, 64))?.codes.len(), 2048);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Muon {

@@ -20,6 +20,13 @@ const MAX_STEPS: usize = 100;
 const NORM_EPSILON: f64 = 1e-7;
 
 /// The odd polynomials that the steps apply to the singular values.
+///
+/// ```
+/// # use halfbyte::optim::{Coefficients, Muon};
+/// let mut method = Muon::default();
+/// assert_eq!(method.coefficients, Coefficients::Jordan);
+/// method.coefficients = Coefficients::PolarExpress;
+/// ```
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Coefficients {
@@ -32,6 +39,7 @@ pub enum Coefficients {
 
 impl Coefficients {
     /// The a, b and c of ax + bx³ + cx⁵, for a step counted from 0.
+    #[doc(hidden)]
     pub fn at(self, step: usize) -> [f32; 3] {
         const POLAR_EXPRESS: [[f32; 3]; 7] = [
             [8.287212, -23.595886, 17.300387],
@@ -60,6 +68,15 @@ pub(super) fn check_steps(name: &str, steps: usize) -> Result<()> {
 }
 
 /// Replaces each matrix of `values` with an approximately orthogonal one, as Muon does.
+///
+/// ```
+/// # use halfbyte::optim::{Coefficients, Shape, newton_schulz};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// let mut values = [10.0, 0.0, 0.0, 1.0];
+/// newton_schulz(&cpu, &mut values, Shape::matrix(2, 2), 5, Coefficients::Jordan)?;
+/// assert!([values[0], values[3]].iter().all(|value| (0.6..1.3).contains(value)));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn newton_schulz(
     cpu: &Cpu,
     values: &mut [f32],
