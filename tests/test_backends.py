@@ -21,6 +21,8 @@ from training import (
     train,
 )
 
+pytest.importorskip("triton", reason="Triton exists only for Linux")
+
 import halfbyte
 from halfbyte import KVCache, _backend, kv, nn
 from halfbyte._triton import attention, avalanche, linear

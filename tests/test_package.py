@@ -1,13 +1,16 @@
 """The installed package, its command, and the examples."""
 
+import importlib
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from support import ENGLISH, ROOT, halfbyte, programs
+from support import ENGLISH, ROOT, SMOL, edit_json, halfbyte, programs
 
 WITHOUT_TORCH = """
 import sys
@@ -68,6 +71,51 @@ def test_the_fine_tuning_example_learns_and_its_output_quantizes(llama, out):
     assert last < first - 1
     halfbyte("quantize", out, "-o", out.with_name("quantized"))
     halfbyte("run", out.with_name("quantized"), "Hi", "--max-tokens", 3)
+
+
+def test_one_example_goes_from_muon_to_a_4_bit_cache(llama, out):
+    options = ["--model", llama, "-o", out, "--steps", "40", "--lr", "0.01"]
+    command = [sys.executable, ROOT / "examples" / "whole_way.py", ENGLISH, *options]
+    output = subprocess.check_output(command, text=True)
+    before, tuned, quantized = losses(output)
+    assert tuned < before - 1
+    assert 0 < abs(quantized - tuned) < 0.1
+    assert "handed 14 matrices" in output
+    assert "cache: " in output
+    halfbyte("run", out, "Hi", "--max-tokens", 3)
+
+
+def test_the_commands_in_the_readme_run(llama, tmp_path):
+    """On a small model. scripts/check-install covers the installation."""
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    lines = re.findall(r"(?m)^halfbyte (.*)", "".join(blocks))
+    shutil.copy(ENGLISH, tmp_path)
+    # Room for the default prompt of `bench` and the tokens after it.
+    edit_json(llama / "config.json", max_position_embeddings=1024)
+    for line in lines:
+        arguments = shlex.split(line.replace(SMOL, str(llama)), comments=True)
+        assert halfbyte(*arguments, cwd=tmp_path, input="Hi").stdout
+    assert (tmp_path / "smol.gguf").exists()
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+        return [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
+
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            assert not anchor or anchor in anchors(target), (page, path, anchor)
+
+
+def test_the_python_page_lists_the_whole_surface():
+    package, page = importlib.import_module("halfbyte"), (ROOT / "docs" / "python.md").read_text()
+    for name in package.__all__:
+        members = getattr(getattr(package, name), "__all__", None)
+        for path in [f"{name}.{member}" for member in members] if members else [name]:
+            assert f"`{path}`" in page
 
 
 @pytest.mark.parametrize(

@@ -148,6 +148,7 @@ class Optimizer(torch.optim.Optimizer):
                     _state.check_sizes(state, method, shard)
                     jobs.append(tensor_step.job_for(shard, method, state, number, scale))
                     continue
+            assert tensor.grad is not None
             capsules = lend(tensor), lend(tensor.grad), list(state), list(map(lend, state.values()))
             requests.append(Request(member.name, number, method.native, member.sides, *capsules))
             native_states.append((member, state))
