@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ENGLISH, ROOT, SMOL, edit_json, halfbyte, programs
+from support import ENGLISH, ROOT, SMOL, halfbyte, programs, save_model
 
 WITHOUT_TORCH = """
 import sys
@@ -85,13 +85,12 @@ def test_one_example_goes_from_muon_to_a_4_bit_cache(llama, out):
     halfbyte("run", out, "Hi", "--max-tokens", 3)
 
 
-def test_the_commands_in_the_readme_run(llama, tmp_path):
+def test_the_commands_in_the_readme_run(tmp_path):
     """On a small model. scripts/check-install covers the installation."""
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     lines = re.findall(r"(?m)^halfbyte (.*)", "".join(blocks))
     shutil.copy(ENGLISH, tmp_path)
-    # Room for the default prompt of `bench` and the tokens after it.
-    edit_json(llama / "config.json", max_position_embeddings=1024)
+    llama = save_model(tmp_path / "llama", intermediate_size=128)
     for line in lines:
         arguments = shlex.split(line.replace(SMOL, str(llama)), comments=True)
         assert halfbyte(*arguments, cwd=tmp_path, input="Hi").stdout

@@ -5,6 +5,7 @@ import platform
 import re
 import subprocess
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -20,13 +21,14 @@ QUESTION = "Why is the sky blue?"
 
 def machine(setup: Setup) -> Rows:
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    limits = setup.limits()
     yield ["Processor", "Kernels", "Threads", "Reads at most", "f32 arithmetic at most"]
     yield [
         names[0] if names else platform.machine(),
-        setup.limits["kernels"],
+        limits["kernels"],
         str(setup.threads),
-        f"{setup.limits['bytes_per_s'] / 1e9:.0f} GB/s",
-        f"{setup.limits['flops'] / 1e9:.0f} GFLOP/s",
+        f"{limits['bytes_per_s'] / 1e9:.0f} GB/s",
+        f"{limits['flops'] / 1e9:.0f} GFLOP/s",
     ]
 
 
@@ -52,19 +54,21 @@ def speed(setup: Setup) -> Rows:
     for model in [SMALL, LARGE]:
         operations, size = work_per_token(quantized(model))
         peer = partial(llama_cpp.rate, setup, model, "-fa", "0,1")
-        measures = {
+        measures: dict[str, Callable[[], float]] = {
             "prefill": partial(prefill_rate, setup, model),
             "their prefill": partial(peer, "-p", PROMPT_TOKENS, "-n", 0),
             "decode": partial(decode_rate, setup, model),
+            # The bandwidth varies with the other users of a machine's memory.
+            "bandwidth": lambda: float(setup.limits()["bytes_per_s"]),
             "their decode": partial(peer, "-p", 0, "-n", NEW_TOKENS),
         }
         rates = medians(measures, setup.rounds)
         for phase, rate, unit, limit, name in [
-            ("prefill", operations * rates["prefill"], "GOP/s", "flops", "f32's limit"),
-            ("decode", size * rates["decode"], "GB/s", "bytes_per_s", "the limit"),
+            ("prefill", operations * rates["prefill"], "GOP/s", setup.limits()["flops"], "f32's"),
+            ("decode", size * rates["decode"], "GB/s", rates["bandwidth"], "memory's"),
         ]:
             ours, theirs = rates[phase], rates[f"their {phase}"]
-            share = f"{rate / 1e9:.0f} {unit}, {rate / setup.limits[limit]:.0%} of {name}"
+            share = f"{rate / 1e9:.0f} {unit}, {rate / limit:.0%} of {name} {limit / 1e9:.0f}"
             yield [
                 f"{short(model)} {phase}",
                 f"{ours:.1f}",

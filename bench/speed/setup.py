@@ -18,7 +18,6 @@ class Setup:
     threads: int
     rounds: int
 
-    @functools.cached_property
     def limits(self) -> Record:
         command = ["cargo", "bench", "--quiet", "-p", "halfbyte", "--bench", "limits"]
         [limits] = records("env", f"HALFBYTE_THREADS={self.threads}", *command)
