@@ -220,6 +220,11 @@ impl IntVector for Ints {
         cast(self.0)
     }
 
+    #[inline(always)]
+    fn to_nibbles(self) -> u64 {
+        self.to_nibbles_with(self)[0]
+    }
+
     with_intrinsics! {
         fn min(self, other: Self) -> Self {
             Self(both!(_mm256_min_epi32, self, other))
@@ -247,19 +252,12 @@ impl IntVector for Ints {
         fn to_u16(self) -> [u16; LANES] {
             cast(_mm256_permute4x64_epi64::<0xd8>(_mm256_packus_epi32(self.0[0], self.0[1])))
         }
-        fn to_nibbles(self) -> u64 {
-            let words = _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(self.0[0]), self.0[1]);
-            // Each byte now pairs with the one four places on, and a 64-bit shift joins them.
-            let [front, back] = cast::<_, [__m128i; 2]>(_mm256_or_si256(words, _mm256_srli_epi64::<28>(words)));
-            let bytes = _mm_castps_si128(_mm_shuffle_ps::<0x88>(_mm_castsi128_ps(front), _mm_castsi128_ps(back)));
-            let order = _mm_set1_epi64x(i64::from_le_bytes([0, 4, 8, 12, 2, 6, 10, 14]));
-            _mm_cvtsi128_si64(_mm_shuffle_epi8(bytes, order)) as u64
-        }
         fn to_nibbles_with(self, next: Self) -> [u64; 2] {
             let (front, back) = (Self([self.0[0], next.0[0]]), Self([self.0[1], next.0[1]]));
-            let [first, second] = both!(_mm256_blend_epi16::<0xaa>, front.shift_right(16), back);
-            let order = cast([[0u8, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15]; 2]);
-            let codes = _mm256_shuffle_epi8(_mm256_packus_epi16(first, second), order);
+            let words = Self(both!(_mm256_blend_epi16::<0xaa>, front.shift_right(16), back));
+            let order = Self(cast([[0u8, 4, 8, 12, 2, 6, 10, 14]; 8]));
+            let [first, second] = both!(_mm256_shuffle_epi8, words, order);
+            let codes = _mm256_blend_epi32::<0xcc>(first, second);
             // Each half now has the same four lanes of all four registers.
             let [low, high] = cast(_mm256_maddubs_epi16(codes, _mm256_set1_epi16(0x1001)));
             let order = cast([0u8, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15]);

@@ -155,10 +155,10 @@ impl IntVector for Lanes<i32> {
         self.0.map(|value| value as u16)
     }
     fn to_nibbles(self) -> u64 {
-        self.0.iter().rev().fold(0, |word, &value| word << 4 | value as u64 >> 16)
+        self.0.iter().rev().fold(0, |word, &value| word << 4 | value as u64 >> 16 & 15)
     }
     fn add_u16(self, other: Self) -> Self {
-        self.zip(other, |a, b| (a + b) & 0xffff)
+        self.zip(other, |a, b| (a >> 16).wrapping_add(b >> 16) << 16 | a.wrapping_add(b) & 0xffff)
     }
     fn to_i8(self) -> [i8; LANES] {
         self.0.map(|value| value.clamp(-128, 127) as i8)

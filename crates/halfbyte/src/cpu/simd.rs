@@ -124,15 +124,14 @@ pub(crate) trait IntVector:
     fn to_i8(self) -> [i8; LANES];
     /// The values must fit.
     fn to_u16(self) -> [u16; LANES];
-    /// Packs bits 16 to 19 of each lane as [`Simd::load_nibbles`] reads them. No higher bit may be
-    /// set.
+    /// Packs the third byte of each lane, which must be below 16, as [`Simd::load_nibbles`] reads.
     fn to_nibbles(self) -> u64;
     /// The nibbles of two vectors.
     #[inline(always)]
     fn to_nibbles_with(self, next: Self) -> [u64; 2] {
         [self.to_nibbles(), next.to_nibbles()]
     }
-    /// Adds the low halves of the lanes without a carry. The high halves must be zero.
+    /// Adds each half of the lanes on its own, without a carry.
     fn add_u16(self, other: Self) -> Self;
 }
 

@@ -141,9 +141,8 @@ impl Momentum<'_> {
                 let exact = value * inverse;
                 let code = match noise {
                     Some(noise) => {
-                        (value.fma(inverse * FIXED_ONE, FIXED_ZERO) as i32
-                            + noise.get(index - start))
-                            >> NOISE_BITS
+                        let offset = f32::from_bits((FIXED_ZERO | noise.get(index - start)) as u32);
+                        value.fma(inverse * FIXED_ONE, offset).to_bits() as i32 >> NOISE_BITS & 15
                     }
                     None => exact.round_ties_even() as i32 + ZERO_CODE,
                 };
@@ -195,7 +194,8 @@ impl Momentum<'_> {
         noise: Option<Noise>,
         mut ahead: Lookahead,
     ) {
-        let (is_stochastic, mut noise) = (noise.is_some(), noise.unwrap_or_default().lanes(simd));
+        let is_stochastic = noise.is_some();
+        let mut noise = noise.unwrap_or_default().lanes(simd, FIXED_ZERO);
         let groups = values.as_chunks::<LANES>().0.chunks(LANES * vectors);
         let words = self.codes[start / 2..].as_chunks_mut().0.chunks_mut(LANES * vectors);
         let scales = self.scales[start / (vectors * LANES)..].chunks_mut(LANES);
@@ -219,7 +219,7 @@ impl Momentum<'_> {
                     let (values, inverse) = (simd.load(values), simd.splat(inverse));
                     let exact = values * inverse * simd.splat(FIXED_ONE.recip());
                     let fixed = if is_stochastic {
-                        values.fma(inverse, simd.splat(FIXED_ZERO)).truncate() + noise.draw()
+                        values.fma(inverse, noise.draw().as_floats()).to_bits()
                     } else {
                         let rounded = exact + simd.splat(ROUNDER + ZERO_CODE as f32);
                         (rounded.to_bits() & simd.splat_int(15)).shift_left(NOISE_BITS)
@@ -229,7 +229,8 @@ impl Momentum<'_> {
                         _ => words[index] = fixed.to_nibbles().to_le_bytes(),
                     }
                     if LOSSLESS && let Some(rests) = residual.next() {
-                        let levels = fixed.shift_right(NOISE_BITS) - simd.splat_int(ZERO_CODE);
+                        let codes = fixed.shift_right(NOISE_BITS) & simd.splat_int(15);
+                        let levels = codes - simd.splat_int(ZERO_CODE);
                         let rest = exact - levels.to_floats();
                         let rest = rest * simd.splat(RESIDUAL_UNITS) + simd.splat(ROUNDER);
                         *rests = bytemuck::cast((rest.to_bits() & simd.splat_int(0xffff)).to_u16());
@@ -245,7 +246,9 @@ impl Momentum<'_> {
 
 /// Stochastic rounding works in fixed point, with as many fractional bits as the noise has.
 const FIXED_ONE: f32 = (1 << NOISE_BITS) as f32;
-const FIXED_ZERO: f32 = ZERO_CODE as f32 * FIXED_ONE + 0.5;
+/// The bits of 2²³ plus the fixed-point code of zero. Floats of that size are a unit apart, so one
+/// multiply-add scales a value, adds the noise and leaves the code in the third byte.
+const FIXED_ZERO: i32 = ((1 << 23) as f32).to_bits() as i32 | ZERO_CODE << NOISE_BITS;
 
 /// A block's scale, and the factor that turns its values into codes.
 fn scale_for(largest: f32) -> (f32, f32) {

@@ -45,9 +45,10 @@ impl Noise {
         (self.0 >> 32) as u16
     }
 
+    /// The numbers, each under the bits of `high`.
     #[inline(always)]
-    pub(super) fn lanes<S: Simd>(self, simd: S) -> NoiseLanes<S> {
-        let numbers = simd.load_ints(&std::array::from_fn(|i| self.get(i)));
+    pub(super) fn lanes<S: Simd>(self, simd: S, high: i32) -> NoiseLanes<S> {
+        let numbers = simd.load_ints(&std::array::from_fn(|i| high | self.get(i)));
         NoiseLanes {
             numbers,
             stride: simd.splat_int(self.stride().wrapping_mul(LANES as u16).into()),

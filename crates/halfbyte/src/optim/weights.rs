@@ -96,7 +96,7 @@ where
 
 #[inline(always)]
 fn descend<S: Simd, T: Weight>(simd: S, values: &mut [T], update: &[f32], descent: Descent) {
-    let (decay, mut noise) = (simd.splat(descent.decay), descent.noise.lanes(simd));
+    let (decay, mut noise) = (simd.splat(descent.decay), descent.noise.lanes(simd, 0));
     let ((body, tail), (updates, last_updates)) = (values.as_chunks_mut(), update.as_chunks());
     for (values, update) in body.iter_mut().zip(updates) {
         *values = descend_lanes(simd, values, update, decay, noise.draw());

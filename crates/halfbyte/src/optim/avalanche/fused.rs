@@ -169,7 +169,7 @@ impl Task<'_, '_> {
             weights: blocks_mut(weights),
             stored: blocks_mut(stored),
             decay: simd.splat(descent.decay),
-            noise: descent.noise.at(span.start).lanes(simd),
+            noise: descent.noise.at(span.start).lanes(simd, 0),
             ahead: step.gradient.lookahead(span.start + AHEAD),
         };
         let mut start = span.start;
