@@ -50,6 +50,11 @@ impl Source {
         } else if path.extension().is_some_and(|extension| extension == "safetensors") {
             let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
             (Place::Folder(folder.into()), Some(path.into()))
+        } else if path.extension().is_some_and(|extension| extension == "gguf") {
+            return Err(Error::Input(format!(
+                "{model} is GGUF, which halfbyte writes but does not read; load it in llama.cpp, \
+                 or name the model that it was made from"
+            )));
         } else {
             return Err(Error::Input(format!(
                 "{model} is not a model; name a folder, a .safetensors file or a hub id"
