@@ -38,6 +38,8 @@ def refused_by_all(out):
 def test_missing_models_and_files(llama, refused_by_all):
     refused_by_all(llama / "absent", "absent", "does not exist")
     refused_by_all(llama / "config.json", "is not a model")
+    (llama / "model.gguf").touch()
+    refused_by_all(llama / "model.gguf", "does not read", "llama.cpp")
     (llama / "tokenizer.json").unlink()
     refused("run", llama, "Hi", naming=["has no tokenizer.json"])
     (llama / "model.safetensors").unlink()
@@ -208,7 +210,7 @@ def test_a_full_disk(limit, llama, out):
     assert not list(out.parent.iterdir())
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interruption(stop, llama, out):
     # Copying a named pipe blocks, which holds the program in the middle of its output.
     os.mkfifo(llama / "vocab.txt")

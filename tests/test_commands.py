@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 
 import pytest
@@ -119,6 +120,23 @@ def test_a_chat_survives_a_message_that_is_too_long(llama):
     answers, errors = chat(llama, ["Hi", "~" * 600, "", "Bye"], "--max-tokens", 3)
     assert len(answers) == 2
     assert "context holds 512" in errors
+
+
+@pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 0), (signal.SIGTERM, 130)])
+def test_only_ctrl_c_stops_an_answer_and_keeps_the_chat(stop, code, quantized_smol):
+    keyboard, terminal = pty.openpty()
+    # The model counts on for thousands of tokens.
+    arguments = command("run", quantized_smol, "--raw", "--max-tokens", 8000)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(arguments, stdin=terminal, **pipes) as process:
+        os.write(keyboard, b"1, 2, 3, 4, 5, 6,\n\x04")
+        assert process.stdout.read(1)
+        process.send_signal(stop)
+        _, errors = process.communicate()
+    os.close(keyboard)
+    os.close(terminal)
+    assert process.returncode == code
+    assert errors.endswith(b"error: interrupted\n" if code else b"the answer was stopped\n> \n")
 
 
 def test_eval_matches_its_definition(llama):

@@ -9,15 +9,13 @@ mod options;
 mod plot;
 mod quantize;
 mod run;
+mod signals;
 
 use clap::{Parser, Subcommand};
 use console::Console;
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::sync::Arc;
-
-/// What shells report for a program that Ctrl-C stopped.
-const INTERRUPTED: i32 = 130;
 
 /// Shrinks and runs language models in 4 bits.
 #[derive(Parser)]
@@ -67,7 +65,7 @@ fn execute(
     console: &Arc<Console>,
 ) -> anyhow::Result<()> {
     let command = Arguments::try_parse_from(arguments)?.command;
-    handle_signals(Arc::clone(console))?;
+    signals::handle(console)?;
     match command {
         Command::Run(arguments) => run::execute(&arguments, console),
         Command::Quantize(arguments) => quantize::execute(&arguments, console),
@@ -75,20 +73,5 @@ fn execute(
         Command::Bench(arguments) => bench::execute(&arguments, console),
         Command::Inspect(arguments) => inspect::execute(&arguments, console),
         Command::Convert(arguments) => convert::execute(&arguments, console),
-    }
-}
-
-fn handle_signals(console: Arc<Console>) -> anyhow::Result<()> {
-    // Catching this turns a file size limit into a write error, which cleans up after itself.
-    #[cfg(unix)]
-    signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::default())?;
-    let stop = move || {
-        halfbyte_model::discard_unfinished();
-        console.error("interrupted");
-        std::process::exit(INTERRUPTED);
-    };
-    match ctrlc::set_handler(stop) {
-        Ok(()) | Err(ctrlc::Error::MultipleHandlers) => Ok(()),
-        Err(error) => Err(error.into()),
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::console::{Console, print, print_line};
 use crate::options::{Cache, Common, Method, OneFormat, at_least, report_widening, usage_error};
+use crate::signals::CtrlC;
 use anyhow::{Context, bail};
 use halfbyte_model::{
     Error, Finish, GenerationConfig, Generator, Message, Model, Observer, Prompt, Session, Source,
@@ -70,7 +71,7 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
         console,
     };
     match prompt {
-        Some(prompt) => talk.reply(&prompt),
+        Some(prompt) => talk.reply(&prompt, None),
         None => talk.chat(),
     }
 }
@@ -129,7 +130,7 @@ struct Conversation<'a> {
 
 impl Conversation<'_> {
     fn chat(&mut self) -> anyhow::Result<()> {
-        self.console.notice("type a message, or press Ctrl-D to leave");
+        self.console.notice("type a message; Ctrl-C stops an answer, and Ctrl-D leaves");
         loop {
             write!(stderr(), "> ")?;
             let mut line = String::new();
@@ -139,7 +140,7 @@ impl Conversation<'_> {
             if line.trim().is_empty() {
                 continue;
             }
-            match self.reply(line.trim_end_matches(['\r', '\n'])) {
+            match self.reply(line.trim_end_matches(['\r', '\n']), Some(CtrlC::claim())) {
                 // A message that does not fit costs only itself, and not the conversation.
                 Err(error) if matches!(error.downcast_ref(), Some(Error::Input(_))) => {
                     self.console.error(&error.to_string());
@@ -149,7 +150,7 @@ impl Conversation<'_> {
         }
     }
 
-    fn reply(&mut self, text: &str) -> anyhow::Result<()> {
+    fn reply(&mut self, text: &str, ctrl_c: Option<CtrlC>) -> anyhow::Result<()> {
         let mut messages = self.history.clone();
         messages.iter_mut().for_each(|messages| messages.push(Message::new("user", text)));
         let prompt = messages.as_deref().map_or(Prompt::Text(text), Prompt::Chat);
@@ -157,7 +158,8 @@ impl Conversation<'_> {
         let widened_before = self.generator.session().widened_layers();
         let answer = self.generator.answer(prompt, |piece| {
             printed = if json { Ok(()) } else { print(piece) };
-            if printed.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            let is_over = printed.is_err() || ctrl_c.as_ref().is_some_and(CtrlC::was_pressed);
+            if is_over { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         })?;
         printed?;
         let (finish, notice) = match answer.finish {
@@ -168,6 +170,7 @@ impl Conversation<'_> {
             Finish::Context => {
                 ("context", Some("the answer was cut off: the model's context is full"))
             }
+            Finish::Cancelled => ("interrupted", Some("the answer was stopped")),
             _ => ("stop", None),
         };
         if json {
