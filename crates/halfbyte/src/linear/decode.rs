@@ -83,35 +83,33 @@ impl Linear {
             let blocks = (left / BLOCK..).zip(out.as_chunks_mut::<BLOCK>().0);
             match &self.weights {
                 Weights::Nibbles(tiles) => {
+                    let (codes, scales) = (tiles.codes.tile(tile), tiles.scales.tile(tile));
                     for (block, out) in blocks {
-                        let scales =
-                            decode_scales(simd, &tiles.scales.tile(tile)[block]) * simd.splat(2.0);
-                        for (column, out) in out.iter_mut().enumerate() {
-                            let words = simd.load_ints(bytemuck::cast_ref(
-                                &tiles.codes.tile(tile)[block][column / 8],
-                            ));
-                            *out = (e2m1::decode_lanes(
-                                simd,
-                                words.shift_right(column as u32 % 8 * 4),
-                            ) * scales)
-                                .to_array();
+                        let scales = decode_scales(simd, &scales[block]) * simd.splat(2.0);
+                        for (words, out) in codes[block].iter().zip(out.as_chunks_mut::<8>().0) {
+                            let mut words = simd.load_ints(bytemuck::cast_ref(words));
+                            for out in out {
+                                *out = (e2m1::decode_lanes(simd, words) * scales).to_array();
+                                words = words.shift_right(4);
+                            }
                         }
                     }
                 }
                 Weights::Bytes(tiles) => {
+                    let (codes, scales) = (tiles.codes.tile(tile), tiles.scales.tile(tile));
                     for (block, out) in blocks {
-                        let scales = simd.load_f16(
-                            &tiles.scales.tile(tile)[block / ByteTiles::BLOCKS_PER_SCALE],
-                        );
-                        for (place, column) in COLUMN_ORDER.into_iter().enumerate() {
-                            let words = simd.load_ints(&bytemuck::cast(
-                                tiles.codes.tile(tile)[block][place / 4],
-                            ));
-                            let top = words.shift_left(24 - place as u32 % 4 * 8)
-                                & simd.splat_int(-1 << 24);
-                            out[column] =
-                                (top.to_floats() * simd.splat(1.0 / (1 << 24) as f32) * scales)
-                                    .to_array();
+                        let scales = simd.load_f16(&scales[block / ByteTiles::BLOCKS_PER_SCALE]);
+                        // Each code is read as the top byte of its word.
+                        let scales = scales * simd.splat(1.0 / (1 << 24) as f32);
+                        for (run, columns) in
+                            codes[block].iter().zip(COLUMN_ORDER.as_chunks::<4>().0)
+                        {
+                            let mut words = simd.load_ints(&bytemuck::cast(*run));
+                            for &column in columns.iter().rev() {
+                                let top = words & simd.splat_int(-1 << 24);
+                                out[column] = (top.to_floats() * scales).to_array();
+                                words = words.shift_left(8);
+                            }
                         }
                     }
                 }
