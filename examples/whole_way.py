@@ -88,9 +88,10 @@ def main() -> None:
     model.set_attn_implementation("halfbyte")
     cache = halfbyte.KVCache(model.config, bits=4)
     lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-    [output] = model.generate(held_out[:1], past_key_values=cache, **lengths)
+    [output] = model.generate(held_out[:1], past_key_values=cache, do_sample=True, **lengths)
     print(tokenizer.decode(output[CONTEXT:]))
-    print(f"cache: {cache.memory_usage()}")
+    usage = cache.memory_usage()
+    print(f"cache: {usage['nbytes'] / 1e6:.2f} MB, {usage['ratio']:.1f} times smaller than fp16")
 
 
 if __name__ == "__main__":
