@@ -1,5 +1,6 @@
 """`run`, `eval` and `bench` as a user meets them."""
 
+import contextlib
 import json
 import os
 import pty
@@ -38,13 +39,20 @@ def their_answer(model, prompt, count, **options):
     return tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
 
 
-def chat(model, lines, *options):
-    """Types `lines` at a terminal, and returns the answers and stderr."""
+@contextlib.contextmanager
+def typed(lines):
+    """A terminal at which `lines` and Ctrl-D have been typed."""
     keyboard, terminal = pty.openpty()
     os.write(keyboard, "".join(f"{line}\n" for line in lines).encode() + b"\x04")
-    result = halfbyte("run", model, "--json", *options, input=None, stdin=terminal)
+    yield terminal
     os.close(keyboard)
     os.close(terminal)
+
+
+def chat(model, lines, *options):
+    """The answers to `lines`, and stderr."""
+    with typed(lines) as terminal:
+        result = halfbyte("run", model, "--json", *options, input=None, stdin=terminal)
     return [json.loads(line) for line in result.stdout.split("\n") if line], result.stderr
 
 
@@ -124,17 +132,16 @@ def test_a_chat_survives_a_message_that_is_too_long(llama):
 
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 0), (signal.SIGTERM, 130)])
 def test_only_ctrl_c_stops_an_answer_and_keeps_the_chat(stop, code, quantized_smol):
-    keyboard, terminal = pty.openpty()
     # The model counts on for thousands of tokens.
     arguments = command("run", quantized_smol, "--raw", "--max-tokens", 8000)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(arguments, stdin=terminal, **pipes) as process:
-        os.write(keyboard, b"1, 2, 3, 4, 5, 6,\n\x04")
+    with (
+        typed(["1, 2, 3, 4, 5, 6,"]) as terminal,
+        subprocess.Popen(arguments, stdin=terminal, **pipes) as process,
+    ):
         assert process.stdout.read(1)
         process.send_signal(stop)
         _, errors = process.communicate()
-    os.close(keyboard)
-    os.close(terminal)
     assert process.returncode == code
     assert errors.endswith(b"error: interrupted\n" if code else b"the answer was stopped\n> \n")
 
