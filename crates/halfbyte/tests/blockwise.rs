@@ -111,6 +111,9 @@ fn layers_hold_and_multiply_what_was_encoded() {
                 );
                 let (first, mut read) = (rows / 3, vec![0.0; (rows - rows / 3) * columns]);
                 layer.read_rows(cpu, first..rows, &mut read).unwrap();
+                let mut row = vec![f32::NAN; columns];
+                layer.read_row(rows - 1, &mut row).unwrap();
+                assert!(read.is_empty() || read.ends_with(&row));
                 assert_close(
                     &read,
                     &Vec::from_iter(decoded[first * columns..].iter().map(|&w| w.into())),

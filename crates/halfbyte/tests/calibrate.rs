@@ -5,7 +5,9 @@ mod common;
 use common::{cpus, normal};
 use fastrand::Rng;
 use halfbyte::calibrate::{Feedback, Moments, Shortfall};
-use halfbyte::format::{BlockSize, Blocks, Blockwise, Levels, Matrix, Nvfp4, Packed, Q8_0, Range};
+use halfbyte::format::{
+    BlockSize, Blocks, Blockwise, Levels, Matrix, Mxfp4, Nvfp4, Packed, Q8_0, Range,
+};
 use halfbyte::{Cpu, ScaleRule};
 
 /// A plain encoding in every kind of format, with the block whose scale can be searched.
@@ -18,6 +20,7 @@ fn encodings(cpu: &Cpu, matrix: Matrix) -> Vec<(Packed, Option<usize>)> {
     };
     let all = [
         (Nvfp4::encode(cpu, matrix, ScaleRule::Search).map(Packed::Nvfp4), Some(16)),
+        (Mxfp4::encode(cpu, matrix, ScaleRule::Search).map(Packed::Mxfp4), Some(32)),
         (Q8_0::encode(cpu, matrix).map(Packed::Q8_0), Some(32)),
         (blockwise(Levels::Q4_0, |_| ()), Some(32)),
         (blockwise(Levels::Nf4, |_| ()), Some(64)),
@@ -82,6 +85,41 @@ fn the_error_on_new_inputs_falls_and_the_bytes_are_the_same_everywhere() {
             assert!(cpus.iter().all(|cpu| refine(cpu, ScaleRule::Search) == better), "case {case}");
         }
     }
+}
+
+#[test]
+fn merged_moments_and_priors_stand_for_their_tokens() {
+    const COLUMNS: usize = 64;
+    let (cpu, mut rng) = (Cpu::from_env(None).unwrap(), Rng::with_seed(9));
+    // Small integers make every sum exact.
+    let inputs = Vec::from_iter(correlated(&mut rng, 100, COLUMNS).iter().map(|x| x.round()));
+    let (few, many) = inputs.split_at(20 * COLUMNS);
+    let moments_of = |parts: &[&[f32]]| {
+        let mut moments = Moments::new(COLUMNS).unwrap();
+        moments.add(&cpu, &parts.concat()).unwrap();
+        moments
+    };
+    let weights = normal(&mut rng, 5 * COLUMNS);
+    let matrix = Matrix::new(&weights[..], 5, COLUMNS).unwrap();
+    let (plain, block) = encodings(&cpu, matrix).swap_remove(0);
+    let outcome = |moments: &Moments| {
+        let feedback = Feedback::new(&cpu, moments, block).unwrap();
+        let refined = feedback.refine(&cpu, matrix, &plain, ScaleRule::Search).unwrap();
+        (moments.tokens(), moments.input_scale(), refined)
+    };
+    let expected = outcome(&moments_of(&[few, many]));
+
+    let mut merged = moments_of(&[few]);
+    merged.merge(&cpu, &moments_of(&[many])).unwrap();
+    assert_eq!(outcome(&merged), expected);
+
+    let mut expert = moments_of(&[few]);
+    expert.add_prior(&cpu, &moments_of(&[many, many]), 80.0).unwrap();
+    expert.add_prior(&cpu, &moments_of(&[]), 80.0).unwrap();
+    expert.add_prior(&cpu, &merged, 0.0).unwrap();
+    assert!(expert.add_prior(&cpu, &merged, -1.0).is_err());
+    assert!(expert.merge(&cpu, &Moments::new(COLUMNS + 1).unwrap()).is_err());
+    assert_eq!(outcome(&expert), expected);
 }
 
 #[test]

@@ -5,19 +5,20 @@ mod common;
 use common::{assert_close, cpus, normal};
 use fastrand::Rng;
 use half::{bf16, f16};
-use halfbyte::format::{Floats, Matrix, Nvfp4, Q8_0};
+use halfbyte::format::{Floats, Matrix, Mxfp4, Nvfp4, Packed, Q8_0};
 use halfbyte::linear::{Linear, Scratch, forward_stacked, forward_swiglu};
 use halfbyte::{Cpu, ScaleRule};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Kind {
     Nvfp4,
+    Mxfp4,
     Q8_0,
     F32,
     F16,
     Bf16,
 }
-const KINDS: [Kind; 5] = [Kind::Nvfp4, Kind::Q8_0, Kind::F32, Kind::F16, Kind::Bf16];
+const KINDS: [Kind; 6] = [Kind::Nvfp4, Kind::Q8_0, Kind::F32, Kind::F16, Kind::Bf16, Kind::Mxfp4];
 
 /// A layer, and the weights that it stands for.
 fn layer(cpu: &Cpu, kind: Kind, values: &[f32], columns: usize) -> (Linear, Vec<f32>) {
@@ -33,6 +34,10 @@ fn layer(cpu: &Cpu, kind: Kind, values: &[f32], columns: usize) -> (Linear, Vec<
         Kind::Nvfp4 => {
             let encoded = Nvfp4::encode(cpu, matrix, ScaleRule::Max).unwrap();
             (Linear::from_nvfp4(cpu, &encoded).unwrap(), encoded.decode(cpu))
+        }
+        Kind::Mxfp4 => {
+            let encoded = Packed::Mxfp4(Mxfp4::encode(cpu, matrix, ScaleRule::Max).unwrap());
+            (Linear::from_packed(cpu, &encoded).unwrap(), encoded.decode(cpu))
         }
         Kind::Q8_0 => {
             let encoded = Q8_0::encode(cpu, matrix).unwrap();
@@ -68,9 +73,9 @@ fn product(weights: &[f32], input: &[f32], bias: &[f32]) -> Vec<f64> {
 #[test]
 fn any_shape_matches_the_references() {
     let (cpus, mut rng) = (cpus(), Rng::with_seed(1));
-    for case in 0..100 {
+    for case in 0..120 {
         let kind = KINDS[case % KINDS.len()];
-        let columns = rng.usize(1..12) * [16, 32, 7, 16, 1][case % KINDS.len()];
+        let columns = rng.usize(1..12) * [16, 32, 7, 16, 1, 32][case % KINDS.len()];
         let rows = rng.usize(1..if case < 10 { 700 } else { 50 });
         let tokens = [0, 1, 1, 2, 7, 63, 64, 65, 130][rng.usize(..9)];
         let (input, bias) = (normal(&mut rng, tokens * columns), normal(&mut rng, rows));
@@ -79,7 +84,8 @@ fn any_shape_matches_the_references() {
         let name = format!("{kind:?}, {rows} × {columns}, {tokens} tokens");
 
         let reference = forward(&cpus[0], &layer, &input);
-        let rounding = if matches!(kind, Kind::Nvfp4 | Kind::Q8_0) { 0.04 } else { 1e-5 };
+        let rounding =
+            if matches!(kind, Kind::Nvfp4 | Kind::Mxfp4 | Kind::Q8_0) { 0.04 } else { 1e-5 };
         let size = (columns as f64).sqrt();
         assert_close(&reference, &product(&weights, &input, &bias), rounding * size, &name);
         let reference: Vec<_> = reference.into_iter().map(f64::from).collect();
@@ -102,7 +108,7 @@ fn any_shape_matches_the_references() {
 fn the_largest_codes_do_not_saturate_and_zero_weights_give_zero() {
     for cpu in cpus() {
         for (w, x) in [(1.0, 1.0), (1.0, -1.0), (-1.0, 1.0), (-1.0, -1.0), (0.0, 0.7)] {
-            for kind in [Kind::Nvfp4, Kind::Q8_0] {
+            for kind in [Kind::Nvfp4, Kind::Mxfp4, Kind::Q8_0] {
                 let output = forward(&cpu, &layer(&cpu, kind, &[w; 64], 64).0, &[x; 128]);
                 let expected = f64::from(64.0 * w * x);
                 assert_close(&output, &[expected; 2], expected.abs() * 1e-3, "constant");
@@ -160,7 +166,7 @@ fn packed_sizes_and_wrong_shapes() {
     let cpu = Cpu::from_env(None).unwrap();
     let bits =
         KINDS.map(|kind| layer(&cpu, kind, &[1.0; 2048], 64).0.weight_bytes() as f32 / 256.0);
-    assert_eq!(bits, [4.5, 8.5, 32.0, 16.0, 16.0]);
+    assert_eq!(bits, [4.5, 8.5, 32.0, 16.0, 16.0, 4.25]);
 
     let (layer, scratch) = (layer(&cpu, Kind::Nvfp4, &[1.0; 64], 32).0, &mut Scratch::default());
     assert!(layer.forward(&cpu, &[0.0; 33], &mut [0.0; 2], scratch).is_err());

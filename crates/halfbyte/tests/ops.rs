@@ -2,13 +2,10 @@
 
 mod common;
 
-use common::{assert_close, cpus, normal};
+use common::{ACTIVATIONS, assert_close, cpus, gated, normal, widen};
 use fastrand::Rng;
-use halfbyte::ops::{Norm, gelu, rotate, softmax};
-
-fn widen(values: &[f32]) -> Vec<f64> {
-    values.iter().map(|&value| value.into()).collect()
-}
+use halfbyte::Error;
+use halfbyte::ops::{Norm, Strided, gate, gelu, rotate, rotate_partial, softcap, softmax};
 
 #[test]
 fn row_operations_match() {
@@ -56,5 +53,62 @@ fn row_operations_match() {
             let sums = wide.chunks(width).map(|row| row.iter().map(|x| x.exp()).sum::<f64>().ln());
             assert_close(&logs, &Vec::from_iter(sums), 1e-5, "log-sum-exp");
         }
+    }
+}
+
+#[test]
+fn gating_matches() {
+    let (cpus, mut rng) = (cpus(), Rng::with_seed(3));
+    for (tokens, width, stride) in [(0, 5, 5), (1, 16, 40), (3, 7, 9), (70, 500, 1001)] {
+        let gates = normal(&mut rng, (tokens * stride + width).max(stride) - stride);
+        let ups = normal(&mut rng, tokens * width);
+        for activation in ACTIVATIONS {
+            let at = |i: usize| gated(activation, gates[i / width * stride + i % width], ups[i]);
+            let expected = Vec::from_iter((0..ups.len()).map(at));
+            for cpu in &cpus {
+                let mut values = ups.clone();
+                gate(cpu, activation, Strided { values: &gates, stride }, &mut values, width)
+                    .unwrap();
+                assert_close(&values, &expected, 1e-5, &format!("{activation:?}, width {width}"));
+            }
+        }
+    }
+    let short = Strided { values: &[0.0; 8], stride: 5 };
+    let result = gate(&cpus[0], ACTIVATIONS[0], short, &mut [0.0; 8], 4);
+    assert!(matches!(result, Err(Error::Shape(_))));
+}
+
+#[test]
+fn soft_capping_is_accurate_at_every_size() {
+    let sizes = (-3000..=500).map(|step| 10f32.powf(step as f32 / 100.0));
+    let inputs = Vec::from_iter(sizes.flat_map(|x| [x, -x]).chain([0.0, f32::INFINITY, f32::MIN]));
+    for cpu in cpus() {
+        let mut values = [&inputs[..], &[f32::NAN]].concat();
+        softcap(&cpu, &mut values, 30.0);
+        for (&x, &capped) in inputs.iter().zip(&values) {
+            let exact = 30.0 * (f64::from(x) / 30.0).tanh();
+            assert!((f64::from(capped) - exact).abs() <= 5e-7 * exact.abs(), "{x}: {capped}");
+        }
+        assert!(values[inputs.len()].is_nan());
+    }
+}
+
+#[test]
+fn a_partial_rotation_leaves_the_other_channels() {
+    let (tokens, head_size, rotated, mut rng) = (200, 37, 10, Rng::with_seed(4));
+    let heads = normal(&mut rng, tokens * 3 * head_size);
+    let angles = normal(&mut rng, tokens * rotated);
+    for cpu in cpus() {
+        let fronts = heads.chunks(head_size).flat_map(|head| &head[..rotated]);
+        let mut fronts = Vec::from_iter(fronts.copied());
+        rotate(&cpu, &mut fronts, &angles, rotated).unwrap();
+        let mut actual = heads.clone();
+        rotate_partial(&cpu, &mut actual, &angles, head_size, rotated).unwrap();
+        let expected = fronts.chunks(rotated).zip(heads.chunks(head_size));
+        let expected = expected.flat_map(|(front, head)| [front, &head[rotated..]].concat());
+        assert_eq!(actual, Vec::from_iter(expected));
+        assert!(rotate_partial(&cpu, &mut actual, &angles, head_size, 5).is_err());
+        assert!(rotate_partial(&cpu, &mut actual, &angles, 5, rotated).is_err());
+        rotate_partial(&cpu, &mut [], &[], head_size, rotated).unwrap();
     }
 }

@@ -1,8 +1,10 @@
 //! Every format as calibration sees it: a block stores two numbers, which give a step and an offset.
 
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
-use crate::format::{Blockwise, FloatType, Nvfp4, Packed, Q8_0, bits, e2m1, e4m3, nvfp4, q8_0};
+use crate::format::{Blockwise, FloatType, Mxfp4, Nvfp4, Packed, Q8_0};
+use crate::format::{bits, e2m1, e4m3, e8m0, nvfp4, q8_0};
 use crate::quantize::blockwise::Encoder;
+use crate::quantize::mxfp4;
 use crate::quantize::nvfp4::{CANDIDATES, candidate, standard_scale};
 use crate::{Result, ScaleRule};
 use half::f16;
@@ -21,6 +23,7 @@ pub(super) struct Grids<'a> {
 
 enum Format<'a> {
     Nvfp4(&'a Nvfp4),
+    Mxfp4(&'a Mxfp4),
     Q8_0(&'a Q8_0),
     Blockwise(&'a Blockwise, Box<Encoder>),
 }
@@ -29,6 +32,7 @@ impl<'a> Grids<'a> {
     pub(super) fn new(plain: &'a Packed, rule: ScaleRule, largest: f32) -> Self {
         let format = match plain {
             Packed::Nvfp4(matrix) => Format::Nvfp4(matrix),
+            Packed::Mxfp4(matrix) => Format::Mxfp4(matrix),
             Packed::Q8_0(matrix) => Format::Q8_0(matrix),
             Packed::Blockwise(matrix) => {
                 let encoder = Encoder::new(matrix.blocks, rule, matrix.end_type, None);
@@ -41,6 +45,7 @@ impl<'a> Grids<'a> {
     pub(super) fn block_len(&self) -> usize {
         match &self.format {
             Format::Nvfp4(_) => nvfp4::BLOCK,
+            Format::Mxfp4(_) => Mxfp4::BLOCK,
             Format::Q8_0(_) => q8_0::BLOCK,
             Format::Blockwise(matrix, _) => matrix.block_len(),
         }
@@ -50,6 +55,7 @@ impl<'a> Grids<'a> {
     pub(super) fn plain(&self, block: usize) -> Ends {
         match &self.format {
             Format::Nvfp4(matrix) => [0.0, matrix.scales()[block].into()],
+            Format::Mxfp4(matrix) => [0.0, matrix.scales()[block].into()],
             Format::Q8_0(matrix) => [0.0, matrix.blocks[block].scale().into()],
             Format::Blockwise(matrix, _) => matrix.ends_of(block),
         }
@@ -66,6 +72,11 @@ impl<'a> Grids<'a> {
                 let codes = CANDIDATES.iter().map(|&distance| candidate(standard, distance));
                 list.extend(codes.take(count).map(|code| [0.0, code.into()]));
             }
+            Format::Mxfp4(_) => {
+                let standard = mxfp4::standard_scale(largest);
+                let codes = mxfp4::CANDIDATES.map(|distance| mxfp4::candidate(standard, distance));
+                list.extend(codes.into_iter().take(count).map(|code| [0.0, code.into()]));
+            }
             Format::Q8_0(_) => list.push([0.0, FloatType::F16.round_up(largest / Q8_0_TOP)]),
             Format::Blockwise(_, encoder) => encoder.candidates(extremes, list),
         }
@@ -76,6 +87,7 @@ impl<'a> Grids<'a> {
     pub(super) fn grid(&self, ends: Ends) -> [f32; 2] {
         match &self.format {
             Format::Nvfp4(matrix) => [e4m3::decode(ends[1] as u8) * matrix.global_scale(), 0.0],
+            Format::Mxfp4(_) => [e8m0::decode(ends[1] as u8), 0.0],
             Format::Q8_0(_) => [ends[1], 0.0],
             Format::Blockwise(_, encoder) => encoder.book.grid(ends),
         }
@@ -85,7 +97,7 @@ impl<'a> Grids<'a> {
     #[inline(always)]
     pub(super) fn nearest<S: Simd>(&self, simd: S, scaled: S::F32) -> (S::I32, S::F32) {
         match &self.format {
-            Format::Nvfp4(_) => {
+            Format::Nvfp4(_) | Format::Mxfp4(_) => {
                 let sign = scaled.to_bits() & simd.splat_int(i32::MIN);
                 let level = e2m1::round_lanes(simd, scaled.abs()).to_bits() | sign;
                 (e2m1::encode_lanes(simd, scaled), level.as_floats())
@@ -113,6 +125,11 @@ impl<'a> Grids<'a> {
                 let ((rows, columns), global) = (plain.shape(), plain.global_scale());
                 let scales = all_ends.map(|[_, code]| code as u8).collect();
                 Nvfp4::from_parts(rows, columns, stream(4), scales, global).map(Packed::Nvfp4)
+            }
+            Format::Mxfp4(plain) => {
+                let (rows, columns) = plain.shape();
+                let scales = all_ends.map(|[_, code]| code as u8).collect();
+                Mxfp4::from_parts(rows, columns, stream(4), scales).map(Packed::Mxfp4)
             }
             Format::Q8_0(plain) => {
                 let ((rows, columns), mut bytes) = (plain.shape(), Vec::new());

@@ -3,8 +3,8 @@
 use crate::cpu::dispatch;
 use crate::dense::panels::{Panels, Region};
 use crate::dense::product::add_gram;
-use crate::error::count_rows;
-use crate::format::{Matrix, nvfp4};
+use crate::error::{check_len, count_rows};
+use crate::format::{Matrix, TASK_VALUES, nvfp4};
 use crate::{Cpu, Error, Result};
 
 /// Tokens that are added at once. Their products are read and written once for all of them.
@@ -50,6 +50,48 @@ impl Moments {
             add_gram(cpu, &panels, &mut self.products);
         }
         Ok(())
+    }
+
+    /// Adds the tokens that `other` has seen.
+    #[doc(hidden)]
+    pub fn merge(&mut self, cpu: &Cpu, other: &Self) -> Result<()> {
+        self.add_scaled(cpu, other, 1.0, other.tokens)
+    }
+
+    /// Adds `prior` as though it had seen `tokens` tokens, so that an expert which saw few leans on
+    /// its layer's statistics. A fraction of a token counts as a whole one, and the input scale
+    /// covers the prior's inputs too. A prior without tokens adds nothing.
+    #[doc(hidden)]
+    pub fn add_prior(&mut self, cpu: &Cpu, prior: &Self, tokens: f32) -> Result<()> {
+        if !(tokens.is_finite() && tokens >= 0.0) {
+            return Err(Error::Setting(format!(
+                "the prior counts as {tokens} tokens, but that must be finite and not negative"
+            )));
+        }
+        let counted = if prior.tokens == 0 { 0 } else { tokens.ceil() as usize };
+        self.add_scaled(cpu, prior, tokens / prior.tokens as f32, counted)
+    }
+
+    fn add_scaled(&mut self, cpu: &Cpu, other: &Self, factor: f32, tokens: usize) -> Result<()> {
+        check_len("a row of the added moments", other.columns(), 1, self.columns())?;
+        if tokens == 0 {
+            return Ok(());
+        }
+        let sums = self.products.all_mut().as_flattened_mut().as_flattened_mut();
+        cpu.pool.for_each_chunk(sums, TASK_VALUES, |start, sums| {
+            for (sum, product) in sums.iter_mut().zip(&other.products.values()[start..]) {
+                *sum += product * factor;
+            }
+        });
+        self.tokens = self.tokens.saturating_add(tokens);
+        self.largest = self.largest.max(other.largest);
+        Ok(())
+    }
+
+    /// The number of tokens seen.
+    #[doc(hidden)]
+    pub fn tokens(&self) -> usize {
+        self.tokens
     }
 
     /// The number of inputs.

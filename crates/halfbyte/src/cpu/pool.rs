@@ -197,6 +197,31 @@ impl Pool {
         });
     }
 
+    /// As [`for_each_patch`](Self::for_each_patch), with band `i` of the patches on the rows
+    /// `edges[i]..edges[i + 1]`. `visit` also gets the band's index.
+    pub(crate) fn for_each_band_patch<T: Send>(
+        &self,
+        matrix: &mut [T],
+        columns: usize,
+        (edges, width): (&[usize], usize),
+        visit: impl Fn(usize, Patch<T>) + Sync,
+    ) {
+        assert!(edges.is_sorted() && edges.last() <= Some(&(matrix.len() / columns)));
+        let across = columns.div_ceil(width);
+        let origin = AtomicPtr::new(matrix.as_mut_ptr());
+        self.run(edges.len().saturating_sub(1) * across, &|index| {
+            let (band, left) = (index / across, index % across * width);
+            let patch = Patch {
+                origin: origin.load(Relaxed),
+                stride: columns,
+                rows: edges[band]..edges[band + 1],
+                columns: left..left + width.min(columns - left),
+                matrix: PhantomData,
+            };
+            visit(band, patch);
+        });
+    }
+
     /// Visits consecutive chunks of `len` values, with the index of each chunk's first value.
     pub(crate) fn for_each_chunk<T: Send>(
         &self,
@@ -252,8 +277,8 @@ impl<T> Patch<'_, T> {
     pub(crate) fn row(&mut self, row: usize) -> &mut [T] {
         assert!(self.rows.contains(&row));
         let offset = row * self.stride + self.columns.start;
-        // SAFETY: `for_each_patch` borrows the matrix exclusively, keeps every patch inside it and
-        // makes each once, and no two overlap.
+        // SAFETY: the pool borrows the matrix exclusively, keeps every patch inside it and makes
+        // each once, and no two overlap.
         unsafe { std::slice::from_raw_parts_mut(self.origin.add(offset), self.columns.len()) }
     }
 }

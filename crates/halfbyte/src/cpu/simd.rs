@@ -143,6 +143,24 @@ pub(crate) fn load_partial<S: Simd>(simd: S, values: &[f32], fill: f32) -> S::F3
     simd.load(&lanes)
 }
 
+/// The first sixteen values, or all of them and then zeros.
+#[inline(always)]
+pub(crate) fn load_first<S: Simd>(simd: S, values: &[f32]) -> S::F32 {
+    match values.first_chunk() {
+        Some(whole) => simd.load(whole),
+        None => load_partial(simd, values, 0.0),
+    }
+}
+
+/// Stores as many lanes as `target` has room for.
+#[inline(always)]
+pub(crate) fn store_first(lanes: impl FloatVector, target: &mut [f32]) {
+    match target.first_chunk_mut() {
+        Some(whole) => *whole = lanes.to_array(),
+        None => target.copy_from_slice(&lanes.to_array()[..target.len()]),
+    }
+}
+
 /// eˣ within 3e-7 relative. It is exactly zero below −87, stops growing at 88, and keeps NaN.
 #[inline(always)]
 pub(crate) fn exp<S: Simd>(simd: S, x: S::F32) -> S::F32 {

@@ -4,7 +4,7 @@ use crate::cpu::simd::{FloatVector, IntVector, Simd};
 
 pub(crate) const MAGNITUDES: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 pub(crate) const MAX: f32 = 6.0;
-const SIGN: u8 = 8;
+pub(crate) const SIGN: u8 = 8;
 
 /// The nearest code. Ties take the even code, large values saturate, and −0.0 gives code 0.
 pub(crate) fn encode(value: f32) -> u8 {

@@ -1,6 +1,6 @@
 //! A matrix in any quantized format.
 
-use super::{Blockwise, Nvfp4, Q8_0};
+use super::{Blockwise, Mxfp4, Nvfp4, Q8_0};
 use crate::Cpu;
 
 /// Quantized weights, with a row per output.
@@ -22,13 +22,38 @@ pub enum Packed {
     Q8_0(Q8_0),
     /// Integers, NormalFloat or Q4_0.
     Blockwise(Blockwise),
+    /// The Open Compute Project's 4-bit floats.
+    Mxfp4(Mxfp4),
+}
+
+/// A borrowed [`Packed`] that other crates can match exhaustively, so that a new format breaks
+/// their build and not their output.
+#[doc(hidden)]
+#[derive(Debug, Clone, Copy)]
+pub enum PackedView<'a> {
+    Nvfp4(&'a Nvfp4),
+    Mxfp4(&'a Mxfp4),
+    Q8_0(&'a Q8_0),
+    Blockwise(&'a Blockwise),
 }
 
 impl Packed {
+    /// The matrix, for an exhaustive match.
+    #[doc(hidden)]
+    pub fn view(&self) -> PackedView<'_> {
+        match self {
+            Self::Nvfp4(matrix) => PackedView::Nvfp4(matrix),
+            Self::Mxfp4(matrix) => PackedView::Mxfp4(matrix),
+            Self::Q8_0(matrix) => PackedView::Q8_0(matrix),
+            Self::Blockwise(matrix) => PackedView::Blockwise(matrix),
+        }
+    }
+
     /// The numbers of rows and columns.
     pub fn shape(&self) -> (usize, usize) {
         match self {
             Self::Nvfp4(matrix) => matrix.shape(),
+            Self::Mxfp4(matrix) => matrix.shape(),
             Self::Q8_0(matrix) => matrix.shape(),
             Self::Blockwise(matrix) => matrix.shape(),
         }
@@ -38,6 +63,7 @@ impl Packed {
     pub fn bytes(&self) -> usize {
         match self {
             Self::Nvfp4(matrix) => matrix.codes().len() + matrix.scales().len() + size_of::<f32>(),
+            Self::Mxfp4(matrix) => matrix.codes().len() + matrix.scales().len(),
             Self::Q8_0(matrix) => matrix.as_bytes().len(),
             Self::Blockwise(matrix) => matrix.bytes(),
         }
@@ -47,6 +73,7 @@ impl Packed {
     pub fn decode(&self, cpu: &Cpu) -> Vec<f32> {
         match self {
             Self::Nvfp4(matrix) => matrix.decode(cpu),
+            Self::Mxfp4(matrix) => matrix.decode(cpu),
             Self::Q8_0(matrix) => matrix.decode(cpu),
             Self::Blockwise(matrix) => matrix.decode(cpu),
         }

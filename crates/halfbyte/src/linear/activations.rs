@@ -8,6 +8,8 @@ use bytemuck::{Pod, Zeroable};
 pub(super) const BLOCK: usize = 16;
 /// Tokens that meet a weight block while it is decoded in registers. Their sums take 4 KiB.
 pub(super) const GROUP: usize = 64;
+/// So few blocks are rounded sooner than the threads could meet.
+const UNSHARED_BLOCKS: usize = 512;
 /// The order of a block's codes: the order in which masking and shifting free packed nibbles.
 pub(super) const COLUMN_ORDER: [usize; BLOCK] =
     [0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15];
@@ -64,17 +66,56 @@ pub(super) fn scale_for(largest: f32) -> (f32, f32) {
 #[derive(Debug, Default)]
 pub struct Scratch {
     /// `[group of tokens][block][token in the group]`
-    blocks: Vec<ActivationBlock>,
+    pub(super) int8: Vec<ActivationBlock>,
+    /// The same for W4A4.
+    pub(super) nvfp4: Vec<ActivationBlock>,
+}
+
+/// Where the tokens are cut into groups.
+#[derive(Clone, Copy)]
+pub(super) enum Grouping<'a> {
+    Every(usize),
+    /// The first token of each group, and then the number of tokens.
+    At(&'a [usize]),
+}
+
+impl Grouping<'_> {
+    /// Calls `fill` with each group of the first `len` blocks, and the index of its first block.
+    fn fill(
+        self,
+        cpu: &Cpu,
+        blocks: &mut Vec<ActivationBlock>,
+        (len, per_token): (usize, usize),
+        fill: impl Fn(usize, &mut [ActivationBlock]) + Sync,
+    ) {
+        blocks.resize(len.max(blocks.len()), ActivationBlock::zeroed());
+        let mut rest = &mut blocks[..len];
+        match self {
+            Self::Every(tokens) => cpu.pool.for_each_chunk(rest, tokens * per_token, fill),
+            Self::At(edges) => {
+                let groups = edges.array_windows().filter_map(|[first, end]| {
+                    Some((first * per_token, rest.split_off_mut(..(end - first) * per_token)?))
+                });
+                if len <= UNSHARED_BLOCKS {
+                    groups.for_each(|(start, group)| fill(start, group));
+                } else {
+                    cpu.pool.map(groups, |(start, group)| fill(start, group));
+                }
+            }
+        }
+    }
 }
 
 impl Scratch {
-    pub(super) fn quantize(&mut self, cpu: &Cpu, input: &[f32], columns: usize) {
+    pub(super) fn quantize(
+        &mut self,
+        cpu: &Cpu,
+        input: &[f32],
+        columns: usize,
+        grouping: Grouping,
+    ) {
         let (input, per_token) = (input.as_chunks::<BLOCK>().0, columns / BLOCK);
-        if self.blocks.len() < input.len() {
-            self.blocks.resize(input.len(), ActivationBlock::zeroed());
-        }
-        let blocks = &mut self.blocks[..input.len()];
-        cpu.pool.for_each_chunk(blocks, GROUP * per_token, |start, group| {
+        grouping.fill(cpu, &mut self.int8, (input.len(), per_token), |start, group| {
             let tokens = group.len() / per_token;
             for (token, row) in input[start..].chunks(per_token).take(tokens).enumerate() {
                 let out = group[token..].iter_mut().step_by(tokens);
@@ -88,35 +129,20 @@ impl Scratch {
     }
 
     /// Takes inputs that are NVFP4 already, and returns the factor that their products still need.
-    pub(super) fn take_encoded(&mut self, cpu: &Cpu, input: &Nvfp4) -> f32 {
+    pub(super) fn take_encoded(&mut self, cpu: &Cpu, input: &Nvfp4, grouping: Grouping) -> f32 {
         let (per_token, words) = (input.shape().1 / BLOCK, input.codes().as_chunks().0);
         let levels = e2m1::doubled_levels();
-        self.blocks.resize(words.len().max(self.blocks.len()), ActivationBlock::zeroed());
-        cpu.pool.for_each_chunk(
-            &mut self.blocks[..words.len()],
-            GROUP * per_token,
-            |start, group| {
-                for (block, targets) in group.chunks_mut(group.len() / per_token).enumerate() {
-                    for (index, target) in (start + block..).step_by(per_token).zip(targets) {
-                        let word = u64::from_le_bytes(words[index]);
-                        let codes =
-                            COLUMN_ORDER.map(|column| levels[(word >> (4 * column) & 15) as usize]);
-                        let sum = codes.iter().map(|&code| i32::from(code)).sum();
-                        *target =
-                            ActivationBlock::new(codes, sum, e4m3::decode(input.scales()[index]));
-                    }
+        grouping.fill(cpu, &mut self.nvfp4, (words.len(), per_token), |start, group| {
+            for (block, targets) in group.chunks_mut(group.len() / per_token).enumerate() {
+                for (index, target) in (start + block..).step_by(per_token).zip(targets) {
+                    let word = u64::from_le_bytes(words[index]);
+                    let codes =
+                        COLUMN_ORDER.map(|column| levels[(word >> (4 * column) & 15) as usize]);
+                    let sum = codes.iter().map(|&code| i32::from(code)).sum();
+                    *target = ActivationBlock::new(codes, sum, e4m3::decode(input.scales()[index]));
                 }
-            },
-        );
+            }
+        });
         input.global_scale() / 2.0
-    }
-
-    /// The blocks of one group of tokens.
-    pub(super) fn group(
-        &self,
-        tokens: &std::ops::Range<usize>,
-        columns: usize,
-    ) -> &[ActivationBlock] {
-        &self.blocks[tokens.start * (columns / BLOCK)..tokens.end * (columns / BLOCK)]
     }
 }

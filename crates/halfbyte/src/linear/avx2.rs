@@ -3,9 +3,10 @@
 
 use super::activations::{ActivationBlock, BLOCK, Rounding, scale_for};
 use super::kernel::{ByteTile, Kernel, NibbleTile, prefetch_beyond};
+use super::nibbles::ScaleType;
 use super::pairs::{self, Pairs};
 use super::plane_kernel::{Bytes, Numbers};
-use super::tiles::{ByteTiles, decode_scales};
+use super::tiles::ByteTiles;
 use crate::cpu::avx2::{Avx2, Floats, Ints};
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
 use crate::cpu::with_intrinsics;
@@ -24,14 +25,13 @@ with_intrinsics! {
     }
 }
 
-impl Kernel<NibbleTile<'_>> for Avx2 {
+impl<E: ScaleType> Kernel<NibbleTile<'_, E>> for Avx2 {
     type Decoded = Decoded;
     const PAIRS: bool = false;
 
     with_intrinsics! {
-        fn decode(self, tile: &NibbleTile, block: usize) -> Decoded {
+        fn decode(self, tile: &NibbleTile<E>, block: usize) -> Decoded {
             prefetch_beyond(self, &tile.codes[block]);
-            prefetch_beyond(self, &tile.scales[block]);
             let (table, mask) = (cast([tile.unsigned_levels; 2]), _mm256_set1_epi8(15));
             let words: [[__m256i; 2]; 2] = cast(tile.codes[block]);
             let mut runs = [[mask; 2]; 4];
@@ -41,7 +41,7 @@ impl Kernel<NibbleTile<'_>> for Avx2 {
                     *levels = _mm256_shuffle_epi8(table, _mm256_and_si256(codes, mask));
                 }
             }
-            Decoded { runs, scales: decode_scales(self, &tile.scales[block]) }
+            Decoded { runs, scales: tile.load_scales(self, block) }
         }
 
         fn accumulate(self, weights: &Decoded, input: &ActivationBlock, sums: Floats) -> Floats {

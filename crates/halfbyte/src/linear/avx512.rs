@@ -4,9 +4,10 @@
 
 use super::activations::{ActivationBlock, BLOCK, Rounding};
 use super::kernel::{ByteTile, Kernel, NibbleTile, prefetch_beyond};
+use super::nibbles::ScaleType;
 use super::pairs::{self, Pairs};
 use super::plane_kernel::{Bytes, Numbers};
-use super::tiles::{ByteTiles, decode_scales};
+use super::tiles::ByteTiles;
 use crate::cpu::avx512::{Avx512, Floats, Ints};
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
 use crate::cpu::with_intrinsics;
@@ -19,21 +20,20 @@ pub(super) struct Decoded {
     scales: Floats,
 }
 
-impl Kernel<NibbleTile<'_>> for Avx512<false> {
+impl<E: ScaleType> Kernel<NibbleTile<'_, E>> for Avx512<false> {
     type Decoded = Decoded;
     const PAIRS: bool = true;
 
     with_intrinsics! {
-        fn decode(self, tile: &NibbleTile, block: usize) -> Decoded {
+        fn decode(self, tile: &NibbleTile<E>, block: usize) -> Decoded {
             prefetch_beyond(self, &tile.codes[block]);
-            prefetch_beyond(self, &tile.scales[block]);
             let table = _mm512_broadcast_i32x4(cast(tile.unsigned_levels));
             let [front, back] = cast::<_, [__m512i; 2]>(tile.codes[block]);
             let mut runs = [front, _mm512_srli_epi16::<4>(front), back, _mm512_srli_epi16::<4>(back)];
             for run in &mut runs {
                 *run = _mm512_shuffle_epi8(table, _mm512_and_si512(*run, _mm512_set1_epi8(15)));
             }
-            Decoded { runs, scales: decode_scales(self, &tile.scales[block]) }
+            Decoded { runs, scales: tile.load_scales(self, block) }
         }
 
         fn accumulate(self, weights: &Decoded, input: &ActivationBlock, sums: Floats) -> Floats {

@@ -1,12 +1,11 @@
 //! Decodes a few columns of a tile to floats, for unrounded inputs and for reading weights back.
 
 use super::activations::{BLOCK, COLUMN_ORDER};
-use super::tiles::{ByteTiles, PerRow, TILE_ROWS, decode_scales};
+use super::tiles::{ByteTiles, PerRow, TILE_ROWS};
 use super::{Linear, Weights};
 use crate::cpu::dispatch;
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
 use crate::error::check_len;
-use crate::format::e2m1;
 use crate::format::float::Float;
 use crate::{Cpu, Error, Kernels, Result};
 use std::ops::Range;
@@ -33,8 +32,8 @@ impl Linear {
         cpu.pool.for_each_chunk(output, TILE_ROWS * self.columns, |start, output| {
             let first = rows.start + start / self.columns;
             let split = (TILE_ROWS - first % TILE_ROWS) * self.columns;
-            let (own, next) = output.split_at_mut(split.min(output.len()));
-            self.read_tile(cpu.kernels(), first, own);
+            let (front, next) = output.split_at_mut(split.min(output.len()));
+            self.read_tile(cpu.kernels(), first, front);
             if !next.is_empty() {
                 self.read_tile(cpu.kernels(), (first + 1).next_multiple_of(TILE_ROWS), next);
             }
@@ -43,7 +42,7 @@ impl Linear {
     }
 
     /// Fills `output` with rows of one tile.
-    pub(super) fn read_tile(&self, kernels: Kernels, first_row: usize, output: &mut [f32]) {
+    fn read_tile(&self, kernels: Kernels, first_row: usize, output: &mut [f32]) {
         let mut strip = Strip::new();
         for left in (0..self.columns).step_by(STRIP) {
             let width = self.decode_strip(kernels, first_row / TILE_ROWS, left, &mut strip);
@@ -82,19 +81,8 @@ impl Linear {
         dispatch!(kernels, |simd| {
             let blocks = (left / BLOCK..).zip(out.as_chunks_mut::<BLOCK>().0);
             match &self.weights {
-                Weights::Nibbles(tiles) => {
-                    let (codes, scales) = (tiles.codes.tile(tile), tiles.scales.tile(tile));
-                    for (block, out) in blocks {
-                        let scales = decode_scales(simd, &scales[block]) * simd.splat(2.0);
-                        for (words, out) in codes[block].iter().zip(out.as_chunks_mut::<8>().0) {
-                            let mut words = simd.load_ints(bytemuck::cast_ref(words));
-                            for out in out {
-                                *out = (e2m1::decode_lanes(simd, words) * scales).to_array();
-                                words = words.shift_right(4);
-                            }
-                        }
-                    }
-                }
+                Weights::Nvfp4(tiles) => tiles.decode_blocks(simd, tile, blocks),
+                Weights::Mxfp4(tiles) => tiles.decode_blocks(simd, tile, blocks),
                 Weights::Bytes(tiles) => {
                     let (codes, scales) = (tiles.codes.tile(tile), tiles.scales.tile(tile));
                     for (block, out) in blocks {

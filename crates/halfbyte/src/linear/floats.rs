@@ -5,13 +5,7 @@ use crate::Kernels;
 use crate::cpu::dispatch;
 use crate::cpu::simd::{FloatVector, Simd};
 use crate::format::float::Float;
-
-/// Tokens whose rows start `stride` values apart.
-#[derive(Clone, Copy)]
-pub(super) struct Strided<'a> {
-    pub(super) values: &'a [f32],
-    pub(super) stride: usize,
-}
+use crate::ops::Strided;
 
 /// Adds each token's product with the tile's columns to its sums.
 #[inline(never)]

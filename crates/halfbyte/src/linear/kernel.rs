@@ -5,13 +5,15 @@
 //! tile, only that decoding and the product of a decoded block with one token.
 
 use super::activations::{ActivationBlock, LEVEL_OFFSET};
+use super::nibbles::{E4m3, E8m0, NibbleBlock, NibbleTiles, ScaleType};
 use super::plane_kernel::{self, Bytes};
 use super::planes::PlaneTiles;
-use super::tiles::{ByteBlock, ByteTiles, NibbleBlock, NibbleTiles, PerRow};
+use super::tiles::{ByteBlock, ByteTiles, PerRow};
 use super::{Group, IntegerKernels, Sums};
 use crate::cpu::CACHE_LINE;
 use crate::cpu::simd::{FloatVector, Simd};
 use half::f16;
+use std::marker::PhantomData;
 
 /// How far ahead weights are requested. The hardware prefetcher alone leaves bandwidth unused.
 const PREFETCH_BYTES: usize = 2048;
@@ -23,10 +25,20 @@ pub(super) fn prefetch_beyond<T>(simd: impl Simd, item: &T) {
     }
 }
 
-pub(super) struct NibbleTile<'a> {
+pub(super) struct NibbleTile<'a, E> {
     pub(super) unsigned_levels: [i8; 16],
     pub(super) codes: &'a [NibbleBlock],
-    pub(super) scales: &'a [PerRow<u8>],
+    scales: &'a [PerRow<u8>],
+    scale_type: PhantomData<E>,
+}
+
+impl<E: ScaleType> NibbleTile<'_, E> {
+    #[inline(always)]
+    pub(super) fn load_scales<S: Simd>(&self, simd: S, block: usize) -> S::F32 {
+        let scales = &self.scales[block / E::BLOCKS];
+        prefetch_beyond(simd, scales);
+        E::load(simd, scales)
+    }
 }
 
 pub(super) struct ByteTile<'a> {
@@ -53,19 +65,29 @@ pub(super) trait Kernel<T>: Simd {
 
 impl<K> IntegerKernels for K
 where
-    K: Bytes + for<'a> Kernel<NibbleTile<'a>> + for<'a> Kernel<ByteTile<'a>>,
+    K: Bytes + for<'a> Kernel<ByteTile<'a>>,
+    K: for<'a> Kernel<NibbleTile<'a, E4m3>> + for<'a> Kernel<NibbleTile<'a, E8m0>>,
 {
     #[inline(always)]
-    fn multiply_nibbles(self, weights: &NibbleTiles, tile: usize, group: &Group, sums: &mut Sums) {
-        let tile = NibbleTile {
-            unsigned_levels: weights.levels.map(|level| level + LEVEL_OFFSET / 2),
-            codes: weights.codes.tile(tile),
-            scales: weights.scales.tile(tile),
-        };
-        multiply(self, &tile, group, sums);
-        for doubled in sums {
-            *doubled = (self.load(doubled) * self.splat(0.5)).to_array();
-        }
+    fn multiply_nvfp4(
+        self,
+        weights: &NibbleTiles<E4m3>,
+        tile: usize,
+        group: &Group,
+        sums: &mut Sums,
+    ) {
+        multiply_nibbles(self, weights, tile, group, sums);
+    }
+
+    #[inline(always)]
+    fn multiply_mxfp4(
+        self,
+        weights: &NibbleTiles<E8m0>,
+        tile: usize,
+        group: &Group,
+        sums: &mut Sums,
+    ) {
+        multiply_nibbles(self, weights, tile, group, sums);
     }
 
     #[inline(always)]
@@ -77,6 +99,26 @@ where
     #[inline(always)]
     fn multiply_planes(self, weights: &PlaneTiles, tile: usize, group: &Group, sums: &mut Sums) {
         plane_kernel::multiply(self, weights, tile, group, sums);
+    }
+}
+
+#[inline(always)]
+fn multiply_nibbles<E: ScaleType, K: for<'a> Kernel<NibbleTile<'a, E>>>(
+    kernel: K,
+    weights: &NibbleTiles<E>,
+    tile: usize,
+    group: &Group,
+    sums: &mut Sums,
+) {
+    let tile = NibbleTile {
+        unsigned_levels: weights.levels.map(|level| level + LEVEL_OFFSET / 2),
+        codes: weights.codes.tile(tile),
+        scales: weights.scales.tile(tile),
+        scale_type: PhantomData,
+    };
+    multiply(kernel, &tile, group, sums);
+    for doubled in sums {
+        *doubled = (kernel.load(doubled) * kernel.splat(0.5 * E::LEVEL_STEP)).to_array();
     }
 }
 

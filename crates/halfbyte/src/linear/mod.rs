@@ -9,17 +9,22 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod decode;
+mod experts;
 mod floats;
+mod gate_up;
+mod input;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod kernel;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+mod nibbles;
 #[cfg(target_arch = "x86_64")]
 mod pairs;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod plane_kernel;
 mod planes;
 mod product;
+mod routing;
 mod scalar;
 mod shards;
 mod tiles;
@@ -27,15 +32,20 @@ mod tiles;
 mod vnni;
 
 pub use activations::Scratch;
-pub use product::{Inputs, forward_stacked, forward_swiglu};
+pub use experts::{experts_down, experts_up};
+pub use gate_up::{GateUp, forward_swiglu};
+pub use input::Inputs;
+pub use product::forward_stacked;
+pub use routing::Routing;
 pub use shards::Shards;
 
 use crate::error::check_len;
 use crate::format::{Blockwise, Floats, Matrix, Nvfp4, Packed, Q8_0};
-use crate::{Cpu, Error, Kernels, Result};
+use crate::{Cpu, Error, Result};
 use half::{bf16, f16};
+use nibbles::{E4m3, E8m0, NibbleTiles};
 use planes::PlaneTiles;
-use tiles::{ByteTiles, IntegerTiles, NibbleTiles, PerRow, TILE_ROWS, Tiled};
+use tiles::{ByteTiles, IntegerTiles, PerRow, TILE_ROWS, Tiled};
 
 /// What a quantized layer does to its input.
 ///
@@ -94,7 +104,8 @@ pub struct Linear {
 
 #[derive(Debug)]
 enum Weights {
-    Nibbles(NibbleTiles),
+    Nvfp4(NibbleTiles<E4m3>),
+    Mxfp4(NibbleTiles<E8m0>),
     Bytes(ByteTiles),
     Planes(PlaneTiles),
     /// Blockwise weights that cannot be tiled.
@@ -107,7 +118,20 @@ enum Weights {
 /// An instruction set's integer kernels. Each leaves one tile's products with a group of tokens in
 /// `sums`, which has an entry per token and starts at zero.
 trait IntegerKernels {
-    fn multiply_nibbles(self, weights: &NibbleTiles, tile: usize, group: &Group, sums: &mut Sums);
+    fn multiply_nvfp4(
+        self,
+        weights: &NibbleTiles<E4m3>,
+        tile: usize,
+        group: &Group,
+        sums: &mut Sums,
+    );
+    fn multiply_mxfp4(
+        self,
+        weights: &NibbleTiles<E8m0>,
+        tile: usize,
+        group: &Group,
+        sums: &mut Sums,
+    );
     fn multiply_bytes(self, weights: &ByteTiles, tile: usize, group: &Group, sums: &mut Sums);
     fn multiply_planes(self, weights: &PlaneTiles, tile: usize, group: &Group, sums: &mut Sums);
 }
@@ -122,7 +146,7 @@ impl Linear {
     pub fn from_nvfp4(cpu: &Cpu, weights: &Nvfp4) -> Result<Self> {
         Self::new(weights.shape(), || {
             let (tiles, factor) = NibbleTiles::from_nvfp4(cpu, weights)?;
-            Ok((Weights::Nibbles(tiles), factor))
+            Ok((Weights::Nvfp4(tiles), factor))
         })
     }
 
@@ -137,6 +161,9 @@ impl Linear {
     pub fn from_packed(cpu: &Cpu, weights: &Packed) -> Result<Self> {
         match weights {
             Packed::Nvfp4(weights) => Self::from_nvfp4(cpu, weights),
+            Packed::Mxfp4(weights) => Self::new(weights.shape(), || {
+                Ok((Weights::Mxfp4(NibbleTiles::from_mxfp4(cpu, weights)?), 1.0))
+            }),
             Packed::Q8_0(weights) => Self::from_q8_0(cpu, weights),
             Packed::Blockwise(weights) => Self::new(weights.shape(), || {
                 let tiles = PlaneTiles::new(cpu, weights)?;
@@ -149,11 +176,14 @@ impl Linear {
     pub fn to_packed(&self, cpu: &Cpu) -> Result<Packed> {
         let (rows, columns) = self.shape();
         match &self.weights {
-            Weights::Nibbles(tiles) => tiles.restore(rows, columns, self.factor).map(Packed::Nvfp4),
+            Weights::Nvfp4(tiles) => tiles.restore(rows, columns, self.factor).map(Packed::Nvfp4),
+            Weights::Mxfp4(tiles) => tiles.restore(rows, columns).map(Packed::Mxfp4),
             Weights::Bytes(tiles) => tiles.restore(rows, columns).map(Packed::Q8_0),
             Weights::Planes(tiles) => Ok(Packed::Blockwise(tiles.restore(cpu, rows, columns))),
             Weights::Ragged(matrix) => Ok(Packed::Blockwise(matrix.clone())),
-            _ => Err(Error::Setting("the layer is not quantized".into())),
+            Weights::F32(_) | Weights::F16(_) | Weights::Bf16(_) => {
+                Err(Error::Setting("the layer is not quantized".into()))
+            }
         }
     }
 
@@ -186,14 +216,18 @@ impl Linear {
     /// Chooses how the input is rounded.
     pub fn with_compute(mut self, compute: Compute) -> Result<Self> {
         self.compute = match (compute, &self.weights) {
-            (Compute::Nvfp4 { input_scale }, Weights::Nibbles(_)) => {
+            (Compute::Nvfp4 { input_scale }, Weights::Nvfp4(_)) => {
                 Nvfp4::check_global_scale(input_scale).map(|()| compute)?
             }
             (Compute::Nvfp4 { .. }, _) => {
                 return Err(Error::Setting("an input scale needs NVFP4 weights; drop it".into()));
             }
-            (_, Weights::Nibbles(_) | Weights::Bytes(_) | Weights::Planes(_)) => compute,
-            _ => Compute::Float,
+            (_, Weights::Nvfp4(_) | Weights::Mxfp4(_) | Weights::Bytes(_) | Weights::Planes(_)) => {
+                compute
+            }
+            (_, Weights::Ragged(_) | Weights::F32(_) | Weights::F16(_) | Weights::Bf16(_)) => {
+                Compute::Float
+            }
         };
         Ok(self)
     }
@@ -219,7 +253,8 @@ impl Linear {
     /// The bytes that the weights and their block scales occupy.
     pub fn weight_bytes(&self) -> usize {
         match &self.weights {
-            Weights::Nibbles(tiles) => tiles.codes.bytes() + tiles.scales.bytes(),
+            Weights::Nvfp4(tiles) => tiles.codes.bytes() + tiles.scales.bytes(),
+            Weights::Mxfp4(tiles) => tiles.codes.bytes() + tiles.scales.bytes(),
             Weights::Bytes(tiles) => tiles.codes.bytes() + tiles.scales.bytes(),
             Weights::Planes(tiles) => tiles.words.bytes() + tiles.ends.bytes(),
             Weights::Ragged(matrix) => matrix.bytes(),
@@ -248,11 +283,11 @@ impl Linear {
             return Err(Error::Shape(format!("row {row} is beyond the layer's {}", self.rows)));
         }
         match &self.weights {
-            Weights::Nibbles(tiles) => tiles.read_row(row, output),
+            Weights::Nvfp4(tiles) => tiles.read_row(row, output),
+            Weights::Mxfp4(tiles) => tiles.read_row(row, output),
             Weights::Bytes(tiles) => tiles.read_row(row, output),
-            Weights::Planes(_) | Weights::Ragged(_) => {
-                self.read_tile(Kernels::fastest(), row, output)
-            }
+            Weights::Planes(tiles) => tiles.read_row(row, output),
+            Weights::Ragged(matrix) => matrix.decode_from(row * self.columns, output),
             Weights::F32(tiles) => tiles.read_row(row, output),
             Weights::F16(tiles) => tiles.read_row(row, output),
             Weights::Bf16(tiles) => tiles.read_row(row, output),

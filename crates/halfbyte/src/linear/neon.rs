@@ -3,8 +3,9 @@
 
 use super::activations::{ActivationBlock, BLOCK, COLUMN_ORDER, LEVEL_OFFSET, Rounding, scale_for};
 use super::kernel::{ByteTile, Kernel, NibbleTile, prefetch_beyond};
+use super::nibbles::ScaleType;
 use super::plane_kernel::{Bytes, Numbers};
-use super::tiles::{ByteTiles, decode_scales};
+use super::tiles::ByteTiles;
 use crate::cpu::neon::{Floats, Ints, Neon, each};
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
 use crate::cpu::with_intrinsics;
@@ -83,14 +84,13 @@ impl<const DOT: bool> Neon<DOT> {
     }
 }
 
-impl<const DOT: bool> Kernel<NibbleTile<'_>> for Neon<DOT> {
+impl<const DOT: bool, E: ScaleType> Kernel<NibbleTile<'_, E>> for Neon<DOT> {
     type Decoded = Decoded;
     const PAIRS: bool = false;
 
     with_intrinsics! {
-        fn decode(self, tile: &NibbleTile, block: usize) -> Decoded {
+        fn decode(self, tile: &NibbleTile<E>, block: usize) -> Decoded {
             prefetch_beyond(self, &tile.codes[block]);
-            prefetch_beyond(self, &tile.scales[block]);
             let doubled = vshlq_n_s8::<1>(cast(tile.unsigned_levels));
             let (table, mask) = ([vsubq_s8(doubled, vdupq_n_s8(LEVEL_OFFSET)); 4], [vdupq_n_u8(15); 4]);
             let [front, back] = cast::<_, [[uint8x16_t; 4]; 2]>(tile.codes[block]);
@@ -100,7 +100,7 @@ impl<const DOT: bool> Kernel<NibbleTile<'_>> for Neon<DOT> {
                 each!(vqtbl1q_s8, table, each!(vandq_u8, back, mask)),
                 each!(vqtbl1q_s8, table, each!(vshrq_n_u8::<4>, back)),
             ];
-            Decoded { runs, scales: decode_scales(self, &tile.scales[block]) }
+            Decoded { runs, scales: tile.load_scales(self, block) }
         }
     }
 

@@ -176,23 +176,38 @@ impl PlaneTiles {
 
     /// A row's codes, up to the end of its last unit.
     pub(super) fn row_codes(&self, row: usize) -> Vec<u8> {
-        let (bits, mut all) = (self.blocks.bits(), Vec::new());
-        for unit in self.words.tile(row / TILE_ROWS).chunks(bits as usize) {
-            let mut codes = [0; UNIT];
-            for run in 0..8 {
-                let plane = |at: Field| {
-                    (unit[at.vector][row % TILE_ROWS] as u32 >> at.stored_at & at.mask)
-                        << at.code_bit
-                };
-                let word: u32 = fields(bits, run).map(plane).sum();
-                columns_of(run)
-                    .into_iter()
-                    .zip(word.to_le_bytes())
-                    .for_each(|(column, code)| codes[column] = code);
+        let (bits, tile) = (self.blocks.bits(), self.words.tile(row / TILE_ROWS));
+        let mut units = vec![[0; UNIT]; tile.len() / bits as usize];
+        for run in 0..8 {
+            let columns = columns_of(run);
+            for Field { vector, stored_at, code_bit, mask } in fields(bits, run) {
+                for (codes, unit) in units.iter_mut().zip(tile.chunks_exact(bits as usize)) {
+                    let word =
+                        (unit[vector][row % TILE_ROWS] as u32 >> stored_at & mask) << code_bit;
+                    for (column, plane) in columns.into_iter().zip(word.to_le_bytes()) {
+                        codes[column] |= plane;
+                    }
+                }
             }
-            all.extend(codes);
         }
-        all
+        units.into_flattened()
+    }
+
+    pub(super) fn read_row(&self, row: usize, out: &mut [f32]) {
+        let (codes, lane) = (self.row_codes(row), row % TILE_ROWS);
+        let groups = out.chunks_mut(self.group).zip(codes.chunks(self.group));
+        for (group, (out, codes)) in groups.enumerate() {
+            let ends = self.group_ends(self.ends.tile(row / TILE_ROWS), group);
+            let high = self.end_type.read(ends, lane);
+            let low = match self.blocks.range {
+                Range::MinMax => self.end_type.read(ends, TILE_ROWS + lane),
+                Range::Absmax => 0.0 - high,
+            };
+            let [step, offset] = self.book.grid([low, high]);
+            for (out, &code) in out.iter_mut().zip(codes) {
+                *out = self.book.level(code) * step + offset;
+            }
+        }
     }
 
     #[inline(always)]

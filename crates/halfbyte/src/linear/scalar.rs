@@ -1,8 +1,9 @@
 //! The reference kernels.
 
 use super::activations::{ActivationBlock, BLOCK, COLUMN_ORDER, Rounding, scale_for};
+use super::nibbles::{E4m3, E8m0, NibbleTiles};
 use super::planes::PlaneTiles;
-use super::tiles::{ByteTiles, IntegerTiles, NibbleTiles, TILE_ROWS};
+use super::tiles::{ByteTiles, IntegerTiles, TILE_ROWS};
 use super::{Group, IntegerKernels, Sums};
 use crate::cpu::portable::Portable;
 use crate::cpu::simd::FloatVector;
@@ -17,7 +18,23 @@ impl Rounding for Portable {
 }
 
 impl IntegerKernels for Portable {
-    fn multiply_nibbles(self, weights: &NibbleTiles, tile: usize, group: &Group, sums: &mut Sums) {
+    fn multiply_nvfp4(
+        self,
+        weights: &NibbleTiles<E4m3>,
+        tile: usize,
+        group: &Group,
+        sums: &mut Sums,
+    ) {
+        multiply(weights, tile, group, sums);
+    }
+
+    fn multiply_mxfp4(
+        self,
+        weights: &NibbleTiles<E8m0>,
+        tile: usize,
+        group: &Group,
+        sums: &mut Sums,
+    ) {
         multiply(weights, tile, group, sums);
     }
 

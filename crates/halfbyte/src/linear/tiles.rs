@@ -5,34 +5,18 @@
 
 use super::activations::{BLOCK, COLUMN_ORDER};
 use crate::cpu::memory::Buffer;
-use crate::cpu::simd::Simd;
 use crate::format::float::Float;
-use crate::format::{Nvfp4, Q8_0, e2m1, e4m3, q8_0};
+use crate::format::{Q8_0, q8_0};
 use crate::{Cpu, Result};
 use bytemuck::Pod;
 use half::f16;
 
 pub(super) const TILE_ROWS: usize = 16;
-/// Shifted into an `f16`, an E4M3 byte reads as its value times this, subnormals included. Kernels
-/// leave it so, and the layer's factor makes up for it.
-pub(super) const SCALE_UNIT: f32 = 1.0 / 256.0;
 
 /// One value for each row of a tile.
 pub(super) type PerRow<T> = [T; TILE_ROWS];
-/// A block of 4-bit codes: two words per row, each eight columns from the low nibble up.
-pub(super) type NibbleBlock = [PerRow<u32>; 2];
 /// A block of 8-bit codes: four runs of four per row, in [`COLUMN_ORDER`].
 pub(super) type ByteBlock = [PerRow<[i8; 4]>; 4];
-
-/// E4M3 scales times [`SCALE_UNIT`].
-#[inline(always)]
-pub(super) fn decode_scales<S: Simd>(simd: S, scales: &PerRow<u8>) -> S::F32 {
-    let mut shifted = [0u16; 16];
-    for (shifted, &scale) in shifted.iter_mut().zip(scales) {
-        *shifted = u16::from(scale) << 7;
-    }
-    simd.load_f16(&bytemuck::cast(shifted))
-}
 
 /// Items of `T`, the same number for every tile.
 #[derive(Debug)]
@@ -96,51 +80,6 @@ pub(super) trait IntegerTiles {
             let (levels, scale) = self.block(row, block);
             *out = levels.map(|level| f32::from(level) * scale);
         }
-    }
-}
-
-/// Four-bit codes under E4M3 scales. The kernels take any table of levels within ±16.
-#[derive(Debug)]
-pub(super) struct NibbleTiles {
-    pub(super) levels: [i8; 16],
-    pub(super) codes: Tiled<NibbleBlock>,
-    pub(super) scales: Tiled<PerRow<u8>>,
-}
-
-impl NibbleTiles {
-    /// The inverse of [`from_nvfp4`](Self::from_nvfp4).
-    pub(super) fn restore(&self, rows: usize, columns: usize, factor: f32) -> Result<Nvfp4> {
-        let (mut codes, mut scales) = (Vec::with_capacity(rows * columns / 2), Vec::new());
-        for (tile, lane) in (0..rows).map(|row| (row / TILE_ROWS, row % TILE_ROWS)) {
-            let words = self.codes.tile(tile).as_flattened().iter();
-            codes.extend(words.flat_map(|words| words[lane].to_le_bytes()));
-            scales.extend(self.scales.tile(tile).iter().map(|scales| scales[lane]));
-        }
-        Nvfp4::from_parts(rows, columns, codes, scales, factor * (2.0 * SCALE_UNIT))
-    }
-
-    /// Returns the tiles and the factor that their products still need.
-    pub(super) fn from_nvfp4(cpu: &Cpu, matrix: &Nvfp4) -> Result<(Self, f32)> {
-        let (rows, columns) = matrix.shape();
-        let blocks = columns / BLOCK;
-        let source = matrix.codes().as_chunks::<4>().0.as_chunks::<2>().0;
-        let codes = Tiled::<NibbleBlock>::build(cpu, rows, blocks, |tile, lane, row| {
-            for (block, words) in tile.iter_mut().zip(&source[row * blocks..]) {
-                [block[0][lane], block[1][lane]] = words.map(u32::from_le_bytes);
-            }
-        })?;
-        let scales = Tiled::interleave(cpu, matrix.scales(), blocks)?;
-        let levels = e2m1::doubled_levels();
-        Ok((Self { levels, codes, scales }, matrix.global_scale() / (2.0 * SCALE_UNIT)))
-    }
-}
-
-impl IntegerTiles for NibbleTiles {
-    fn block(&self, row: usize, block: usize) -> ([i8; BLOCK], f32) {
-        let (tile, lane) = (row / TILE_ROWS, row % TILE_ROWS);
-        let words = &self.codes.tile(tile)[block];
-        let level = |i: usize| self.levels[(words[i / 8][lane] >> (i % 8 * 4) & 15) as usize];
-        (std::array::from_fn(level), e4m3::decode(self.scales.tile(tile)[block][lane]) * SCALE_UNIT)
     }
 }
 

@@ -3,7 +3,8 @@
 
 use super::activations::{ActivationBlock, LEVEL_OFFSET};
 use super::kernel::{ByteTile, Kernel, NibbleTile, prefetch_beyond};
-use super::tiles::{ByteTiles, decode_scales};
+use super::nibbles::ScaleType;
+use super::tiles::ByteTiles;
 use crate::cpu::avx512::{Avx512, Floats};
 use crate::cpu::simd::{FloatVector, Simd};
 use crate::cpu::with_intrinsics;
@@ -33,14 +34,13 @@ with_intrinsics! {
     }
 }
 
-impl Kernel<NibbleTile<'_>> for Avx512<true> {
+impl<E: ScaleType> Kernel<NibbleTile<'_, E>> for Avx512<true> {
     type Decoded = Decoded;
     const PAIRS: bool = true;
 
     with_intrinsics! {
-        fn decode(self, tile: &NibbleTile, block: usize) -> Decoded {
+        fn decode(self, tile: &NibbleTile<E>, block: usize) -> Decoded {
             prefetch_beyond(self, &tile.codes[block]);
-            prefetch_beyond(self, &tile.scales[block]);
             // The lookup reads six bits, so a table repeated four times needs no mask.
             let table = _mm512_broadcast_i32x4(cast(tile.unsigned_levels));
             let table = _mm512_add_epi8(table, table);
@@ -51,7 +51,7 @@ impl Kernel<NibbleTile<'_>> for Avx512<true> {
                 _mm512_permutexvar_epi8(back, table),
                 _mm512_permutexvar_epi8(_mm512_srli_epi16::<4>(back), table),
             ];
-            Decoded { runs, scales: decode_scales(self, &tile.scales[block]) }
+            Decoded { runs, scales: tile.load_scales(self, block) }
         }
     }
 

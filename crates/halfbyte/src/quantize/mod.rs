@@ -2,6 +2,7 @@
 
 pub(crate) mod blockwise;
 mod clip;
+pub(crate) mod mxfp4;
 pub(crate) mod nvfp4;
 
 pub use clip::Clip;

@@ -3,6 +3,7 @@
 
 use fastrand::Rng;
 use halfbyte::kv::{Options, Per, Scales, View};
+use halfbyte::ops::Activation;
 use halfbyte::{Cpu, Kernels};
 use std::io::Write;
 use std::ops::Range;
@@ -23,6 +24,38 @@ pub fn normal(rng: &mut Rng, len: usize) -> Vec<f32> {
     let mut draw =
         || (-2.0 * (1.0 - rng.f32()).ln()).sqrt() * (std::f32::consts::TAU * rng.f32()).cos();
     (0..len).map(|_| draw()).collect()
+}
+
+pub fn widen(values: &[f32]) -> Vec<f64> {
+    values.iter().map(|&value| value.into()).collect()
+}
+
+pub const ACTIVATIONS: [Activation; 5] = [
+    Activation::Silu,
+    Activation::GeluTanh,
+    Activation::Sigmoid,
+    Activation::Identity,
+    Activation::ClampedSwiglu { limit: 1.5, alpha: 1.702 },
+];
+
+pub fn gated(activation: Activation, gate: f32, up: f32) -> f64 {
+    let (gate, up) = (f64::from(gate), f64::from(up));
+    let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
+    match activation {
+        Activation::Silu => gate * sigmoid(gate) * up,
+        Activation::GeluTanh => {
+            let inner = (2.0 / std::f64::consts::PI).sqrt() * (gate + 0.044715 * gate.powi(3));
+            gate / 2.0 * (1.0 + inner.tanh()) * up
+        }
+        Activation::Sigmoid => sigmoid(gate) * up,
+        Activation::Identity => gate * up,
+        Activation::ClampedSwiglu { limit, alpha } => {
+            let gate = gate.min(limit.into());
+            (up.clamp((-limit).into(), limit.into()) + 1.0)
+                * gate
+                * sigmoid(f64::from(alpha) * gate)
+        }
+    }
 }
 
 pub fn assert_close(actual: &[f32], expected: &[f64], tolerance: f64, case: &str) {

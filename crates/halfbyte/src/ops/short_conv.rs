@@ -1,0 +1,108 @@
+//! The short convolution over time of [Mamba](https://arxiv.org/abs/2312.00752), gated delta nets
+//! and LFM2.
+
+use super::Strided;
+use super::activation::silu_lanes;
+use crate::cpu::dispatch;
+use crate::cpu::simd::{FloatVector, LANES, Simd, load_first, store_first};
+use crate::error::{check_len, count_rows};
+use crate::{Cpu, Error, Result};
+
+/// A task's tokens and channels. Its weights and one window of inputs stay in L1.
+const TASK: (usize, usize) = (32, 512);
+
+/// A causal depthwise convolution: each channel is filtered over its own last few inputs.
+#[derive(Debug, Clone)]
+pub struct ShortConv {
+    channels: usize,
+    taps: usize,
+    /// For each sixteen channels, the bias and then the taps.
+    filters: Vec<[f32; LANES]>,
+    silu: bool,
+}
+
+impl ShortConv {
+    /// `weights` are `[channel][tap]` with the oldest tap first, as in torch's `Conv1d`. With
+    /// `silu`, the output goes through that function.
+    pub fn new(
+        weights: &[f32],
+        bias: Option<Vec<f32>>,
+        channels: usize,
+        silu: bool,
+    ) -> Result<Self> {
+        let taps = count_rows("the convolution", weights.len(), channels)?;
+        if taps == 0 {
+            return Err(Error::Shape("a convolution needs at least one tap".into()));
+        }
+        let bias = bias.unwrap_or_else(|| vec![0.0; channels]);
+        check_len("the bias", bias.len(), 1, channels)?;
+        let mut filters = vec![[0.0; LANES]; channels.div_ceil(LANES) * (1 + taps)];
+        for (channel, (bias, weights)) in bias.iter().zip(weights.chunks(taps)).enumerate() {
+            let filter = &mut filters[channel / LANES * (1 + taps)..];
+            for (lanes, &value) in filter.iter_mut().zip([bias].into_iter().chain(weights)) {
+                lanes[channel % LANES] = value;
+            }
+        }
+        Ok(Self { channels, taps, filters, silu })
+    }
+
+    /// The number of values in a sequence's state.
+    pub fn state_len(&self) -> usize {
+        (self.taps - 1) * self.channels
+    }
+
+    /// Filters the next tokens of a sequence into `output`, which is `[token][channel]`.
+    ///
+    /// `state` holds the inputs before them in the same layout, and starts as zeros.
+    pub fn apply(
+        &self,
+        cpu: &Cpu,
+        state: &mut [f32],
+        input: Strided,
+        output: &mut [f32],
+    ) -> Result<()> {
+        let (channels, kept) = (self.channels, self.taps - 1);
+        check_len("the state", state.len(), kept, channels)?;
+        let tokens = count_rows("the output", output.len(), channels)?;
+        input.check("the input", tokens, channels)?;
+        let history = |time: usize| match time.checked_sub(kept) {
+            Some(token) => input.row(token, channels),
+            None => &state[time * channels..][..channels],
+        };
+        cpu.pool.for_each_patch(output, channels, TASK, |mut patch| {
+            let times = patch.rows().start..patch.rows().end + kept;
+            let rows = Vec::from_iter(times.map(|time| &history(time)[patch.columns()]));
+            let filters = &self.filters[patch.columns().start / LANES * (1 + self.taps)..];
+            dispatch!(cpu.kernels(), |simd| {
+                for (token, window) in patch.rows().zip(rows.windows(self.taps)) {
+                    self.filter(simd, filters, window, patch.row(token));
+                }
+            });
+        });
+        let fresh = tokens.min(kept);
+        state.copy_within(fresh * channels.., 0);
+        for (row, token) in state.rchunks_mut(channels).zip((0..tokens).rev()) {
+            row.copy_from_slice(input.row(token, channels));
+        }
+        Ok(())
+    }
+
+    /// Computes some channels of one token from its `window`, which has a row for each tap.
+    #[inline(always)]
+    fn filter<S: Simd>(
+        &self,
+        simd: S,
+        filters: &[[f32; LANES]],
+        window: &[&[f32]],
+        output: &mut [f32],
+    ) {
+        let filters = filters.chunks_exact(1 + window.len());
+        for (vector, (target, filter)) in output.chunks_mut(LANES).zip(filters).enumerate() {
+            let mut sum = simd.load(&filter[0]);
+            for (row, weights) in window.iter().zip(&filter[1..]) {
+                sum = load_first(simd, &row[vector * LANES..]).mul_add(simd.load(weights), sum);
+            }
+            store_first(if self.silu { silu_lanes(simd, sum) } else { sum }, target);
+        }
+    }
+}
