@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from huggingface_hub import hf_hub_download
-from support import ENGLISH, GPT2, SMOL, edit_json, programs, refused
+from support import ENGLISH, GPT2, SMOL, TEMPLATE, edit_json, programs, refused
 from tokenizers import Tokenizer, decoders, models, normalizers, processors, trainers
 from transformers import AutoTokenizer
 
@@ -15,6 +15,7 @@ TEXTS = [
     "  two spaces, a\ttab and 12345 digits \n\n345\r\n",
     "I'M sure they've met: naïve cafe\u0301 日本語 🦀🇫🇷",
     "<|endoftext|> mid<|im_start|>word</s> after <s>",
+    "<bos>नमस्ते<start_of_image> <mask>",
     ENGLISH.read_text(),
 ]
 CHATS = [
@@ -31,14 +32,22 @@ TEMPLATES = [
     "{% endfor %}{{ ns.last }} {{ enable_thinking is defined }} {{ add_generation_prompt }}"
     "{% for m in messages %}\n  {%- generation %}\n{{ m.role.title() }}{% endgeneration -%}\n"
     "{% endfor %}",
+    "{% for value in [tools, messages, 'a', 1] %}{{ value is iterable }}{% endfor %}",
+]
+NEWER_MODEL_TYPES = [
+    *["smollm3", "granite", "granitemoe", "gpt_oss", "phi3", "lfm2"],
+    *["mixtral", "mistral3", "ministral3", "gemma3", "gemma3_text", "gemma4", "gemma4_text"],
+    *["qwen3_moe", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"],
 ]
 
 
+def our_tokens(model, items):
+    command = [programs()["tokens"], model]
+    return json.loads(subprocess.check_output(command, input=json.dumps(items), text=True))
+
+
 def assert_same_tokens(model, chats=()):
-    items = json.dumps([*TEXTS, *chats])
-    ours = json.loads(
-        subprocess.check_output([programs()["tokens"], model], input=items, text=True)
-    )
+    ours = our_tokens(model, [*TEXTS, *chats])
     tokenizer = AutoTokenizer.from_pretrained(model)
     theirs = [tokenizer(text).input_ids for text in TEXTS]
     for chat in chats:
@@ -62,9 +71,26 @@ def test_byte_level_classes(kind, name, llama):
     assert_same_tokens(llama, CHATS)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
-@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}])
-def test_sentencepiece_style(kind, settings, llama):
+@pytest.mark.parametrize("kind", NEWER_MODEL_TYPES)
+def test_the_model_type_may_overrule_the_class(kind, llama):
+    # Marks join letters under Qwen3.5's rule alone, and this merge shows where they do.
+    stored = json.loads((llama / "tokenizer.json").read_text())
+    letter_end, mark_start = "¸", "à"
+    stored["model"]["vocab"][letter_end + mark_start] = len(stored["model"]["vocab"])
+    stored["model"]["merges"].append([letter_end, mark_start])
+    stored["normalizer"] = {"type": "Lowercase"}
+    (llama / "tokenizer.json").write_text(json.dumps(stored))
+    (llama / "config.json").write_text(json.dumps({"model_type": kind}))
+    for name in ["GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer", "TokenizersBackend"]:
+        edit_json(llama / "tokenizer_config.json", tokenizer_class=name)
+        assert_same_tokens(llama)
+    if not kind.startswith("gemma3"):
+        edit_json(llama / "tokenizer_config.json", remove=["tokenizer_class"])
+        assert_same_tokens(llama)
+
+
+def save_pieces(folder):
+    """A tokenizer.json as converted from SentencePiece."""
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True, fuse_unk=True))
     steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
     tokenizer.normalizer = normalizers.Sequence(steps)
@@ -75,10 +101,34 @@ def test_sentencepiece_style(kind, settings, llama):
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     stored = json.loads(tokenizer.to_str())
     stored["added_tokens"] = stored["added_tokens"][:3]
-    (llama / "tokenizer.json").write_text(json.dumps(stored))
+    (folder / "tokenizer.json").write_text(json.dumps(stored))
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "mixtral", "phi3"])
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}])
+def test_sentencepiece_style(kind, settings, llama):
+    save_pieces(llama)
     config = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
     (llama / "tokenizer_config.json").write_text(json.dumps(config | settings))
     edit_json(llama / "config.json", model_type=kind)
+    assert_same_tokens(llama, CHATS)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("gemma3", "GemmaTokenizer"), ("gemma3_text", None), ("gemma4", "GemmaTokenizerFast")],
+)
+def test_gemma(kind, name, llama):
+    save_pieces(llama)
+    stored = json.loads((llama / "tokenizer.json").read_text())
+    pieces = stored["model"]["vocab"]
+    for token in ["<pad>", "<eos>", "<bos>", "<mask>", "<start_of_image>"]:
+        pieces[token] = len(pieces)
+    (llama / "tokenizer.json").write_text(json.dumps(stored))
+    config = {"tokenizer_class": name, "extra_special_tokens": {"boi_token": "<start_of_image>"}}
+    (llama / "tokenizer_config.json").write_text(json.dumps(config))
+    (llama / "config.json").write_text(json.dumps({"model_type": kind}))
+    (llama / "chat_template.jinja").write_text("{{ bos_token }}{{ boi_token }}" + TEMPLATE)
     assert_same_tokens(llama, CHATS)
 
 
@@ -95,6 +145,13 @@ def test_named_templates_and_added_tokens(llama):
     added = {"400": {"content": "<|im_start|>", "special": True, "lstrip": True}}
     edit_json(llama / "tokenizer_config.json", chat_template=named, added_tokens_decoder=added)
     assert_same_tokens(llama, CHATS)
+
+
+def test_a_template_that_only_the_processor_has(llama):
+    expected = our_tokens(llama, CHATS)
+    (llama / "chat_template.jinja").unlink()
+    (llama / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    assert our_tokens(llama, CHATS) == expected
 
 
 def test_a_template_that_raises_is_quoted(llama):

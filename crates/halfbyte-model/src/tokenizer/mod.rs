@@ -4,7 +4,7 @@ mod pipeline;
 mod stream;
 mod template;
 
-pub(crate) use pipeline::QWEN_WORDS;
+pub(crate) use pipeline::{QWEN_WORDS, QWEN3_5_WORDS};
 pub(crate) use stream::TextStream;
 pub use template::Message;
 

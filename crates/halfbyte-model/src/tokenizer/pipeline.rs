@@ -10,12 +10,16 @@ use tokenizers::pre_tokenizers::PreTokenizerWrapper;
 use tokenizers::{AddedToken, DecoderWrapper, Tokenizer};
 
 pub(crate) const QWEN_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// Qwen3.5 keeps combining marks with their letters.
+pub(crate) const QWEN3_5_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Class {
+    Gemma,
     Gpt2,
     Llama,
     Qwen2,
+    Qwen3_5,
     /// `tokenizer.json` is used as it is.
     Other,
 }
@@ -59,16 +63,35 @@ fn apply(
     Ok(())
 }
 
+/// The class that `AutoTokenizer` picks.
 fn class(tokenizer: &Tokenizer, config: &Settings, model: &Settings) -> Result<Class> {
-    let name: Option<String> = config.get("tokenizer_class")?;
-    let kind: Option<String> = model.get("model_type")?;
+    let model_type: String = model.get("model_type")?.unwrap_or_default();
+    // These model types overrule the class that their checkpoints declare.
+    match model_type.as_str() {
+        "granite" | "granitemoe" | "phi3" => return Ok(Class::Other),
+        "ministral3" | "mistral" | "mistral3" | "mixtral" => return Ok(Class::Other),
+        "qwen2" => return Ok(Class::Qwen2),
+        "qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text" => return Ok(Class::Qwen3_5),
+        _ => {}
+    }
+    let declared: Option<String> = config.get("tokenizer_class")?;
+    let Some(declared) = declared.or(model.get("tokenizer_class")?) else {
+        return Ok(match model_type.as_str() {
+            "gemma3" | "gemma3_text" => Class::Gemma,
+            "gpt2" => Class::Gpt2,
+            "qwen3" | "qwen3_moe" => Class::Qwen2,
+            "qwen3_5_text" => Class::Qwen3_5,
+            _ => Class::Other,
+        });
+    };
     let is_byte_level =
         serde_json::to_string(&tokenizer.get_decoder()).is_ok_and(|s| s.contains("ByteLevel"));
-    Ok(match (kind.as_deref(), name.as_deref().map(|name| name.trim_end_matches("Fast"))) {
-        (Some("mistral"), _) => Class::Other,
-        (Some("qwen2"), _) | (_, Some("Qwen2Tokenizer")) | (Some("qwen3"), None) => Class::Qwen2,
-        (_, Some("GPT2Tokenizer")) | (Some("gpt2"), None) => Class::Gpt2,
-        (_, Some("LlamaTokenizer")) if !is_byte_level => Class::Llama,
+    Ok(match declared.trim_end_matches("Fast") {
+        "GemmaTokenizer" => Class::Gemma,
+        "GPT2Tokenizer" => Class::Gpt2,
+        "LlamaTokenizer" if !is_byte_level => Class::Llama,
+        "Qwen2Tokenizer" => Class::Qwen2,
+        "Qwen3_5Tokenizer" => Class::Qwen3_5,
         _ => Class::Other,
     })
 }
@@ -77,13 +100,22 @@ fn class(tokenizer: &Tokenizer, config: &Settings, model: &Settings) -> Result<C
 fn stages(class: Class, config: &Settings) -> Result<Option<[Value; 3]>> {
     let prefix_space = config.get("add_prefix_space")?.unwrap_or(class == Class::Llama);
     let bytes = |splits: bool| json!({"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": true, "use_regex": splits});
+    let qwen = |pattern: &str| {
+        let words = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+        let splitter = json!({"type": "Sequence", "pretokenizers": [words, bytes(false)]});
+        [json!({"type": "NFC"}), splitter, bytes(true)]
+    };
+    let replace = |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
+    let mut piece_decoders =
+        vec![replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
     Ok(Some(match class {
         Class::Other => return Ok(None),
         Class::Gpt2 => [Value::Null, bytes(true), bytes(true)],
-        Class::Qwen2 => {
-            let words = json!({"type": "Split", "pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": false});
-            let splitter = json!({"type": "Sequence", "pretokenizers": [words, bytes(false)]});
-            [json!({"type": "NFC"}), splitter, bytes(true)]
+        Class::Qwen2 => qwen(QWEN_WORDS),
+        Class::Qwen3_5 => qwen(QWEN3_5_WORDS),
+        Class::Gemma => {
+            let splitter = json!({"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": false});
+            [replace(" ", "▁"), splitter, json!({"type": "Sequence", "decoders": piece_decoders})]
         }
         Class::Llama => {
             let prepend = match (prefix_space, config.get("legacy")?) {
@@ -92,13 +124,10 @@ fn stages(class: Class, config: &Settings) -> Result<Option<[Value; 3]>> {
                 (true, _) => "first",
             };
             let splitter = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend, "split": false});
-            let steps = json!([
-                {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
-                {"type": "ByteFallback"},
-                {"type": "Fuse"},
-                {"type": "Strip", "content": " ", "start": u8::from(prefix_space), "stop": 0},
-            ]);
-            [Value::Null, splitter, json!({"type": "Sequence", "decoders": steps})]
+            let start = u8::from(prefix_space);
+            piece_decoders
+                .push(json!({"type": "Strip", "content": " ", "start": start, "stop": 0}));
+            [Value::Null, splitter, json!({"type": "Sequence", "decoders": piece_decoders})]
         }
     }))
 }
@@ -112,12 +141,24 @@ fn special_tokens(class: Class, config: &Settings) -> Map<String, Value> {
     const END: &str = "<|endoftext|>";
     let defaults: &[_] = match class {
         Class::Gpt2 => &[("bos_token", END), ("eos_token", END), ("unk_token", END)],
-        Class::Qwen2 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
+        Class::Gemma => &[
+            ("unk_token", "<unk>"),
+            ("bos_token", "<bos>"),
+            ("eos_token", "<eos>"),
+            ("pad_token", "<pad>"),
+            ("mask_token", "<mask>"),
+        ],
+        Class::Qwen2 | Class::Qwen3_5 => {
+            &[("eos_token", END), ("unk_token", END), ("pad_token", END)]
+        }
         Class::Llama => &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
         Class::Other => &[],
     };
     let defaults = defaults.iter().copied().filter(|(name, _)| !config.values.contains_key(*name));
-    let given = config.values.iter().filter(|(name, _)| name.ends_with("_token"));
+    let named = config.values.iter().filter(|(name, _)| name.ends_with("_token"));
+    // Vision models name more tokens, such as `image_token`, in these tables.
+    let tables = ["extra_special_tokens", "model_specific_special_tokens"];
+    let given = named.chain(tables.iter().filter_map(|key| config.raw(key)?.as_object()).flatten());
     let given = given.filter_map(|(name, token)| Some((name.as_str(), content(token)?)));
     defaults.chain(given).map(|(name, text)| (name.into(), text.into())).collect()
 }

@@ -48,13 +48,21 @@ impl Template {
         if let Some(path) = source.file("chat_template.jinja")? {
             return Ok(Some(Self { text: read_text(&path)?, path }));
         }
+        if config.raw("chat_template").is_some() {
+            return Self::from_config(config);
+        }
+        // Some vision models give only their processor a template.
+        source.settings("chat_template.json")?.map_or(Ok(None), |file| Self::from_config(&file))
+    }
+
+    fn from_config(config: &Settings) -> Result<Option<Self>> {
         let text = match config.raw("chat_template") {
             None => return Ok(None),
             Some(Value::Array(named)) => named
                 .iter()
-                .find(|one| one["name"] == "default")
-                .and_then(|one| one["template"].as_str()),
-            Some(one) => one.as_str(),
+                .find(|entry| entry["name"] == "default")
+                .and_then(|entry| entry["template"].as_str()),
+            Some(text) => text.as_str(),
         };
         let text =
             text.ok_or_else(|| config.invalid("chat_template", "it has no default template"))?;
@@ -95,6 +103,10 @@ fn render(template: &str, context: &Value) -> std::result::Result<String, miniji
         write!(text, "{}", chrono::Local::now().format(format)).map(|()| text).map_err(failure)
     });
     jinja.add_filter("tojson", to_json);
+    // minijinja iterates over none. Python does not, and templates test `tools` that way.
+    jinja.add_test("iterable", |value: minijinja::Value| {
+        !value.is_none() && value.try_iter().is_ok()
+    });
     jinja.render_str(&without_generation_tags(template), Serde(context))
 }
 
