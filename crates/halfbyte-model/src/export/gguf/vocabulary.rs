@@ -1,117 +1,119 @@
-//! A tokenizer in llama.cpp's terms, which knows its splitting rules only by name.
+//! A tokenizer in llama.cpp's terms.
+
+mod splitter;
+mod tokens;
 
 use super::container::{Field, Fields};
-use crate::tokenizer::QWEN_WORDS;
 use crate::{Error, Result, Tokenizer};
 use serde_json::Value;
 use std::collections::HashMap;
 
-const TEKKEN_WORDS: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// How llama.cpp turns text into tokens.
+#[derive(Clone, Copy, PartialEq)]
+enum Algorithm {
+    /// Ranked merges of bytes, within words.
+    ByteLevel,
+    /// Merges of characters, by the score of the piece that each makes.
+    SentencePiece,
+    /// Ranked merges of characters, within lines.
+    Gemma4,
+}
 
-const NORMAL: i32 = 1;
-const UNKNOWN: i32 = 2;
-const CONTROL: i32 = 3;
-const USER_DEFINED: i32 = 4;
-const UNUSED: i32 = 5;
-const BYTE: i32 = 6;
+impl Algorithm {
+    fn of(model: &Value) -> Self {
+        // Gemma 3's tokenizer.json has the same stages as Gemma 4's, but other turn markers.
+        let has_gemma4_turns = model["vocab"].get("<turn|>").is_some();
+        match (model["byte_fallback"] == true, has_gemma4_turns) {
+            (false, _) => Self::ByteLevel,
+            (true, false) => Self::SentencePiece,
+            (true, true) => Self::Gemma4,
+        }
+    }
+}
 
 /// `rows` is the size of the embedding table, and `stops` are the tokens that end an answer.
 pub(super) fn fields(tokenizer: &Tokenizer, rows: usize, stops: &[u32]) -> Result<Fields> {
     let described = tokenizer.describe()?;
-    let model = &described["model"];
-    let is_pieces = model["byte_fallback"] == true;
-    let (tokens, kinds) = tokens(&described, rows, is_pieces)?;
-    let merges = model["merges"].as_array().filter(|_| model["type"] == "BPE");
-    let merges = merges.ok_or_else(|| unsupported("it is not byte-pair encoding"))?;
-    let merges = merges.iter().filter_map(|pair| Some([pair[0].as_str()?, pair[1].as_str()?]));
-    let mut own = if is_pieces {
-        // SentencePiece joins the pair with the best score first, as an earlier merge would be.
-        let mut ranks = HashMap::new();
-        for (rank, pair) in merges.enumerate() {
-            ranks.entry(pair.concat()).or_insert(rank);
-        }
-        let scores =
-            tokens.iter().map(|token| ranks.get(token).map_or(-1e9, |&rank| -(rank as f32)));
-        let first = tokenizer.encode("a", false)?.first().and_then(|&id| tokens.get(id as usize));
-        vec![
-            ("model", Field::Text("llama".into())),
-            ("scores", Field::F32s(scores.collect())),
-            ("add_space_prefix", Field::Bool(first.is_some_and(|first| first.starts_with('▁')))),
-        ]
-    } else {
-        vec![
+    let algorithm = Algorithm::of(&described["model"]);
+    let (tokens, token_types) = tokens::table(&described, rows, algorithm)?;
+    let merges = merges(&described["model"])?;
+    let merge_texts = || Field::Texts(merges.iter().map(|pair| pair.join(" ")).collect());
+    let mut entries = match algorithm {
+        Algorithm::ByteLevel => vec![
             ("model", Field::Text("gpt2".into())),
-            ("pre", Field::Text(splitter(&described)?.into())),
-            ("merges", Field::Texts(merges.map(|pair| pair.join(" ")).collect())),
-        ]
+            ("pre", Field::Text(splitter::name(&described)?.into())),
+            ("merges", merge_texts()),
+        ],
+        Algorithm::SentencePiece => {
+            let first_id = tokenizer.encode("a", false)?.first().copied();
+            let first_piece = first_id.and_then(|id| tokens.get(id as usize));
+            let adds_space = first_piece.is_some_and(|piece| piece.starts_with('▁'));
+            vec![
+                ("model", Field::Text("llama".into())),
+                ("scores", Field::F32s(scores(&tokens, &merges))),
+                ("add_space_prefix", Field::Bool(adds_space)),
+            ]
+        }
+        Algorithm::Gemma4 => vec![
+            ("model", Field::Text("gemma4".into())),
+            ("merges", merge_texts()),
+            ("add_space_prefix", Field::Bool(false)),
+        ],
     };
-    let (opening, end) =
-        (tokenizer.opening()?, tokenizer.special("eos_token").or(stops.first().copied()));
-    let mut other_stops = stops.iter().copied().filter(|&stop| Some(stop) != end);
-    let ids = [
-        ("bos_token_id", opening.first().copied().or(tokenizer.special("bos_token")).or(end)),
-        ("eos_token_id", end),
+
+    let opening = tokenizer.opening()?;
+    // Some releases of Gemma 4 leave <bos> to the chat template, but the model always needs it.
+    let adds_bos = !opening.is_empty() || algorithm == Algorithm::Gemma4;
+    for (key, id) in special_ids(tokenizer, &opening, stops) {
+        let id = id.map(|id| id as usize).filter(|&id| id < rows);
+        entries.extend(id.map(|id| (key, Field::U32(id))));
+    }
+    entries.extend([
+        ("add_bos_token", Field::Bool(adds_bos)),
+        ("tokens", Field::Texts(tokens)),
+        ("token_type", Field::I32s(token_types)),
+    ]);
+
+    let prefixed = entries.into_iter().map(|(key, field)| (format!("tokenizer.ggml.{key}"), field));
+    let mut fields: Fields = prefixed.collect();
+    if let Some(template) = tokenizer.chat_template() {
+        fields.push(("tokenizer.chat_template".into(), Field::Text(template.into())));
+    }
+    Ok(fields)
+}
+
+fn merges(model: &Value) -> Result<Vec<[&str; 2]>> {
+    let pairs = model["merges"].as_array().filter(|_| model["type"] == "BPE");
+    let pairs = pairs.ok_or_else(|| unsupported("it is not byte-pair encoding"))?;
+    Ok(pairs.iter().filter_map(|pair| Some([pair[0].as_str()?, pair[1].as_str()?])).collect())
+}
+
+/// SentencePiece joins the pair with the best score first, so an earlier merge scores higher.
+fn scores(tokens: &[String], merges: &[[&str; 2]]) -> Vec<f32> {
+    let mut ranks = HashMap::new();
+    for (rank, pair) in merges.iter().enumerate() {
+        ranks.entry(pair.concat()).or_insert(rank);
+    }
+    tokens.iter().map(|token| ranks.get(token).map_or(-1e9, |&rank| -(rank as f32))).collect()
+}
+
+/// GGUF has three keys for tokens that end an answer. llama.cpp knows others by their text.
+fn special_ids(
+    tokenizer: &Tokenizer,
+    opening: &[u32],
+    stops: &[u32],
+) -> [(&'static str, Option<u32>); 6] {
+    let eos = tokenizer.special("eos_token").or(stops.first().copied());
+    let bos = opening.first().copied().or(tokenizer.special("bos_token"));
+    let mut other_stops = stops.iter().copied().filter(|&stop| Some(stop) != eos);
+    [
+        ("bos_token_id", bos.or(eos)),
+        ("eos_token_id", eos),
         ("eot_token_id", other_stops.next()),
         ("eom_token_id", other_stops.next()),
         ("unknown_token_id", tokenizer.special("unk_token")),
         ("padding_token_id", tokenizer.special("pad_token")),
-    ];
-    own.extend(ids.into_iter().filter_map(|(key, id)| Some((key, Field::U32(id? as usize)))));
-    own.extend([
-        ("add_bos_token", Field::Bool(!opening.is_empty())),
-        ("tokens", Field::Texts(tokens)),
-        ("token_type", Field::I32s(kinds)),
-    ]);
-    let template = tokenizer.chat_template().map(|text| Field::Text(text.into()));
-    let own = own.into_iter().map(|(key, field)| (format!("tokenizer.ggml.{key}"), field));
-    Ok(own.chain(template.map(|text| ("tokenizer.chat_template".into(), text))).collect())
-}
-
-/// The text and the kind of each row of the embedding table.
-fn tokens(described: &Value, rows: usize, is_pieces: bool) -> Result<(Vec<String>, Vec<i32>)> {
-    let model = &described["model"];
-    let plain = model["vocab"].as_object().into_iter().flatten().map(|(text, id)| {
-        let is_byte =
-            is_pieces && text.len() == 6 && text.starts_with("<0x") && text.ends_with('>');
-        (id, text.as_str(), if is_byte { BYTE } else { NORMAL })
-    });
-    let added = described["added_tokens"].as_array().into_iter().flatten().map(|token| {
-        let kind = if token["special"] == true { CONTROL } else { USER_DEFINED };
-        (&token["id"], token["content"].as_str().unwrap_or_default(), kind)
-    });
-    let mut all = Vec::from_iter((0..rows).map(|id| (format!("[PAD{id}]"), UNUSED)));
-    for (id, text, kind) in plain.chain(added) {
-        let slot = id.as_u64().and_then(|id| all.get_mut(id as usize));
-        let slot = slot.ok_or_else(|| unsupported(&format!("token {id} has no embedding")))?;
-        *slot = (text.into(), if is_pieces && model["unk_token"] == text { UNKNOWN } else { kind });
-    }
-    Ok(all.into_iter().unzip())
-}
-
-/// llama.cpp's name for the way in which text is cut into words.
-fn splitter(described: &Value) -> Result<&'static str> {
-    let (outer, normalizer) = (&described["pre_tokenizer"], &described["normalizer"]);
-    let steps =
-        outer["pretokenizers"].as_array().map_or(std::slice::from_ref(outer), Vec::as_slice);
-    let is_bytes = |step: &Value, splits: bool| {
-        step["type"] == "ByteLevel"
-            && step["use_regex"] == splits
-            && step["add_prefix_space"] == false
-    };
-    let is_plain = normalizer.is_null() || normalizer["type"] == "NFC";
-    let name = match steps {
-        [bytes] if is_bytes(bytes, true) => Some("gpt-2"),
-        [digits, bytes] if is_bytes(bytes, true) && digits["individual_digits"] == true => {
-            Some("smollm")
-        }
-        [words, bytes] if is_bytes(bytes, false) => {
-            let llama3 = QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|");
-            let known = [(QWEN_WORDS, "qwen2"), (&llama3, "llama-bpe"), (TEKKEN_WORDS, "tekken")];
-            known.iter().find(|one| words["pattern"]["Regex"] == one.0).map(|one| one.1)
-        }
-        _ => None,
-    };
-    name.filter(|_| is_plain).ok_or_else(|| unsupported("llama.cpp would split text differently"))
+    ]
 }
 
 fn unsupported(why: &str) -> Error {
