@@ -23,6 +23,8 @@ sys.path.insert(0, str(ROOT / "tests"))
 import support
 
 GPT2, PROMPT, CONTEXT = "openai-community/gpt2", "The capital of France is", 512
+# The positions whose predictions llama-perplexity saves.
+SCORED = slice(CONTEXT // 2, -1)
 AWKWARD = "It's  1234.5 naïve 🦀\n\n\tdef f(x):\n    return  42 <|endoftext|> 北京"
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -62,6 +64,18 @@ def perplexity(tools: Path, file: Path, text: Path, chunks: int, *flags: object)
     return subprocess.check_output(command, text=True, stderr=subprocess.STDOUT)
 
 
+def log_probabilities(tools: Path, file: Path) -> tuple[torch.Tensor, torch.Tensor]:
+    """A context of English tokens, and what a small model in llama.cpp predicts at `SCORED`."""
+    saved = WORK / "logits"
+    perplexity(tools, file, support.ENGLISH, 1, "--save-all-logits", saved, "--threads", 1)
+    # After a header and the tokens, each row holds a step, an offset and 16-bit codes.
+    tokens = torch.tensor(numpy.fromfile(saved, numpy.int32, CONTEXT, offset=20)).long()
+    rows = torch.tensor(numpy.fromfile(saved, numpy.uint16, offset=20 + 4 * CONTEXT))
+    rows = rows.view(-1, 4 + support.VOCABULARY)
+    step, offset = rows[:, :4].contiguous().view(torch.float32).T[..., None]
+    return tokens, rows[:, 4:].float() * step + offset
+
+
 def real_models(tools: Path, text: Path) -> Iterator[list[object]]:
     for model, format in [(SMALL, "q4_0"), (SMALL, "q8_0"), (SMALL, "nvfp4"), (GPT2, "q8_0")]:
         file, name = gguf(model, format), f"{Path(model).name} {format}"
@@ -80,25 +94,13 @@ def random_models(tools: Path) -> Iterator[list[object]]:
     for name, (kind, settings) in FAMILIES.items():
         widths = {} if kind == "gpt2" else {"intermediate_size": 128}
         folder = support.save_model(WORK / f"random-{kind}", kind, **widths, **settings)
-        format, dense, saved = (
-            "q4_0" if kind == "gpt2" else "nvfp4",
-            WORK / "dense",
-            WORK / "logits",
-        )
+        format, dense = "q4_0" if kind == "gpt2" else "nvfp4", WORK / "dense"
         halfbyte(
             "quantize", folder, "-o", dense, "--force", "--format", format, "--layout", "dense"
         )
-        perplexity(
-            tools, file := gguf(folder, format), support.ENGLISH, 1, "--save-all-logits", saved
-        )
-        # After a header and the tokens, each row holds a step, an offset and 16-bit codes.
-        tokens = torch.tensor(numpy.fromfile(saved, numpy.int32, CONTEXT, offset=20)).long()
-        rows = torch.tensor(numpy.fromfile(saved, numpy.uint16, offset=20 + 4 * CONTEXT))
-        rows = rows.view(-1, 4 + support.VOCABULARY)
-        step, offset = rows[:, :4].contiguous().view(torch.float32).T[..., None]
+        tokens, found = log_probabilities(tools, file := gguf(folder, format))
         model = AutoModelForCausalLM.from_pretrained(dense, dtype=torch.float32)
-        expected = support.their_logits(model, tokens)[CONTEXT // 2 : -1]
-        distance = support.kl(expected, rows[:, 4:].float() * step + offset).mean()
+        distance = support.kl(support.their_logits(model, tokens)[SCORED], found).mean()
         agrees = same_tokens(tools, file, folder, AWKWARD)
         yield check(f"{name}, {format}: ids and KL", agrees and distance < 0.01, f"{distance:.4f}")
 
