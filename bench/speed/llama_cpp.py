@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import gguf
-from harness import WORK, output, records
+from harness import WORK, halfbyte, output, records
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
@@ -47,7 +47,24 @@ def q4_0(model: str, tools: Path) -> Path:
     return target
 
 
+def requantized(model: str, tools: Path) -> Path:
+    """llama-quantize's Q4_0 of our q8_0 file, for timing. It picks each tensor's type as usual."""
+    target, source = WORK / f"{Path(model).name}-q4_0.gguf", WORK / "q8_0.gguf"
+    if target.exists():
+        return target
+    halfbyte("quantize", model, "--format", "q8_0", "-o", source, "--force")
+    unfinished = WORK / "unfinished.gguf"
+    output(tools / "llama-quantize", "--allow-requantize", source, unfinished, "Q4_0")
+    unfinished.rename(target)
+    source.unlink()
+    return target
+
+
 def rate(setup: Setup, model: str, *options: object) -> float:
+    return file_rate(setup, q4_0(model, setup.tools), *options)
+
+
+def file_rate(setup: Setup, file: Path, *options: object) -> float:
     """Tokens a second, at the best of the settings that `options` lists."""
-    command = [setup.tools / "llama-bench", "-m", q4_0(model, setup.tools), "-t", setup.threads]
+    command = [setup.tools / "llama-bench", "-m", file, "-t", setup.threads]
     return float(max(run["avg_ts"] for run in records(*command, "-r", 1, "-o", "jsonl", *options)))
