@@ -1,24 +1,14 @@
 //! Times the encoder and the packed products for each kernel set. Prints a JSON object per line.
 
+mod common;
+
+use common::median_seconds;
 use half::bf16;
 use halfbyte::format::{Matrix, Nvfp4};
 use halfbyte::linear::{Linear, Scratch};
 use halfbyte::{Cpu, Kernels, Result, ScaleRule};
-use std::hint::black_box;
-use std::time::{Duration, Instant};
 
 const SIDE: usize = 4096;
-
-fn median_seconds<T>(mut work: impl FnMut() -> Result<T>) -> Result<f64> {
-    let (start, mut times) = (Instant::now(), Vec::new());
-    while times.len() < 5 || start.elapsed() < Duration::from_millis(500) {
-        let before = Instant::now();
-        black_box(work()?);
-        times.push(before.elapsed());
-    }
-    times.sort();
-    Ok(times[times.len() / 2].as_secs_f64())
-}
 
 fn main() -> Result<()> {
     let mut rng = fastrand::Rng::with_seed(0);
