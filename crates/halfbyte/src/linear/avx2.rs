@@ -1,94 +1,141 @@
 //! The AVX2 kernels.
 #![allow(unsafe_code)]
 
-use super::activations::{ActivationBlock, BLOCK, Rounding, scale_for};
-use super::kernel::{ByteTile, Kernel, NibbleTile, prefetch_beyond};
+use super::activations::{ActivationBlock, BLOCK, LEVEL_OFFSET, Rounding, scale_for};
+use super::kernel::{self, ByteTile, Kernel, NibbleTile, prefetch_beyond};
 use super::nibbles::ScaleType;
 use super::pairs::{self, Pairs};
 use super::plane_kernel::{Bytes, Numbers};
+use super::staggered::{self, Stages};
 use super::tiles::ByteTiles;
+use super::{Group, Sums};
 use crate::cpu::avx2::{Avx2, Floats, Ints};
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
 use crate::cpu::with_intrinsics;
 use bytemuck::cast;
 use std::arch::x86_64::*;
+use std::sync::LazyLock;
 
-/// A block in registers: four runs of four columns for each half of the rows, and their scales.
-pub(super) struct Decoded {
-    runs: [[__m256i; 2]; 4],
-    scales: Floats,
-}
+static IS_AMD: LazyLock<bool> = LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Auth");
 
-with_intrinsics! {
-    fn to_floats(simd: Avx2, low: __m256i, high: __m256i) -> Floats {
-        simd.load(&cast([_mm256_cvtepi32_ps(low), _mm256_cvtepi32_ps(high)]))
-    }
-}
-
-impl<E: ScaleType> Kernel<NibbleTile<'_, E>> for Avx2 {
-    type Decoded = Decoded;
-    const PAIRS: bool = false;
-
-    with_intrinsics! {
-        fn decode(self, tile: &NibbleTile<E>, block: usize) -> Decoded {
-            prefetch_beyond(self, &tile.codes[block]);
-            let (table, mask) = (cast([tile.unsigned_levels; 2]), _mm256_set1_epi8(15));
-            let words: [[__m256i; 2]; 2] = cast(tile.codes[block]);
-            let mut runs = [[mask; 2]; 4];
-            for (run, halves) in runs.iter_mut().enumerate() {
-                for (levels, packed) in halves.iter_mut().zip(words[run / 2]) {
-                    let codes = if run % 2 == 0 { packed } else { _mm256_srli_epi16::<4>(packed) };
-                    *levels = _mm256_shuffle_epi8(table, _mm256_and_si256(codes, mask));
-                }
-            }
-            Decoded { runs, scales: tile.load_scales(self, block) }
-        }
-
-        fn accumulate(self, weights: &Decoded, input: &ActivationBlock, sums: Floats) -> Floats {
-            let mut pairs = [_mm256_setzero_si256(); 2];
-            for (halves, codes) in weights.runs.iter().zip(cast::<_, [i32; 4]>(input.codes)) {
-                for (pairs, &levels) in pairs.iter_mut().zip(halves) {
-                    let products = _mm256_maddubs_epi16(levels, _mm256_set1_epi32(codes));
-                    *pairs = _mm256_add_epi16(*pairs, products);
-                }
-            }
-            let twos = _mm256_set1_epi16(2);
-            to_floats(self, _mm256_madd_epi16(pairs[0], twos), _mm256_madd_epi16(pairs[1], twos))
-                .mul_add(self.splat(input.scale), self.splat(input.correction))
-                .mul_add(weights.scales, sums)
-        }
-    }
-}
-
-impl Kernel<ByteTile<'_>> for Avx2 {
-    type Decoded = Decoded;
+/// Every kind of tile is decoded to four runs of four columns, and the rows' scales.
+impl<T> Kernel<T> for Avx2
+where
+    for<'a> &'a T: Stages<Self, Factors = Floats>,
+{
+    type Decoded = ([Ints; 4], Floats);
     const PAIRS: bool = false;
 
     #[inline(always)]
-    fn decode(self, tile: &ByteTile, block: usize) -> Decoded {
-        let scales = &tile.scales[block / ByteTiles::BLOCKS_PER_SCALE];
-        prefetch_beyond(self, &tile.codes[block]);
-        prefetch_beyond(self, scales);
-        Decoded { runs: cast(tile.codes[block]), scales: self.load_f16(scales) }
+    fn decode(self, mut tile: &T, block: usize) -> Self::Decoded {
+        Stages::decode(&mut tile, self, block)
+    }
+
+    #[inline(always)]
+    fn accumulate(
+        self,
+        (runs, scales): &Self::Decoded,
+        input: &ActivationBlock,
+        sums: Floats,
+    ) -> Floats {
+        <&T>::add_scaled(self, <&T>::dot(self, runs, input), scales, input, sums)
+    }
+
+    #[inline(always)]
+    fn multiply(self, tile: &T, group: &Group, sums: &mut Sums) {
+        if self.staggers(sums.len()) {
+            self.apart(
+                #[inline(always)]
+                |simd| staggered::multiply(simd, tile, group, sums),
+            );
+        } else {
+            kernel::multiply(self, tile, group, sums);
+        }
+    }
+}
+
+impl<E: ScaleType> Stages<Avx2> for &NibbleTile<'_, E> {
+    type Factors = Floats;
+
+    #[inline(always)]
+    fn decode(&mut self, simd: Avx2, block: usize) -> ([Ints; 4], Floats) {
+        prefetch_beyond(simd, &self.codes[block]);
+        let [front, back] = cast(self.codes[block]);
+        let (front, back) = (simd.load_ints(&front), simd.load_ints(&back));
+        let mut runs = [front, front.shift_right(4), back, back.shift_right(4)];
+        for run in &mut runs {
+            *run =
+                simd.lookup_bytes(&cast(self.unsigned_levels), *run & simd.splat_int(0x0f0f_0f0f));
+        }
+        (runs, self.load_scales(simd, block))
+    }
+
+    #[inline(always)]
+    fn dot(simd: Avx2, runs: &[Ints; 4], input: &ActivationBlock) -> Ints {
+        pairs::dot(simd, runs, input, Numbers { bits: LEVEL_OFFSET.ilog2(), shift: 1 })
+    }
+
+    #[inline(always)]
+    fn add_scaled(
+        simd: Avx2,
+        dot: Ints,
+        scales: &Floats,
+        input: &ActivationBlock,
+        sums: Floats,
+    ) -> Floats {
+        dot.to_floats()
+            .mul_add(simd.splat(input.scale), simd.splat(input.correction))
+            .mul_add(*scales, sums)
+    }
+}
+
+impl Stages<Avx2> for &ByteTile<'_> {
+    type Factors = Floats;
+
+    #[inline(always)]
+    fn decode(&mut self, simd: Avx2, block: usize) -> ([Ints; 4], Floats) {
+        let scales = &self.scales[block / ByteTiles::BLOCKS_PER_SCALE];
+        prefetch_beyond(simd, &self.codes[block]);
+        prefetch_beyond(simd, scales);
+        let [a, b, c, d] = cast(self.codes[block]);
+        let runs = [simd.load_ints(&a), simd.load_ints(&b), simd.load_ints(&c), simd.load_ints(&d)];
+        (runs, simd.load_f16(scales))
     }
 
     with_intrinsics! {
-        fn accumulate(self, weights: &Decoded, input: &ActivationBlock, sums: Floats) -> Floats {
+        fn dot(simd: Avx2, runs: &[Ints; 4], input: &ActivationBlock) -> Ints {
             let mut dots = [_mm256_setzero_si256(); 2];
-            for (halves, codes) in weights.runs.iter().zip(cast::<_, [i32; 4]>(input.codes)) {
-                for (dot, &levels) in dots.iter_mut().zip(halves) {
+            for (run, codes) in runs.iter().zip(cast::<_, [i32; 4]>(input.codes)) {
+                for (dot, levels) in dots.iter_mut().zip(cast::<_, [__m256i; 2]>(run.to_array())) {
                     // The input takes the weight's sign; a pair of at most 128 × 127 fits 16 bits.
                     let signed = _mm256_sign_epi8(_mm256_set1_epi32(codes), levels);
                     let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(levels), signed);
                     *dot = _mm256_add_epi32(*dot, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
                 }
             }
-            (to_floats(self, dots[0], dots[1]) * self.splat(input.scale)).mul_add(weights.scales, sums)
+            simd.load_ints(&cast(dots))
         }
+    }
+
+    #[inline(always)]
+    fn add_scaled(
+        simd: Avx2,
+        dot: Ints,
+        scales: &Floats,
+        input: &ActivationBlock,
+        sums: Floats,
+    ) -> Floats {
+        (dot.to_floats() * simd.splat(input.scale)).mul_add(*scales, sums)
     }
 }
 
 impl Bytes for Avx2 {
+    /// Intel's larger schedulers need no help, and their older cores would pay for the stores.
+    #[inline(always)]
+    fn staggers(self, tokens: usize) -> bool {
+        tokens >= staggered::MIN_TOKENS && *IS_AMD
+    }
+
     #[inline(never)]
     fn apart(self, body: impl FnOnce(Self)) {
         self.enable(body);

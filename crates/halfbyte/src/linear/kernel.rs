@@ -61,6 +61,12 @@ pub(super) trait Kernel<T>: Simd {
         input: &ActivationBlock,
         sums: Self::F32,
     ) -> Self::F32;
+
+    /// Adds the tile's product with each token to its sums.
+    #[inline(always)]
+    fn multiply(self, tile: &T, group: &Group, sums: &mut Sums) {
+        multiply(self, tile, group, sums);
+    }
 }
 
 impl<K> IntegerKernels for K
@@ -93,7 +99,7 @@ where
     #[inline(always)]
     fn multiply_bytes(self, weights: &ByteTiles, tile: usize, group: &Group, sums: &mut Sums) {
         let tile = ByteTile { codes: weights.codes.tile(tile), scales: weights.scales.tile(tile) };
-        multiply(self, &tile, group, sums);
+        self.multiply(&tile, group, sums);
     }
 
     #[inline(always)]
@@ -116,7 +122,7 @@ fn multiply_nibbles<E: ScaleType, K: for<'a> Kernel<NibbleTile<'a, E>>>(
         scales: weights.scales.tile(tile),
         scale_type: PhantomData,
     };
-    multiply(kernel, &tile, group, sums);
+    kernel.multiply(&tile, group, sums);
     for doubled in sums {
         *doubled = (kernel.load(doubled) * kernel.splat(0.5 * E::LEVEL_STEP)).to_array();
     }
@@ -124,7 +130,7 @@ fn multiply_nibbles<E: ScaleType, K: for<'a> Kernel<NibbleTile<'a, E>>>(
 
 /// A token gets the same bits alone as in a batch.
 #[inline(always)]
-fn multiply<T, K: Kernel<T>>(kernel: K, tile: &T, group: &Group, sums: &mut Sums) {
+pub(super) fn multiply<T, K: Kernel<T>>(kernel: K, tile: &T, group: &Group, sums: &mut Sums) {
     if let [sums] = sums {
         let mut running = kernel.load(sums);
         for (block, input) in group.iter().enumerate() {

@@ -27,6 +27,8 @@ mod product;
 mod routing;
 mod scalar;
 mod shards;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod staggered;
 mod tiles;
 #[cfg(target_arch = "x86_64")]
 mod vnni;

@@ -5,6 +5,7 @@
 use super::activations::{ActivationBlock, BLOCK, LEVEL_OFFSET};
 use super::kernel::prefetch_beyond;
 use super::planes::{PlaneTiles, load_run};
+use super::staggered::{self, Stages};
 use super::tiles::PerRow;
 use super::{Group, Sums};
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
@@ -22,6 +23,11 @@ pub(super) trait Bytes: Simd {
     /// What `prepare` takes from numbers of eight bits.
     const BYTE_BIAS: f32 = 0.0;
 
+    /// Whether a batch of `tokens` is faster in the [`staggered`] loop.
+    #[inline(always)]
+    fn staggers(self, _tokens: usize) -> bool {
+        false
+    }
     /// Runs `body` in a function of its own for this instruction set.
     fn apart(self, body: impl FnOnce(Self));
     fn lookup_bytes(self, table: &[u8; 16], codes: Self::I32) -> Self::I32;
@@ -98,24 +104,28 @@ impl<'a, S: Bytes, const BITS: u32, const TABLE: bool, const CENTERED: bool>
     /// A token gets the same bits alone as in a batch.
     #[inline(always)]
     fn multiply(mut self, group: &Group, sums: &mut Sums) {
+        if self.simd.staggers(sums.len()) {
+            return staggered::multiply(self.simd, self, group, sums);
+        }
         let (simd, mut units) = (self.simd, self.words.chunks_exact(BITS as usize));
         let (tokens, paired) = (sums.len(), group.len() / (2 * sums.len()) * 2 * sums.len());
         if let [sums] = sums {
             let mut running = simd.load(sums);
             for ([first, second], unit) in group.as_chunks().0.iter().zip(&mut units) {
-                running = Self::accumulate(simd, &self.decode::<0>(unit), first, running);
-                running = Self::accumulate(simd, &self.decode::<1>(unit), second, running);
+                running = Self::accumulate(simd, &self.decode_half::<0>(unit), first, running);
+                running = Self::accumulate(simd, &self.decode_half::<1>(unit), second, running);
             }
             *sums = running.to_array();
         } else {
             for (inputs, unit) in group.chunks_exact(2 * tokens).zip(&mut units) {
-                let ((first, second), weights) = (inputs.split_at(tokens), self.decode::<0>(unit));
+                let ((first, second), weights) =
+                    (inputs.split_at(tokens), self.decode_half::<0>(unit));
                 if S::VECTORS < 32 {
                     Self::pass(simd, &weights, first, sums);
-                    Self::pass(simd, &self.decode::<1>(unit), second, sums);
+                    Self::pass(simd, &self.decode_half::<1>(unit), second, sums);
                     continue;
                 }
-                let next = self.decode::<1>(unit);
+                let next = self.decode_half::<1>(unit);
                 for ((first, second), sums) in first.iter().zip(second).zip(&mut *sums) {
                     let running = Self::accumulate(simd, &weights, first, simd.load(sums));
                     *sums = Self::accumulate(simd, &next, second, running).to_array();
@@ -123,7 +133,7 @@ impl<'a, S: Bytes, const BITS: u32, const TABLE: bool, const CENTERED: bool>
             }
         }
         if let Some(unit) = units.next() {
-            Self::pass(simd, &self.decode::<0>(unit), &group[paired..], sums);
+            Self::pass(simd, &self.decode_half::<0>(unit), &group[paired..], sums);
         }
     }
 
@@ -135,7 +145,7 @@ impl<'a, S: Bytes, const BITS: u32, const TABLE: bool, const CENTERED: bool>
     }
 
     #[inline(always)]
-    fn decode<const HALF: usize>(&mut self, unit: &[PerRow<i32>]) -> Decoded<S> {
+    fn decode_half<const HALF: usize>(&mut self, unit: &[PerRow<i32>]) -> Decoded<S> {
         let (simd, weights, whole) = (self.simd, self.weights, &self.weights.whole);
         if self.blocks_left == 0 {
             let ends = weights.group_ends(self.ends, self.next_group);
@@ -165,8 +175,38 @@ impl<'a, S: Bytes, const BITS: u32, const TABLE: bool, const CENTERED: bool>
 
     #[inline(always)]
     fn accumulate(simd: S, weights: &Decoded<S>, input: &ActivationBlock, sums: S::F32) -> S::F32 {
-        let dot = simd.dot(&weights.runs, input, Self::NUMBERS);
-        let [step, offset] = weights.grid;
+        Self::add_scaled(simd, Self::dot(simd, &weights.runs, input), &weights.grid, input, sums)
+    }
+}
+
+impl<S: Bytes, const BITS: u32, const TABLE: bool, const CENTERED: bool> Stages<S>
+    for Decoder<'_, S, BITS, TABLE, CENTERED>
+{
+    type Factors = [S::F32; 2];
+
+    #[inline(always)]
+    fn decode(&mut self, _: S, block: usize) -> ([S::I32; 4], Self::Factors) {
+        let unit = &self.words[block / 2 * BITS as usize..][..BITS as usize];
+        let Decoded { runs, grid } = match block % 2 {
+            0 => self.decode_half::<0>(unit),
+            _ => self.decode_half::<1>(unit),
+        };
+        (runs, grid)
+    }
+
+    #[inline(always)]
+    fn dot(simd: S, runs: &[S::I32; 4], input: &ActivationBlock) -> S::I32 {
+        simd.dot(runs, input, Self::NUMBERS)
+    }
+
+    #[inline(always)]
+    fn add_scaled(
+        simd: S,
+        dot: S::I32,
+        &[step, offset]: &Self::Factors,
+        input: &ActivationBlock,
+        sums: S::F32,
+    ) -> S::F32 {
         let (scale, correction) = (simd.splat(input.scale), simd.splat(input.correction));
         if CENTERED {
             return dot.to_floats().mul_add(scale, correction).mul_add(step, sums);
