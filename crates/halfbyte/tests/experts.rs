@@ -129,7 +129,7 @@ fn a_mixture_matches_its_experts_and_gives_a_token_the_same_bits_alone() {
     let scratch = &mut Scratch::default();
     for case in 0..15 {
         let (experts, tokens) = [(5, 0), (9, 1), (20, 7), (3, 140), (1, 3)][case % 5];
-        let (columns, width, outputs) = [(64, 32, 70), (32, 160, 16), (21, 7, 150)][case % 3];
+        let (columns, width, outputs) = [(64, 32, 70), (32, 288, 16), (21, 7, 150)][case % 3];
         let (top_k, activation) = (rng.usize(1..=experts.min(3)), ACTIVATIONS[rng.usize(..5)]);
         let ups = Vec::from_iter(
             (0..experts).map(|_| random_gate_up(&cpus[0], &mut rng, width, columns)),

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::activations::{ActivationBlock, BLOCK, LEVEL_OFFSET, Rounding, scale_for};
-use super::kernel::{self, ByteTile, Kernel, NibbleTile, prefetch_beyond};
+use super::kernel::{self, ByteTile, Kernel, NibbleTile, prefetch_codes, prefetch_scales};
 use super::nibbles::ScaleType;
 use super::pairs::{self, Pairs};
 use super::plane_kernel::{Bytes, Numbers};
@@ -59,7 +59,7 @@ impl<E: ScaleType> Stages<Avx2> for &NibbleTile<'_, E> {
 
     #[inline(always)]
     fn decode(&mut self, simd: Avx2, block: usize) -> ([Ints; 4], Floats) {
-        prefetch_beyond(simd, &self.codes[block]);
+        prefetch_codes(simd, &self.codes[block]);
         let [front, back] = cast(self.codes[block]);
         let (front, back) = (simd.load_ints(&front), simd.load_ints(&back));
         let mut runs = [front, front.shift_right(4), back, back.shift_right(4)];
@@ -95,8 +95,8 @@ impl Stages<Avx2> for &ByteTile<'_> {
     #[inline(always)]
     fn decode(&mut self, simd: Avx2, block: usize) -> ([Ints; 4], Floats) {
         let scales = &self.scales[block / ByteTiles::BLOCKS_PER_SCALE];
-        prefetch_beyond(simd, &self.codes[block]);
-        prefetch_beyond(simd, scales);
+        prefetch_codes(simd, &self.codes[block]);
+        prefetch_scales(simd, scales);
         let [a, b, c, d] = cast(self.codes[block]);
         let runs = [simd.load_ints(&a), simd.load_ints(&b), simd.load_ints(&c), simd.load_ints(&d)];
         (runs, simd.load_f16(scales))

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use super::activations::{ActivationBlock, BLOCK, Rounding};
-use super::kernel::{ByteTile, Kernel, NibbleTile, prefetch_beyond};
+use super::kernel::{ByteTile, Kernel, NibbleTile, prefetch_codes, prefetch_scales};
 use super::nibbles::ScaleType;
 use super::pairs::{self, Pairs};
 use super::plane_kernel::{Bytes, Numbers};
@@ -26,7 +26,7 @@ impl<E: ScaleType> Kernel<NibbleTile<'_, E>> for Avx512<false> {
 
     with_intrinsics! {
         fn decode(self, tile: &NibbleTile<E>, block: usize) -> Decoded {
-            prefetch_beyond(self, &tile.codes[block]);
+            prefetch_codes(self, &tile.codes[block]);
             let table = _mm512_broadcast_i32x4(cast(tile.unsigned_levels));
             let [front, back] = cast::<_, [__m512i; 2]>(tile.codes[block]);
             let mut runs = [front, _mm512_srli_epi16::<4>(front), back, _mm512_srli_epi16::<4>(back)];
@@ -55,8 +55,8 @@ impl Kernel<ByteTile<'_>> for Avx512<false> {
     #[inline(always)]
     fn decode(self, tile: &ByteTile, block: usize) -> Decoded {
         let scales = &tile.scales[block / ByteTiles::BLOCKS_PER_SCALE];
-        prefetch_beyond(self, &tile.codes[block]);
-        prefetch_beyond(self, scales);
+        prefetch_codes(self, &tile.codes[block]);
+        prefetch_scales(self, scales);
         Decoded { runs: cast(tile.codes[block]), scales: self.load_f16(scales) }
     }
 

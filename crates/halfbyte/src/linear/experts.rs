@@ -13,7 +13,7 @@ use crate::ops::Activation;
 use crate::{Cpu, Error, Result};
 
 /// The outputs of a task that gathers its tokens: enough to hide the copy.
-const GATHERING_WIDTH: usize = 8 * TILE_ROWS;
+const GATHERING_WIDTH: usize = 16 * TILE_ROWS;
 /// The outputs of a task that sums over all experts.
 const SUMMING_WIDTH: usize = 2 * TILE_ROWS;
 

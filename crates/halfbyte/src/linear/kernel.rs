@@ -15,13 +15,26 @@ use crate::cpu::simd::{FloatVector, Simd};
 use half::f16;
 use std::marker::PhantomData;
 
-/// How far ahead weights are requested. The hardware prefetcher alone leaves bandwidth unused.
-const PREFETCH_BYTES: usize = 2048;
+/// How far ahead codes are requested. The hardware prefetcher alone leaves bandwidth unused, and a
+/// Zen 5 core needs this much in flight to cover the latency of its memory.
+const CODES_AHEAD: usize = 6144;
+/// Scales pass more slowly. Any further, and those of a small matrix would mostly be skipped.
+const SCALES_AHEAD: usize = 2048;
 
 #[inline(always)]
-pub(super) fn prefetch_beyond<T>(simd: impl Simd, item: &T) {
+pub(super) fn prefetch_codes<T>(simd: impl Simd, codes: &T) {
+    prefetch_beyond(simd, codes, CODES_AHEAD);
+}
+
+#[inline(always)]
+pub(super) fn prefetch_scales<T>(simd: impl Simd, scales: &T) {
+    prefetch_beyond(simd, scales, SCALES_AHEAD);
+}
+
+#[inline(always)]
+fn prefetch_beyond<T>(simd: impl Simd, item: &T, distance: usize) {
     for line in (0..size_of::<T>()).step_by(CACHE_LINE) {
-        simd.prefetch(std::ptr::from_ref(item).addr() + PREFETCH_BYTES + line);
+        simd.prefetch(std::ptr::from_ref(item).addr() + distance + line);
     }
 }
 
@@ -36,7 +49,7 @@ impl<E: ScaleType> NibbleTile<'_, E> {
     #[inline(always)]
     pub(super) fn load_scales<S: Simd>(&self, simd: S, block: usize) -> S::F32 {
         let scales = &self.scales[block / E::BLOCKS];
-        prefetch_beyond(simd, scales);
+        prefetch_scales(simd, scales);
         E::load(simd, scales)
     }
 }

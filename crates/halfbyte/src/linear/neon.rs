@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::activations::{ActivationBlock, BLOCK, COLUMN_ORDER, LEVEL_OFFSET, Rounding, scale_for};
-use super::kernel::{ByteTile, Kernel, NibbleTile, prefetch_beyond};
+use super::kernel::{ByteTile, Kernel, NibbleTile, prefetch_codes, prefetch_scales};
 use super::nibbles::ScaleType;
 use super::plane_kernel::{Bytes, Numbers};
 use super::tiles::ByteTiles;
@@ -90,7 +90,7 @@ impl<const DOT: bool, E: ScaleType> Kernel<NibbleTile<'_, E>> for Neon<DOT> {
 
     with_intrinsics! {
         fn decode(self, tile: &NibbleTile<E>, block: usize) -> Decoded {
-            prefetch_beyond(self, &tile.codes[block]);
+            prefetch_codes(self, &tile.codes[block]);
             let doubled = vshlq_n_s8::<1>(cast(tile.unsigned_levels));
             let (table, mask) = ([vsubq_s8(doubled, vdupq_n_s8(LEVEL_OFFSET)); 4], [vdupq_n_u8(15); 4]);
             let [front, back] = cast::<_, [[uint8x16_t; 4]; 2]>(tile.codes[block]);
@@ -117,8 +117,8 @@ impl<const DOT: bool> Kernel<ByteTile<'_>> for Neon<DOT> {
     #[inline(always)]
     fn decode(self, tile: &ByteTile, block: usize) -> Decoded {
         let scales = &tile.scales[block / ByteTiles::BLOCKS_PER_SCALE];
-        prefetch_beyond(self, &tile.codes[block]);
-        prefetch_beyond(self, scales);
+        prefetch_codes(self, &tile.codes[block]);
+        prefetch_scales(self, scales);
         Decoded { runs: cast(tile.codes[block]), scales: self.load_f16(scales) }
     }
 

@@ -3,7 +3,7 @@
 //! As for NVFP4, a block is decoded into registers and stays there while a group of tokens passes.
 
 use super::activations::{ActivationBlock, BLOCK, LEVEL_OFFSET};
-use super::kernel::prefetch_beyond;
+use super::kernel::{prefetch_codes, prefetch_scales};
 use super::planes::{PlaneTiles, load_run};
 use super::staggered::{self, Stages};
 use super::tiles::PerRow;
@@ -149,7 +149,7 @@ impl<'a, S: Bytes, const BITS: u32, const TABLE: bool, const CENTERED: bool>
         let (simd, weights, whole) = (self.simd, self.weights, &self.weights.whole);
         if self.blocks_left == 0 {
             let ends = weights.group_ends(self.ends, self.next_group);
-            prefetch_beyond(simd, &ends[0]);
+            prefetch_scales(simd, &ends[0]);
             let [step, offset] = weights.grid(simd, ends);
             let first = whole.first + if BITS == 8 { S::BYTE_BIAS } else { 0.0 };
             let lowest = step.mul_add(simd.splat(first), offset);
@@ -161,7 +161,7 @@ impl<'a, S: Bytes, const BITS: u32, const TABLE: bool, const CENTERED: bool>
             (self.next_group, self.blocks_left) = (self.next_group + 1, weights.group / BLOCK);
         }
         self.blocks_left -= 1;
-        unit.iter().skip(HALF).step_by(2).for_each(|words| prefetch_beyond(simd, words));
+        unit.iter().skip(HALF).step_by(2).for_each(|words| prefetch_codes(simd, words));
         let mut runs = [simd.splat_int(0); 4];
         for (run, codes) in runs.iter_mut().enumerate() {
             *codes = load_run(simd, unit, BITS, 4 * HALF + run);

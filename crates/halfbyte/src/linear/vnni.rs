@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::activations::{ActivationBlock, LEVEL_OFFSET};
-use super::kernel::{ByteTile, Kernel, NibbleTile, prefetch_beyond};
+use super::kernel::{ByteTile, Kernel, NibbleTile, prefetch_codes, prefetch_scales};
 use super::nibbles::ScaleType;
 use super::tiles::ByteTiles;
 use crate::cpu::avx512::{Avx512, Floats};
@@ -40,7 +40,7 @@ impl<E: ScaleType> Kernel<NibbleTile<'_, E>> for Avx512<true> {
 
     with_intrinsics! {
         fn decode(self, tile: &NibbleTile<E>, block: usize) -> Decoded {
-            prefetch_beyond(self, &tile.codes[block]);
+            prefetch_codes(self, &tile.codes[block]);
             // The lookup reads six bits, so a table repeated four times needs no mask.
             let table = _mm512_broadcast_i32x4(cast(tile.unsigned_levels));
             let table = _mm512_add_epi8(table, table);
@@ -68,8 +68,8 @@ impl Kernel<ByteTile<'_>> for Avx512<true> {
     with_intrinsics! {
         fn decode(self, tile: &ByteTile, block: usize) -> Decoded {
             let scales = &tile.scales[block / ByteTiles::BLOCKS_PER_SCALE];
-            prefetch_beyond(self, &tile.codes[block]);
-            prefetch_beyond(self, scales);
+            prefetch_codes(self, &tile.codes[block]);
+            prefetch_scales(self, scales);
             let mut runs = cast::<_, [__m512i; 4]>(tile.codes[block]);
             for run in &mut runs {
                 *run = _mm512_xor_si512(*run, _mm512_set1_epi8(i8::MIN));
