@@ -65,11 +65,16 @@ fn gating_matches() {
         for activation in ACTIVATIONS {
             let at = |i: usize| gated(activation, gates[i / width * stride + i % width], ups[i]);
             let expected = Vec::from_iter((0..ups.len()).map(at));
-            for cpu in &cpus {
+            let run = |cpu| {
                 let mut values = ups.clone();
                 gate(cpu, activation, Strided { values: &gates, stride }, &mut values, width)
                     .unwrap();
-                assert_close(&values, &expected, 1e-5, &format!("{activation:?}, width {width}"));
+                values
+            };
+            for pair in cpus.chunks(2) {
+                let (values, name) = (run(&pair[0]), format!("{activation:?}, width {width}"));
+                assert_close(&values, &expected, 1e-5, &name);
+                assert_eq!(values, run(&pair[1]), "{name}: threads");
             }
         }
     }

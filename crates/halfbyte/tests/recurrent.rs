@@ -23,7 +23,7 @@ fn random_parts(rng: &mut Rng, tokens: usize) -> Vec<Range<usize>> {
 fn the_convolution_matches() {
     let (cpus, mut rng) = (cpus(), Rng::with_seed(1));
     for case in 0..30 {
-        let (taps, channels, tokens) = (1 + case % 5, [1, 16, 37, 96, 530, 1100][case % 6], 70);
+        let (taps, channels, tokens) = (1 + case % 5, [1, 16, 37, 96, 530, 8219][case % 6], 70);
         let (stride, silu) = (channels + rng.usize(..3), rng.bool());
         let weights = normal(&mut rng, channels * taps);
         let bias = rng.bool().then(|| normal(&mut rng, channels));

@@ -8,8 +8,8 @@ use crate::cpu::simd::{FloatVector, LANES, Simd, load_first, store_first};
 use crate::error::{check_len, count_rows};
 use crate::{Cpu, Error, Result};
 
-/// A task's tokens and channels. Its weights and one window of inputs stay in L1.
-const TASK: (usize, usize) = (32, 512);
+/// A task's tokens and channels. Memory sets the speed, and serves long runs best.
+const TASK: (usize, usize) = (16, 8192);
 
 /// A causal depthwise convolution: each channel is filtered over its own last few inputs.
 #[derive(Debug, Clone)]
@@ -75,7 +75,15 @@ impl ShortConv {
             let filters = &self.filters[patch.columns().start / LANES * (1 + self.taps)..];
             dispatch!(cpu.kernels(), |simd| {
                 for (token, window) in patch.rows().zip(rows.windows(self.taps)) {
-                    self.filter(simd, filters, window, patch.row(token));
+                    let output = patch.row(token);
+                    // The usual lengths get loops of their own, which are unrolled.
+                    match *window {
+                        [a, b, c] => self.filter(simd, filters, &[a, b, c], input.stride, output),
+                        [a, b, c, d] => {
+                            self.filter(simd, filters, &[a, b, c, d], input.stride, output)
+                        }
+                        _ => self.filter(simd, filters, window, input.stride, output),
+                    }
                 }
             });
         });
@@ -87,22 +95,44 @@ impl ShortConv {
         Ok(())
     }
 
-    /// Computes some channels of one token from its `window`, which has a row for each tap.
+    /// Computes some channels of one token from its `window`, which has a row for each tap. It
+    /// prefetches the next token's output, and its input from `stride` values further on.
     #[inline(always)]
     fn filter<S: Simd>(
         &self,
         simd: S,
         filters: &[[f32; LANES]],
         window: &[&[f32]],
+        stride: usize,
         output: &mut [f32],
     ) {
-        let filters = filters.chunks_exact(1 + window.len());
-        for (vector, (target, filter)) in output.chunks_mut(LANES).zip(filters).enumerate() {
+        let next_input = window[window.len() - 1].as_ptr().wrapping_add(stride);
+        let next_output = output.as_ptr().wrapping_add(self.channels);
+        let mut filters = filters.chunks_exact(1 + window.len());
+        let (vectors, tail) = output.as_chunks_mut::<LANES>();
+        for (vector, (target, filter)) in vectors.iter_mut().zip(&mut filters).enumerate() {
+            simd.prefetch(next_input.wrapping_add(vector * LANES).addr());
+            simd.prefetch(next_output.wrapping_add(vector * LANES).addr());
             let mut sum = simd.load(&filter[0]);
             for (row, weights) in window.iter().zip(&filter[1..]) {
-                sum = load_first(simd, &row[vector * LANES..]).mul_add(simd.load(weights), sum);
+                sum = simd.load(&row.as_chunks().0[vector]).mul_add(simd.load(weights), sum);
             }
-            store_first(if self.silu { silu_lanes(simd, sum) } else { sum }, target);
+            *target = self.activate(simd, sum).to_array();
         }
+        if !tail.is_empty()
+            && let Some(filter) = filters.next()
+        {
+            let mut sum = simd.load(&filter[0]);
+            for (row, weights) in window.iter().zip(&filter[1..]) {
+                let inputs = load_first(simd, &row[vectors.len() * LANES..]);
+                sum = inputs.mul_add(simd.load(weights), sum);
+            }
+            store_first(self.activate(simd, sum), tail);
+        }
+    }
+
+    #[inline(always)]
+    fn activate<S: Simd>(&self, simd: S, sum: S::F32) -> S::F32 {
+        if self.silu { silu_lanes(simd, sum) } else { sum }
     }
 }

@@ -22,11 +22,14 @@ use std::ops::Range;
 /// already fills the register tiles.
 pub(super) const CHUNK: usize = LANES;
 
+/// Tokens whose sums over the chunk's earlier tokens are taken side by side, to hide their latency.
+const BAND: usize = 4;
+
 /// One value for each token of a chunk.
 type PerToken = [f32; CHUNK];
 
 /// A vector for each token of a chunk.
-#[derive(Default)]
+#[derive(Clone, Default)]
 #[repr(align(64))]
 struct Square([[f32; LANES]; CHUNK]);
 
@@ -58,13 +61,31 @@ pub(super) fn run(kernels: Kernels, task: &mut Task, state: &mut [StripRow], tok
     let key_size = task.rule.key_size;
     let mut chunk = Chunk::new(key_size);
     let mut factors = Factors::default();
+    // A head's values and then its outputs. The caller's rows lie far apart and share few cache
+    // sets, so each is visited once for all strips.
+    let mut strips = vec![Square::default(); task.rule.strips()];
     for start in tokens.clone().step_by(CHUNK) {
         chunk.load(kernels, task, start..tokens.end.min(start + CHUNK));
-        for (head, state) in state.chunks_mut(task.rule.strips() * key_size).enumerate() {
+        for (head, state) in state.chunks_mut(strips.len() * key_size).enumerate() {
             dispatch!(kernels, |simd| {
                 factors.load(simd, task, &chunk, head);
-                for (strip, rows) in state.chunks_mut(key_size).enumerate() {
-                    chunk.advance(simd, task, &factors, (head, strip), rows);
+                for (t, token) in chunk.tokens.clone().enumerate() {
+                    for (strip, values) in strips.iter_mut().enumerate() {
+                        values.0[t] = load_first(simd, task.value(token, head, strip)).to_array();
+                    }
+                }
+                let mut upcoming = (start + CHUNK..tokens.end).take(CHUNK);
+                for (values, rows) in strips.iter_mut().zip(state.chunks_mut(key_size)) {
+                    // Spread over the strips, the requests overlap with arithmetic.
+                    for token in upcoming.by_ref().take(CHUNK.div_ceil(task.rule.strips())) {
+                        task.prefetch(simd, token, head);
+                    }
+                    chunk.advance(simd, &factors, values, rows);
+                }
+                for (t, token) in chunk.tokens.clone().enumerate() {
+                    for (strip, outputs) in strips.iter().enumerate() {
+                        store_first(simd.load(&outputs.0[t]), task.output(token, head, strip));
+                    }
                 }
             });
         }
@@ -101,36 +122,21 @@ impl Chunk {
         });
     }
 
-    /// Takes one strip through the chunk, and stores its outputs.
+    /// Takes one strip through the chunk, and replaces its `values` with its outputs.
     #[inline(always)]
     fn advance<S: Simd>(
         &self,
         simd: S,
-        task: &mut Task,
         factors: &Factors,
-        (head, strip): (usize, usize),
+        values: &mut Square,
         rows: &mut [StripRow],
     ) {
         let keys = self.keys.as_chunks().0;
-        let (mut by_query, mut by_key) = (Square::default(), Square::default());
-        project(simd, self.queries.as_chunks().0, rows, &mut by_query);
-        project(simd, keys, rows, &mut by_key);
         let mut updates = Square::default();
-        for (t, token) in self.tokens.clone().enumerate() {
-            let from_start = simd.splat(factors.from_start[t]);
-            let mut recalled = simd.load(&by_key.0[t]) * from_start;
-            let mut output = simd.load(&by_query.0[t]) * from_start;
-            let (query_scores, key_scores) = (&factors.query_scores.0[t], &factors.key_scores.0[t]);
-            for (s, update) in updates.0[..t].iter().enumerate() {
-                recalled = simd.splat(key_scores[s]).mul_add(simd.load(update), recalled);
-                output = simd.splat(query_scores[s]).mul_add(simd.load(update), output);
-            }
-            let value = load_first(simd, task.value(token, head, strip));
-            let update = (value - recalled) * simd.splat(factors.betas[t]);
-            updates.0[t] = update.to_array();
-            let output = simd.splat(query_scores[t]).mul_add(update, output);
-            store_first(output, task.output(token, head, strip));
-        }
+        project(simd, keys, rows, &mut updates);
+        factors.solve(simd, values, &mut updates);
+        project(simd, self.queries.as_chunks().0, rows, values);
+        factors.attend(simd, &updates, values);
         for (update, &to_end) in updates.0.iter_mut().zip(&factors.to_end) {
             *update = (simd.load(update) * simd.splat(to_end)).to_array();
         }
@@ -158,6 +164,62 @@ impl Factors {
             self.key_scores.0[t] = (simd.load(&chunk.key_scores.0[t]) * decays).to_array();
         }
         self.to_end = decays;
+        self.betas[chunk.tokens.len()..].fill(0.0);
+    }
+
+    /// Replaces each Sᵀkₜ with uₜ, by forward substitution.
+    #[inline(always)]
+    fn solve<S: Simd>(&self, simd: S, values: &Square, by_key: &mut Square) {
+        for first in (0..CHUNK).step_by(BAND) {
+            let mut recalled = self.sum_before(simd, by_key, &self.key_scores, by_key, first);
+            for s in 0..BAND {
+                let value = &values.0[first + s];
+                let update = (simd.load(value) - recalled[s]) * simd.splat(self.betas[first + s]);
+                by_key.0[first + s] = update.to_array();
+                for (t, recalled) in recalled.iter_mut().enumerate().skip(s + 1) {
+                    let score = simd.splat(self.key_scores.0[first + t][first + s]);
+                    *recalled = score.mul_add(update, *recalled);
+                }
+            }
+        }
+    }
+
+    /// Replaces each Sᵀqₜ with oₜ.
+    #[inline(always)]
+    fn attend<S: Simd>(&self, simd: S, updates: &Square, by_query: &mut Square) {
+        for first in (0..CHUNK).step_by(BAND) {
+            let outputs = self.sum_before(simd, by_query, &self.query_scores, updates, first);
+            for (t, mut output) in outputs.into_iter().enumerate() {
+                for s in 0..t + 1 {
+                    let score = simd.splat(self.query_scores.0[first + t][first + s]);
+                    output = score.mul_add(simd.load(&updates.0[first + s]), output);
+                }
+                by_query.0[first + t] = output.to_array();
+            }
+        }
+    }
+
+    /// γₜ `projected[t]` + Σ `scores[t][s]` uₛ over s < `first`, for the band that starts there.
+    #[inline(always)]
+    fn sum_before<S: Simd>(
+        &self,
+        simd: S,
+        projected: &Square,
+        scores: &Square,
+        updates: &Square,
+        first: usize,
+    ) -> [S::F32; BAND] {
+        let mut sums = [simd.splat(0.0); BAND];
+        for (t, sum) in sums.iter_mut().enumerate() {
+            *sum = simd.load(&projected.0[first + t]) * simd.splat(self.from_start[first + t]);
+        }
+        for (s, update) in updates.0[..first].iter().enumerate() {
+            let update = simd.load(update);
+            for (t, sum) in sums.iter_mut().enumerate() {
+                *sum = simd.splat(scores.0[first + t][s]).mul_add(update, *sum);
+            }
+        }
+        sums
     }
 }
 
@@ -209,28 +271,32 @@ fn project_tile<S: Simd, const FIRST: usize, const TOKENS: usize>(
 /// Decays each row, and adds Σ `keys[channel][t]` × `updates[t]` to it.
 #[inline(always)]
 fn write<S: Simd>(simd: S, keys: &[PerToken], updates: &Square, decay: f32, rows: &mut [StripRow]) {
+    let strip_bytes = size_of_val(rows);
     let mut done = 0;
     if S::VECTORS >= 32 {
-        done += write_tiles::<S, 8>(simd, keys, updates, decay, rows);
+        done += write_tiles::<S, 8>(simd, keys, updates, decay, strip_bytes, rows);
     } else {
-        done += write_tiles::<S, 6>(simd, keys, updates, decay, rows);
+        done += write_tiles::<S, 6>(simd, keys, updates, decay, strip_bytes, rows);
     }
-    done += write_tiles::<S, 2>(simd, &keys[done..], updates, decay, &mut rows[done..]);
-    write_tiles::<S, 1>(simd, &keys[done..], updates, decay, &mut rows[done..]);
+    done +=
+        write_tiles::<S, 2>(simd, &keys[done..], updates, decay, strip_bytes, &mut rows[done..]);
+    write_tiles::<S, 1>(simd, &keys[done..], updates, decay, strip_bytes, &mut rows[done..]);
 }
 
-/// Returns the number of rows that whole tiles cover.
+/// Returns the number of rows that whole tiles cover, and prefetches those of the next strip.
 #[inline(always)]
 fn write_tiles<S: Simd, const ROWS: usize>(
     simd: S,
     keys: &[PerToken],
     updates: &Square,
     decay: f32,
+    strip_bytes: usize,
     rows: &mut [StripRow],
 ) -> usize {
     for (rows, keys) in rows.as_chunks_mut::<ROWS>().0.iter_mut().zip(keys.as_chunks::<ROWS>().0) {
         let mut sums = [simd.splat(decay); ROWS];
         for (sum, row) in sums.iter_mut().zip(&*rows) {
+            simd.prefetch(row.as_ptr().addr() + strip_bytes);
             *sum = *sum * simd.load(row);
         }
         for (t, update) in updates.0.iter().enumerate() {

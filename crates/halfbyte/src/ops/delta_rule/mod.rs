@@ -144,6 +144,18 @@ impl<'a> Task<'a> {
         &mut self.output.row(token)[start + strip * LANES..start + self.rule.value_size]
     }
 
+    /// Asks for a head's inputs and outputs of a token. They lie too far from those of the token
+    /// before for the hardware to foresee.
+    #[inline(always)]
+    fn prefetch<S: Simd>(&mut self, simd: S, token: usize, head: usize) {
+        let (query, key, value) = (self.query(token), self.key(token), self.value(token, head, 0));
+        for row in [query, key, value, self.output(token, head, 0)] {
+            for line in row.chunks(LANES) {
+                simd.prefetch(line.as_ptr().addr());
+            }
+        }
+    }
+
     /// α and β.
     #[inline(always)]
     fn gates(&self, token: usize, head: usize) -> (f32, f32) {
