@@ -1,6 +1,6 @@
 //! Every format as calibration sees it: a block stores two numbers, which give a step and an offset.
 
-use crate::cpu::simd::{FloatVector, IntVector, Simd};
+use crate::cpu::simd::{FloatVector, IntVector, LANES, Simd};
 use crate::format::{Blockwise, FloatType, Mxfp4, Nvfp4, Packed, Q8_0};
 use crate::format::{bits, e2m1, e4m3, e8m0, nvfp4, q8_0};
 use crate::quantize::blockwise::Encoder;
@@ -82,15 +82,28 @@ impl<'a> Grids<'a> {
         }
     }
 
-    /// The step and the offset.
+    /// The steps and the offsets of sixteen blocks.
     #[inline(always)]
-    pub(super) fn grid(&self, ends: Ends) -> [f32; 2] {
-        match &self.format {
-            Format::Nvfp4(matrix) => [e4m3::decode(ends[1] as u8) * matrix.global_scale(), 0.0],
-            Format::Mxfp4(_) => [e8m0::decode(ends[1] as u8), 0.0],
-            Format::Q8_0(_) => [ends[1], 0.0],
-            Format::Blockwise(_, encoder) => encoder.book.grid(ends),
+    pub(super) fn grids<S: Simd>(&self, simd: S, ends: &[Ends; LANES]) -> [[f32; LANES]; 2] {
+        let mut steps = [0.0; LANES];
+        let mut offsets = [0.0; LANES];
+        for (step, &[_, scale]) in steps.iter_mut().zip(ends) {
+            *step = scale;
         }
+        match &self.format {
+            Format::Nvfp4(matrix) => {
+                let scales = e4m3::decode_lanes(simd, simd.load(&steps).truncate());
+                steps = (scales * simd.splat(matrix.global_scale())).to_array();
+            }
+            Format::Mxfp4(_) => steps = steps.map(|code| e8m0::decode(code as u8)),
+            Format::Q8_0(_) => {}
+            Format::Blockwise(_, encoder) => {
+                for (lane, &ends) in ends.iter().enumerate() {
+                    [steps[lane], offsets[lane]] = encoder.book.grid(ends);
+                }
+            }
+        }
+        [steps, offsets]
     }
 
     /// The nearest codes and their levels.

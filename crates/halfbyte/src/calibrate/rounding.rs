@@ -4,8 +4,8 @@ use super::Feedback;
 use super::grids::{Ends, Grids};
 use crate::Kernels;
 use crate::cpu::dispatch;
-use crate::cpu::simd::{FloatVector, IntVector, Number, Simd};
-use crate::dense::panels::{PANEL, PANEL_VECTORS, Panels, Row, ZERO_ROW};
+use crate::cpu::simd::{FloatVector, IntVector, LANES, Number, Simd};
+use crate::dense::panels::{PANEL, PANEL_VECTORS, Panels, Region, Row, ZERO_ROW};
 use crate::dense::product::{DEPTH, Form, Strip, TILE_MULTIPLE};
 use crate::quantize::blockwise::inverse;
 use std::ops::Range;
@@ -54,7 +54,12 @@ impl<'a> Rounder<'a> {
         let (order, block) = (&self.feedback.order, self.grids.block_len());
         let (columns, rows) = (order.len(), values.len() / order.len());
         let chooses = self.feedback.block == Some(block);
-        let (mut codes, mut run) = (vec![0; values.len()], Run::default());
+        let mut run = Run::default();
+        // Rows lie far apart and share few cache sets, so weights and codes are kept by column.
+        let mut by_column = Panels::default();
+        let region = Region::whole(rows, columns);
+        dispatch!(kernels, |simd| by_column.read_as(simd, values, region, 1.0, true));
+        let mut codes = vec![[0; PANEL]; columns];
         let mut ends = vec![[0.0; 2]; if chooses { values.len() / block } else { 0 }];
         let mut errors = Panels::default();
         errors.reshape(columns, PANEL);
@@ -62,9 +67,7 @@ impl<'a> Rounder<'a> {
         for start in (0..columns).step_by(len).rev() {
             run.places = start..columns.min(start + len);
             let own = &order[run.places.clone()];
-            let weights = Vec::from_iter(own.iter().map(|&column| {
-                row_of(|row| values.get(row * columns + column).copied().unwrap_or(0.0))
-            }));
+            let weights = Vec::from_iter(own.iter().map(|&column| by_column.panel(0)[column]));
             self.aim(kernels, &mut run, &weights, errors.panel(0));
             if chooses {
                 let chosen = self.search(kernels, &mut run);
@@ -72,18 +75,21 @@ impl<'a> Rounder<'a> {
                 targets.zip(chosen).for_each(|(target, ends)| *target = ends);
             } else {
                 run.grids.clear();
-                run.grids.extend(own.iter().map(|&column| self.plain_grid(column, rows)));
+                run.grids.extend(own.iter().map(|&column| self.plain_grid(kernels, column, rows)));
             }
             dispatch!(kernels, |simd| self.pass::<_, true>(simd, &mut run));
             for (place, error) in errors.all_mut()[run.places.clone()].iter_mut().enumerate() {
                 let [weight, goal, miss, code] = [&weights, &run.goals, &run.misses, &run.codes]
                     .map(|rows| rows[place].as_flattened());
                 *error = row_of(|row| weight[row] - goal[row] + miss[row]);
-                let targets = codes[own[place]..].iter_mut().step_by(columns);
-                targets.zip(code).for_each(|(target, code)| *target = code.to_bits() as u8);
+                codes[own[place]] = std::array::from_fn(|row| code[row].to_bits() as u8);
             }
         }
-        (codes, ends)
+        let mut by_row = Vec::with_capacity(values.len());
+        for row in 0..rows {
+            by_row.extend(codes.iter().map(|column| column[row]));
+        }
+        (by_row, ends)
     }
 
     /// Sets the run's goals from the errors of the later places. Those of the others are zero.
@@ -125,24 +131,30 @@ impl<'a> Rounder<'a> {
     /// Rounds the run under each candidate, and leaves it with each row's best.
     fn search(&self, kernels: Kernels, run: &mut Run) -> [Ends; PANEL] {
         let mut list = Vec::new();
-        for row in 0..PANEL {
-            let goals = run.goals.iter().map(|goals| goals.as_flattened()[row]);
-            let widen = |[low, high]: [f32; 2], goal: f32| [low.min(goal), high.max(goal)];
-            self.grids.candidates(goals.fold([f32::MAX, f32::MIN], widen), &mut list);
+        let [lows, highs] = dispatch!(kernels, |simd| extremes(simd, &run.goals));
+        for (&low, &high) in lows.as_flattened().iter().zip(highs.as_flattened()) {
+            self.grids.candidates([low, high], &mut list);
         }
         let count = list.len() / PANEL;
-        let mut best = [(f32::INFINITY, 0); PANEL];
+        let mut least = [[f32::INFINITY; LANES]; PANEL_VECTORS];
+        let mut best = [[0; LANES]; PANEL_VECTORS];
         for index in (0..count).filter(|_| count > 1) {
             run.grids.clear();
-            run.grids.push(self.grid(|row| list[row * count + index]));
-            let losses = dispatch!(kernels, |simd| self.pass::<_, false>(simd, run));
-            for (best, &loss) in best.iter_mut().zip(losses.as_flattened()) {
-                *best = if loss < best.0 { (loss, index) } else { *best };
-            }
+            run.grids.push(self.grid(kernels, |row| list[row * count + index]));
+            dispatch!(kernels, |simd| {
+                let losses = self.pass::<_, false>(simd, run);
+                for ((best, least), loss) in best.iter_mut().zip(&mut least).zip(&losses) {
+                    let is_better = simd.load(loss).less_than(simd.load(least));
+                    let index = simd.splat_int(index as i32);
+                    *best = is_better.select(index, simd.load_ints(best)).to_array();
+                    *least = simd.load(loss).min(simd.load(least)).to_array();
+                }
+            });
         }
-        let chosen = std::array::from_fn(|row| list[row * count + best[row].1]);
+        let best = best.as_flattened();
+        let chosen = std::array::from_fn(|row| list[row * count + best[row] as usize]);
         run.grids.clear();
-        run.grids.push(self.grid(|row| chosen[row]));
+        run.grids.push(self.grid(kernels, |row| chosen[row]));
         chosen
     }
 
@@ -169,18 +181,46 @@ impl<'a> Rounder<'a> {
         [losses[0].to_array(), losses[1].to_array(), losses[2].to_array()]
     }
 
-    fn plain_grid(&self, column: usize, rows: usize) -> Grid {
+    fn plain_grid(&self, kernels: Kernels, column: usize, rows: usize) -> Grid {
         let (columns, block) = (self.feedback.order.len(), self.grids.block_len());
-        self.grid(|row| {
+        self.grid(kernels, |row| {
             self.grids.plain(((self.first_row + row.min(rows - 1)) * columns + column) / block)
         })
     }
 
-    fn grid(&self, ends: impl Fn(usize) -> Ends) -> Grid {
-        let grids: [_; PANEL] = std::array::from_fn(|row| self.grids.grid(ends(row)));
-        let steps = row_of(|row| grids[row][0]);
-        [steps, row_of(|row| inverse(grids[row][0])), row_of(|row| grids[row][1])]
+    fn grid(&self, kernels: Kernels, ends: impl Fn(usize) -> Ends) -> Grid {
+        let mut all_ends = [[0.0; 2]; PANEL];
+        for (row, target) in all_ends.iter_mut().enumerate() {
+            *target = ends(row);
+        }
+        let mut grid = [ZERO_ROW; 3];
+        let [steps, inverses, offsets] = &mut grid;
+        dispatch!(kernels, |simd| {
+            for (v, ends) in all_ends.as_chunks().0.iter().enumerate() {
+                [steps[v], offsets[v]] = self.grids.grids(simd, ends);
+                for (target, &step) in inverses[v].iter_mut().zip(&steps[v]) {
+                    *target = inverse(step);
+                }
+            }
+        });
+        grid
     }
+}
+
+/// Each row's lowest and highest value. NaN is passed over.
+#[inline(always)]
+fn extremes<S: Simd>(simd: S, places: &[Row]) -> [Row; 2] {
+    let (mut lows, mut highs) = (ZERO_ROW, ZERO_ROW);
+    for v in 0..PANEL_VECTORS {
+        let (mut low, mut high) = (simd.splat(f32::MAX), simd.splat(f32::MIN));
+        for values in places {
+            low = simd.load(&values[v]).min(low);
+            high = simd.load(&values[v]).max(high);
+        }
+        lows[v] = low.to_array();
+        highs[v] = high.to_array();
+    }
+    [lows, highs]
 }
 
 #[inline(always)]
