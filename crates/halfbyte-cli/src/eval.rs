@@ -28,7 +28,7 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = at_least(1))]
     windows: usize,
     /// The formats to compare [default: nvfp4, or that of a quantized model]
-    #[arg(long, value_delimiter = ',', value_parser = one_of(Format::ALL, Format::name))]
+    #[arg(long, value_delimiter = ',', ignore_case = true, value_parser = one_of(Format::ALL, Format::name))]
     format: Vec<Format>,
     /// Draw quality against bits
     #[arg(long, value_name = "FILE.svg")]
@@ -60,7 +60,7 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
     let original = original.transpose()?;
     let windows = cut_windows(arguments, &source, &text)?;
     if let Some(original) = &original {
-        if original.is_quantized() {
+        if !original.is_original() {
             bail!("--against {} is quantized; name the unquantized model", original.name());
         } else if cut_windows(arguments, original, &text)? != windows {
             bail!("--against {} has another tokenizer; name the original model", original.name());
@@ -75,7 +75,7 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
     let loaded = match &original {
         Some(original) => Some(load_unquantized(&cpu, original)?),
         None if unquantized.is_some() => None,
-        None if source.is_quantized() => {
+        None if !source.is_original() => {
             console.notice("pass --against ORIGINAL to get KL and top-1 agreement too");
             None
         }

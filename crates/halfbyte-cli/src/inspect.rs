@@ -54,6 +54,9 @@ fn to_json(found: &Inspection, memory: Option<&MemoryNeeds>) -> Value {
     let unquantized = found.unquantized.iter().map(|group| {
         json!({"kind": group.kind, "dtype": group.format, "weights": group.weights, "bytes": group.bytes, "tensors": group.names})
     });
+    let formats = found.formats.iter().map(|group| {
+        json!({"kind": group.kind, "format": group.format, "weights": group.weights, "bytes": group.bytes, "modules": group.names})
+    });
     let errors = found.errors.iter().map(|(name, error)| json!({"name": name, "error": error}));
     let (groups, quantized) =
         (found.quantized.iter().chain(&found.unquantized), found.quantized.as_ref());
@@ -65,6 +68,7 @@ fn to_json(found: &Inspection, memory: Option<&MemoryNeeds>) -> Value {
         "bits_per_weight": quantized.map(bits),
         "weights": groups.clone().map(|group| group.weights).sum::<u64>(),
         "bytes": groups.map(|group| group.bytes).sum::<u64>(),
+        "formats": Vec::from_iter(formats),
         "unquantized": Vec::from_iter(unquantized),
         "errors": Vec::from_iter(errors),
         "memory": memory.map(|memory| json!({
@@ -83,7 +87,7 @@ fn to_lines(found: &Inspection, memory: Option<&MemoryNeeds>) -> Vec<String> {
         String::new(),
         "kind       format   count       weights        size   bits".into(),
     ];
-    for group in found.quantized.iter().chain(&found.unquantized) {
+    for group in found.formats.iter().chain(&found.unquantized) {
         let Group { kind, format, names, weights, bytes, .. } = group;
         let (count, bytes, bits) = (names.len(), size(*bytes), bits(group));
         lines.push(format!(

@@ -52,6 +52,9 @@ pub(crate) struct Method {
     /// Leave matching layers unquantized; may be repeated
     #[arg(long, value_name = "GLOB")]
     skip: Vec<String>,
+    /// Give matching layers or tables another format; may be repeated, and the last match decides
+    #[arg(long = "override", value_name = "GLOB=FORMAT", value_parser = parse_override)]
+    overrides: Vec<(String, Format)>,
     /// Round so that outputs change least on this text, or JSON Lines with `text` or `messages`
     #[arg(long, value_name = "FILE", group = "calibration")]
     calibrate: Option<PathBuf>,
@@ -91,6 +94,7 @@ impl Method {
         (recipe.block_size, recipe.range) = (self.block_size, self.range);
         (recipe.clip, recipe.scale_shift) = (self.clip, self.scale_shift);
         recipe.calibration = self.calibrates().then_some(calibration);
+        recipe.overrides = self.overrides.clone();
         recipe.activations = self.activations;
         recipe
     }
@@ -124,7 +128,7 @@ impl Destination {
 #[derive(Args)]
 pub(crate) struct OneFormat {
     /// The format of the Linear layers [default: nvfp4, or that of a quantized model]
-    #[arg(long, value_parser = one_of(Format::ALL, Format::name))]
+    #[arg(long, ignore_case = true, value_parser = one_of(Format::ALL, Format::name))]
     pub(crate) format: Option<Format>,
 }
 
@@ -172,6 +176,18 @@ fn parse_block_size(text: &str) -> Result<BlockSize, &'static str> {
     }
 }
 
+fn parse_override(text: &str) -> Result<(String, Format), String> {
+    let parts = text.rsplit_once('=').filter(|(glob, _)| !glob.is_empty());
+    let (glob, name) = parts.ok_or("write a pattern and a format, such as down_proj=q8_0")?;
+    match Format::ALL.iter().find(|format| format.name().eq_ignore_ascii_case(name)) {
+        Some(&format) => Ok((glob.into(), format)),
+        None => {
+            let names = Vec::from_iter(Format::ALL.iter().map(|format| format.name()));
+            Err(format!("the format must be one of {}", names.join(", ")))
+        }
+    }
+}
+
 fn parse_clip(text: &str) -> Result<Clip, String> {
     let parts =
         text.split_once(':').and_then(|(method, setting)| Some((method, setting.parse().ok()?)));
@@ -193,7 +209,11 @@ pub(crate) fn one_of<T: Copy + Send + Sync>(
     name: fn(T) -> &'static str,
 ) -> impl TypedValueParser<Value = T> {
     PossibleValuesParser::new(choices.iter().copied().map(name)).try_map(move |text| {
-        choices.iter().copied().find(|&choice| name(choice) == text).ok_or("no such choice")
+        choices
+            .iter()
+            .copied()
+            .find(|&choice| name(choice).eq_ignore_ascii_case(&text))
+            .ok_or("no such choice")
     })
 }
 

@@ -3,7 +3,7 @@
 use crate::console::{Console, print_line, size};
 use crate::options::{Common, Destination, Method, OneFormat};
 use halfbyte_model::{Output, Report, quantize};
-use serde_json::json;
+use serde_json::{Map, json};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -39,6 +39,7 @@ pub(crate) fn print_report(report: &Report, output: &Output, json: bool) -> anyh
             "bytes_after": report.bytes_after,
             "bytes_quantized": report.bytes_quantized,
             "layers": report.layers,
+            "formats": Map::from_iter(report.formats.iter().map(|&(format, count)| (format.name().into(), json!(count)))),
             "outliers": report.outliers,
             "skipped": skipped.collect::<Vec<_>>(),
         }));
@@ -52,6 +53,11 @@ fn print_summary(report: &Report) -> anyhow::Result<()> {
     print_line(format!("Size: {} before, {} after", size(before), size(after)))?;
     let share = 100.0 * report.bytes_quantized as f64 / before as f64;
     print_line(format!("Quantized: {} layers, {share:.1}% of the bytes", report.layers))?;
+    if report.formats.iter().any(|&(format, _)| format != report.format) {
+        let counts =
+            report.formats.iter().map(|(format, count)| format!("{count} in {}", format.name()));
+        print_line(format!("Formats: {}", Vec::from_iter(counts).join(", ")))?;
+    }
     if report.outliers > 0 {
         print_line(format!("Clipped: {} weights", report.outliers))?;
     }

@@ -1,10 +1,10 @@
 //! Moves quantized weights to another layout, with the same codes.
 
-use crate::checkpoint::{Checkpoint, Contents, Storage, Stored, Tensor, unequal_fused_scales};
-use crate::decoder::{check_consistency, linear_shapes};
-use crate::export::{Export, Manifest};
-use crate::observer::{Task, summarize};
-use crate::quantize::names::{is_cache_scale, is_foreign};
+use crate::architecture::guess::is_cache_scale;
+use crate::checkpoint::{Inventory, Storage, Survey};
+use crate::export::{Export, check_family};
+use crate::observer::Task;
+use crate::plan::{Plan, Target};
 use crate::{Error, Layout, Output, Report, Result, Source};
 use halfbyte::Cpu;
 
@@ -24,72 +24,52 @@ use halfbyte::Cpu;
 /// ```
 pub fn convert(cpu: &Cpu, source: &Source, output: &Output) -> Result<Report> {
     let model = source.name();
-    let storage = Storage::from_config(&source.config)?.ok_or_else(|| {
-        Error::Input(format!("{model} is not quantized; use `halfbyte quantize`"))
+    let storage = Storage::of(source)?.ok_or_else(|| {
+        let state = if source.is_quantized() { "is in FP8" } else { "is not quantized" };
+        Error::Input(format!("{model} {state}; use `halfbyte quantize`"))
     })?;
     let layout = output.asked_layout()?.ok_or_else(|| Error::Input("give a --layout".into()))?;
-    output.resolve(source)?;
-    let checkpoint = Checkpoint::open(source)?;
-    check_consistency(&source.config, &checkpoint, Some(storage))?;
-    let mut contents =
-        Contents::sort(&checkpoint, Some(storage), &linear_shapes(source, &checkpoint));
-    let layers = contents.layers.into_iter().collect::<Result<Vec<_>>>()?;
-    let Some(scheme) = layers.first().map(|layer| layer.storage.scheme) else {
-        return Err(Error::damaged(&checkpoint.path, "no tensor is quantized as the config says"));
-    };
-    if matches!(layout, Layout::Dense | Layout::Gguf) {
-        let scales = contents.others.extract_if(.., |tensor| is_cache_scale(&tensor.name));
-        let remark = |tensor: Tensor| (tensor.name, "this layout has no cache scales".into());
-        summarize(&*source.observer, "leaving out ", scales.map(remark));
+    if layout == Layout::Gguf {
+        check_family(source, storage.scheme)?;
     }
-    let stacks = contents.has_stacks.then(|| {
-        "its experts are stacked; quantize the original with `halfbyte quantize`".to_owned()
-    });
-    if let Some(why) = stacks.or_else(|| obstacle(layout, &layers, &contents.others)) {
+    output.resolve(source)?;
+    let inventory = Survey::new(source, layout == Layout::Gguf)?.into_result()?;
+    // Some layouts leave the block size to each layer's tensors.
+    let schemes = || inventory.packed().map(|(_, matrix)| matrix.header.scheme);
+    let scheme = schemes().find(|scheme| scheme.format() == storage.scheme.format());
+    let Some(scheme) = scheme.or(schemes().next()) else {
+        return Err(Error::damaged(&inventory.path, "no tensor is quantized as the config says"));
+    };
+    if let Some(why) = obstacle(layout, &inventory) {
         return Err(Error::Unsupported(format!(
             "cannot convert {model} to {}: {why}",
             layout.name()
         )));
     }
 
-    let sketches = layers.iter().map(|layer| layer.sketch.clone()).collect();
-    let manifest = Manifest { layout, scheme, layers: sketches, others: contents.others };
-    let mut export = Export::start(source, output, &manifest)?;
-    let mut task = Task::start(&*source.observer, "converting", checkpoint.bytes());
-    for layer in &layers {
-        export.put_layer(cpu, &layer.sketch.module, &layer.read()?)?;
-        task.advance(layer.bytes());
+    let plan = Plan::for_stored(&inventory, scheme.format(), Target::File(layout));
+    plan.announce(&*source.observer, model)?;
+    let mut export = Export::start(source, output, &plan, scheme)?;
+    let mut task = Task::start(&*source.observer, "converting", inventory.bytes);
+    for (id, item) in inventory.items.iter().enumerate() {
+        export.put_item(cpu, id, None)?;
+        task.advance(item.bytes());
     }
-    for tensor in &manifest.others {
-        export.put_tensor(cpu, tensor)?;
-        task.advance(tensor.bytes);
-    }
-    Ok(Report {
-        format: scheme.format,
-        layout,
-        bytes_before: checkpoint.bytes(),
-        bytes_after: export.finish()?,
-        bytes_quantized: layers.iter().map(|layer| layer.bytes() as u64).sum(),
-        layers: layers.len(),
-        outliers: 0,
-        skipped: vec![],
-    })
+    task.set(u64::MAX);
+    export.finish()
 }
 
-fn obstacle(layout: Layout, layers: &[Stored], others: &[Tensor]) -> Option<String> {
-    if let Some(tensor) = others.iter().find(|one| is_foreign(one) || is_cache_scale(&one.name)) {
+fn obstacle(layout: Layout, inventory: &Inventory) -> Option<String> {
+    let keeps_cache_scales = !matches!(layout, Layout::Dense | Layout::Gguf);
+    let mut tensors = inventory.dense().map(|(_, tensor)| tensor);
+    if let Some(tensor) = tensors
+        .find(|tensor| tensor.is_foreign() || keeps_cache_scales && is_cache_scale(&tensor.name))
+    {
         return Some(format!(
             "`{}` would lose its meaning; quantize the original instead",
             tensor.name
         ));
     }
-    let odd = layers.iter().find(|layer| layer.storage.scheme != layers[0].storage.scheme);
-    if let Some(layer) = odd.filter(|_| layout != Layout::Dense) {
-        return Some(format!(
-            "{} has a block size of its own; use --layout dense",
-            layer.sketch.module
-        ));
-    }
-    let unequal = unequal_fused_scales(layers.iter().filter(|_| layout.fuses())).into_iter().next();
-    unequal.map(|why| format!("{why}; quantize the original with `halfbyte quantize`"))
+    let unequal = layout.fuses().then(|| inventory.unequal_fused_scales().into_iter().next())??;
+    Some(format!("{unequal}; quantize the original with `halfbyte quantize`"))
 }

@@ -57,6 +57,12 @@ pub enum Error {
 }
 
 impl Error {
+    /// The message, with each option spelled as a keyword argument and not as a flag.
+    #[doc(hidden)]
+    pub fn with_keywords(&self) -> String {
+        as_keywords(&self.to_string())
+    }
+
     pub(crate) fn malformed(path: &Path, problem: impl Display) -> Self {
         Self::Malformed { path: path.into(), problem: problem.to_string() }
     }
@@ -65,6 +71,16 @@ impl Error {
     pub(crate) fn damaged(path: &Path, problem: impl Display) -> Self {
         Self::malformed(path, format!("{problem}; download or export the model again"))
     }
+}
+
+/// Respells `--block-size` as `block_size`, and so on.
+pub(crate) fn as_keywords(message: &str) -> String {
+    let respell = |word: &str| match word.strip_prefix("--") {
+        Some("override") => "overrides".into(),
+        Some(option) => option.replace('-', "_"),
+        None => word.to_owned(),
+    };
+    Vec::from_iter(message.split(' ').map(respell)).join(" ")
 }
 
 /// Attaches a path to a system error.

@@ -20,37 +20,48 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+mod architecture;
 mod calibration;
 mod checkpoint;
 mod convert;
 mod decoder;
+mod encoding;
 mod error;
 mod eval;
 mod export;
+mod files;
+mod format;
 mod generate;
 mod hub;
 mod inspect;
+mod layout;
+mod load;
 mod observer;
+mod plan;
 mod quantize;
 mod recipe;
+mod scheme;
 mod settings;
 mod source;
 mod staging;
 mod text;
 mod tokenizer;
 
-pub use calibration::Calibration;
-pub use checkpoint::{Layout, Part, Scheme};
 pub use convert::convert;
 pub use decoder::{Model, Session};
+pub use encoding::Encoding;
 pub use error::{Error, Result};
 pub use eval::{Quality, Windows, evaluate};
-pub use export::Output;
+pub use export::{Output, Report};
+pub use format::Format;
 pub use generate::{Answer, Finish, GenerationConfig, Generator, Prompt, Sampling};
 pub use inspect::{Group, Inspection, MemoryNeeds, inspect};
+pub use layout::Layout;
 pub use observer::Observer;
-pub use quantize::{Report, quantize};
-pub use recipe::{Encoding, Format, Recipe};
+pub use plan::{ModuleKind, Parameter, Verdict, plan_parameters};
+pub use quantize::quantize;
+pub use recipe::{Calibration, Recipe};
+pub use scheme::{Part, Scheme};
 pub use source::Source;
 pub use staging::{discard_unfinished, write_whole};
 pub use text::{decode_text, read_text};

@@ -1,79 +1,33 @@
 //! What to do to a model's weights.
 
-use crate::{Calibration, Error, Result, Scheme};
-use halfbyte::calibrate::{Feedback, Moments};
-use halfbyte::format::{
-    BlockSize, Blocks, Blockwise, FloatType, Levels, Matrix, Nvfp4, Packed, Q8_0, Range,
-};
-use halfbyte::{Clip, Cpu, ScaleRule};
+use crate::{Encoding, Error, Format, Result, Scheme};
+use halfbyte::format::{BlockSize, Levels, Range};
+use halfbyte::{Clip, ScaleRule};
+use std::path::PathBuf;
 
-/// How the weights of a model's Linear layers are held.
+/// Sample text whose activations steer the rounding.
 ///
 /// ```
-/// # use halfbyte::format::Levels;
-/// # use halfbyte_model::Format;
-/// assert_eq!(Format::Blockwise(Levels::Int(3)).name(), "int3");
+/// # use halfbyte_model::{Calibration, Recipe};
+/// let (mut recipe, mut calibration) = (Recipe::default(), Calibration::new(Some("a.txt".into())));
+/// calibration.windows = 64;
+/// recipe.calibration = Some(calibration);
 /// ```
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Format {
-    /// NVFP4, at 4.5 bits a weight.
-    #[default]
-    Nvfp4,
-    /// Integers, NormalFloat or Q4_0, under a range per block.
-    Blockwise(Levels),
-    /// llama.cpp's Q8_0, at 8.5 bits a weight.
-    Q8_0,
-    /// Unquantized, in the checkpoint's own type.
-    None,
+pub struct Calibration {
+    /// Plain text, or JSON Lines with `text` or `messages`. Without it the model writes its own.
+    pub file: Option<PathBuf>,
+    /// How many windows of 512 tokens are used.
+    pub windows: usize,
+    /// Decides which parts of a file are used, or what the model writes.
+    pub seed: u64,
 }
 
-impl Format {
-    /// Every format.
-    pub const ALL: &[Self] = &[
-        Self::Nvfp4,
-        Self::Blockwise(Levels::Nf4),
-        Self::Blockwise(Levels::Nf3),
-        Self::Blockwise(Levels::Int(2)),
-        Self::Blockwise(Levels::Int(3)),
-        Self::Blockwise(Levels::Int(4)),
-        Self::Blockwise(Levels::Int(5)),
-        Self::Blockwise(Levels::Int(6)),
-        Self::Blockwise(Levels::Int(7)),
-        Self::Blockwise(Levels::Int(8)),
-        Self::Blockwise(Levels::Q4_0),
-        Self::Q8_0,
-        Self::None,
-    ];
-
-    /// The name that the command line and checkpoints use.
-    pub fn name(self) -> &'static str {
-        const INTEGERS: [&str; 7] = ["int2", "int3", "int4", "int5", "int6", "int7", "int8"];
-        match self {
-            Self::Nvfp4 => "nvfp4",
-            Self::Blockwise(Levels::Nf4) => "nf4",
-            Self::Blockwise(Levels::Nf3) => "nf3",
-            Self::Blockwise(Levels::Int(bits @ 2..=8)) => INTEGERS[bits as usize - 2],
-            Self::Blockwise(Levels::Q4_0) => "q4_0",
-            Self::Blockwise(_) => "an unknown format",
-            Self::Q8_0 => "q8_0",
-            Self::None => "none",
-        }
-    }
-
-    /// What a layer's number of inputs must divide by.
-    #[doc(hidden)]
-    pub fn width_multiple(self) -> usize {
-        match self {
-            Self::Nvfp4 => Nvfp4::BLOCK,
-            Self::Q8_0 | Self::Blockwise(Levels::Q4_0) => Q8_0::BLOCK,
-            Self::Blockwise(_) | Self::None => 1,
-        }
-    }
-
-    /// Whether the format's blocks can be chosen.
-    pub(crate) fn is_adjustable(self) -> bool {
-        matches!(self, Self::Blockwise(levels) if levels != Levels::Q4_0)
+impl Calibration {
+    /// 32 windows from `file`, or from the model itself.
+    pub fn new(file: Option<PathBuf>) -> Self {
+        Self { file, windows: 32, seed: 0 }
     }
 }
 
@@ -85,7 +39,8 @@ impl Format {
 /// # use halfbyte_model::{Format, Recipe};
 /// let mut recipe = Recipe::default();
 /// recipe.format = Some(Format::Blockwise(Levels::Nf4));
-/// recipe.skip.push("*.down_proj".into());
+/// recipe.skip.push("layers.0".into());
+/// recipe.overrides.push(("*.down_proj".into(), Format::Q8_0));
 /// ```
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
@@ -106,6 +61,9 @@ pub struct Recipe {
     /// Glob patterns of layers to leave unquantized. A pattern may match any run of whole parts of
     /// a tensor's dotted name, such as `down_proj` or `layers.0`.
     pub skip: Vec<String>,
+    /// Glob patterns like those of `skip`, each with the format of the layers and tables that it
+    /// matches. The last match decides.
+    pub overrides: Vec<(String, Format)>,
     /// Text on which each layer's output is kept as close as can be to the unquantized layer's.
     pub calibration: Option<Calibration>,
     /// For NVFP4 with calibration: layers get static input scales, and compute in W4A4.
@@ -120,12 +78,12 @@ struct Setting {
     suits: fn(Format) -> bool,
 }
 
-const SETTINGS: [Setting; 8] = [
+const SETTINGS: [Setting; 9] = [
     Setting {
         flag: "--scale",
         is_given: |recipe| recipe.scale.is_some(),
         clear: |recipe| recipe.scale = None,
-        suits: |format| matches!(format, Format::Nvfp4 | Format::Blockwise(_)),
+        suits: |format| matches!(format, Format::Nvfp4 | Format::Mxfp4 | Format::Blockwise(_)),
     },
     Setting {
         flag: "--block-size",
@@ -158,6 +116,12 @@ const SETTINGS: [Setting; 8] = [
         suits: |format| format != Format::None,
     },
     Setting {
+        flag: "--override",
+        is_given: |recipe| !recipe.overrides.is_empty(),
+        clear: |recipe| recipe.overrides.clear(),
+        suits: |format| format != Format::None,
+    },
+    Setting {
         flag: "--calibrate or --self-calibrate",
         is_given: |recipe| recipe.calibration.is_some(),
         clear: |recipe| recipe.calibration = None,
@@ -179,7 +143,11 @@ impl Recipe {
         let recipe_for = |&format: &Format| {
             let mut recipe = Self { format: Some(format), ..self.clone() };
             for Setting { suits, clear, .. } in SETTINGS {
-                if !suits(format) && formats.iter().copied().any(suits) {
+                let is_used = match format {
+                    Format::None => false,
+                    _ => recipe.formats().any(suits),
+                };
+                if !is_used && formats.iter().copied().any(suits) {
                     clear(&mut recipe);
                 }
             }
@@ -188,34 +156,58 @@ impl Recipe {
         formats.iter().map(recipe_for).collect()
     }
 
-    /// How a matrix is encoded, if the options suit the format.
+    /// How a matrix is encoded in the main format, if every option has an effect.
     #[doc(hidden)]
     pub fn encoding(&self) -> Result<Encoding> {
-        let format = self.format.unwrap_or_default();
-        if let Some(Setting { flag, suits, .. }) =
-            SETTINGS.iter().find(|setting| (setting.is_given)(self) && !(setting.suits)(format))
-        {
-            let suited =
-                Vec::from_iter(Format::ALL.iter().filter(|&&one| suits(one)).map(|one| one.name()));
+        self.check()?;
+        self.encoding_for(self.format.unwrap_or_default())?.ok_or_else(|| {
+            Error::Input("--format none leaves nothing to quantize; choose another".into())
+        })
+    }
+
+    /// Refuses an option that suits none of the recipe's formats.
+    pub(crate) fn check(&self) -> Result<()> {
+        let main = self.format.unwrap_or_default();
+        let is_idle = |setting: &&Setting| {
+            let is_used = main != Format::None && self.formats().any(setting.suits);
+            (setting.is_given)(self) && !is_used
+        };
+        if let Some(Setting { flag, suits, .. }) = SETTINGS.iter().find(is_idle) {
+            let suited = Format::ALL.iter().filter(|&&format| suits(format));
             return Err(Error::Input(format!(
                 "{flag} has no effect with --format {}; drop it, or use one of {}",
-                format.name(),
-                suited.join(", ")
+                main.name(),
+                Vec::from_iter(suited.map(|format| format.name())).join(", ")
             )));
         }
         if self.activations && self.calibration.is_none() {
             return Err(Error::Input("--activations needs --calibrate or --self-calibrate".into()));
         }
-        let mut scheme = Scheme::new(format);
-        if let Some(blocks) = &mut scheme.blocks {
-            blocks.size = self.block_size.unwrap_or(blocks.size);
-            (blocks.range, blocks.scale_shift) =
-                (self.range.unwrap_or(blocks.range), self.scale_shift);
+        self.formats().try_for_each(|format| self.encoding_for(format).map(drop))
+    }
+
+    /// How a matrix is encoded in `format`, with those options that suit it.
+    pub(crate) fn encoding_for(&self, format: Format) -> Result<Option<Encoding>> {
+        let Some(mut scheme) = Scheme::new(format) else { return Ok(None) };
+        let mut suited = self.clone();
+        for setting in SETTINGS.iter().filter(|setting| !(setting.suits)(format)) {
+            (setting.clear)(&mut suited);
+        }
+        if let Scheme::Blockwise(blocks) = &mut scheme {
+            blocks.size = suited.block_size.unwrap_or(blocks.size);
+            blocks.range = suited.range.unwrap_or(blocks.range);
+            blocks.scale_shift = suited.scale_shift;
             blocks.check()?;
         }
-        let is_plain = self.clip.is_some() || self.scale_shift;
-        let rule = self.scale.unwrap_or(if is_plain { ScaleRule::Max } else { ScaleRule::Search });
-        Ok(Encoding { scheme, rule, clip: self.clip })
+        let is_plain = suited.clip.is_some() || suited.scale_shift;
+        let usual_rule = if is_plain { ScaleRule::Max } else { ScaleRule::Search };
+        Ok(Some(Encoding { scheme, rule: suited.scale.unwrap_or(usual_rule), clip: suited.clip }))
+    }
+
+    /// The main format, and those of the overrides.
+    pub(crate) fn formats(&self) -> impl Iterator<Item = Format> {
+        let overrides = self.overrides.iter().map(|&(_, format)| format);
+        [self.format.unwrap_or_default()].into_iter().chain(overrides)
     }
 
     /// Checks that nothing is asked of `model`, which is stored as `format`, but what it holds.
@@ -229,69 +221,5 @@ impl Recipe {
             ))),
             None => Ok(()),
         }
-    }
-}
-
-/// A checked recipe for single matrices.
-#[derive(Debug, Clone, Copy, PartialEq)]
-#[doc(hidden)]
-pub struct Encoding {
-    scheme: Scheme,
-    rule: ScaleRule,
-    clip: Option<Clip>,
-}
-
-impl Encoding {
-    /// What a checkpoint has to say about the result.
-    pub fn scheme(&self) -> Scheme {
-        self.scheme
-    }
-
-    /// Encodes a matrix, and counts the values that were clipped. `group_max` is for NVFP4: see
-    /// [`Nvfp4::encode_in_group`]. With `feedback`, the codes are calibrated.
-    pub fn encode(
-        &self,
-        cpu: &Cpu,
-        matrix: Matrix,
-        group_max: f32,
-        feedback: Option<&Feedback>,
-    ) -> halfbyte::Result<(Packed, usize)> {
-        let (plain, outliers) = self.round(cpu, matrix, group_max)?;
-        match feedback {
-            Some(feedback) => Ok((feedback.refine(cpu, matrix, &plain, self.rule)?, outliers)),
-            None => Ok((plain, outliers)),
-        }
-    }
-
-    /// What [`encode`](Self::encode) needs to calibrate the layers that read one input. Ranges that
-    /// are clipped, very long or shared among rows stay as they would be without calibration.
-    pub fn feedback(&self, cpu: &Cpu, moments: &Moments) -> halfbyte::Result<Feedback> {
-        let plain = self.scheme.format.width_multiple();
-        let block = self.scheme.blocks.map_or(plain, |blocks| blocks.block_len(usize::MAX));
-        let is_searched =
-            block <= Feedback::LONGEST_BLOCK && moments.columns().is_multiple_of(block);
-        Feedback::new(cpu, moments, Some(block).filter(|_| is_searched && self.clip.is_none()))
-    }
-
-    fn round(
-        &self,
-        cpu: &Cpu,
-        matrix: Matrix,
-        group_max: f32,
-    ) -> halfbyte::Result<(Packed, usize)> {
-        match (self.scheme.format, self.scheme.blocks) {
-            (_, Some(blocks)) => Blockwise::encode(cpu, matrix, blocks, self.rule, self.clip)
-                .map(|(matrix, outliers)| (Packed::Blockwise(matrix), outliers)),
-            (Format::Nvfp4, _) => {
-                Ok((Packed::Nvfp4(Nvfp4::encode_in_group(cpu, matrix, self.rule, group_max)?), 0))
-            }
-            (Format::Q8_0, _) => Ok((Packed::Q8_0(Q8_0::encode(cpu, matrix)?), 0)),
-            _ => Err(halfbyte::Error::Setting("the format none encodes nothing".into())),
-        }
-    }
-
-    pub(crate) fn end_type(&self, source: FloatType) -> FloatType {
-        let for_blocks = |blocks: Blocks| Blockwise::end_type_for(blocks, self.rule, source);
-        self.scheme.blocks.map_or(source, for_blocks)
     }
 }

@@ -26,6 +26,11 @@ impl Settings {
         Ok(Self { path: path.into(), prefix: String::new(), values })
     }
 
+    /// No keys, for faults that are reported against `path`.
+    pub(crate) fn empty(path: &Path) -> Self {
+        Self { path: path.into(), ..Self::default() }
+    }
+
     /// The value of `key`, unless it is absent or null.
     pub(crate) fn raw(&self, key: &str) -> Option<&Value> {
         self.values.get(key).filter(|value| !value.is_null())
@@ -55,6 +60,18 @@ impl Settings {
         match self.get_or_require(key, default)? {
             value if (1..=limit).contains(&value) => Ok(value),
             _ => Err(self.invalid(key, format!("it must be from 1 to {limit}"))),
+        }
+    }
+
+    /// A switch that is off unless it is set.
+    pub(crate) fn flag(&self, key: &str) -> Result<bool> {
+        self.get(key).map(Option::unwrap_or_default)
+    }
+
+    /// Sets each key of `defaults` that is absent. A null stays, since it switches a setting off.
+    pub(crate) fn fill(&mut self, defaults: &Value) {
+        for (key, value) in defaults.as_object().into_iter().flatten() {
+            self.values.entry(key).or_insert_with(|| value.clone());
         }
     }
 

@@ -1,14 +1,12 @@
 //! Where a model's files come from.
 
-use crate::checkpoint::{SIDE_FILE, adopt_side_file};
+use crate::files::{CONFIG, SIDE_FILE, adopt_side_file, stays_inside};
 use crate::hub::Repository;
 use crate::settings::Settings;
 use crate::{Error, Observer, Result};
 use std::collections::BTreeSet;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-
-pub(crate) const CONFIG: &str = "config.json";
 
 /// A model's files, on disk or on the Hugging Face hub. Each is downloaded when first needed.
 ///
@@ -27,6 +25,12 @@ pub struct Source {
     pub(crate) weights: Option<PathBuf>,
     pub(crate) config: Settings,
     pub(crate) observer: Arc<dyn Observer>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Precision {
+    Fp8,
+    Mxfp4,
 }
 
 enum Place {
@@ -81,6 +85,23 @@ impl Source {
         self.config.raw("quantization_config").is_some()
     }
 
+    /// Whether the model can be quantized: it is unquantized, or was published in FP8 or MXFP4.
+    #[doc(hidden)]
+    pub fn is_original(&self) -> bool {
+        !self.is_quantized() || self.precision().is_some()
+    }
+
+    /// The narrow type in which an original model was published.
+    pub(crate) fn precision(&self) -> Option<Precision> {
+        let config = self.config.raw("quantization_config")?;
+        match config["quant_method"].as_str()? {
+            "fp8" => Some(Precision::Fp8),
+            "compressed-tensors" if config["format"] == "float-quantized" => Some(Precision::Fp8),
+            "mxfp4" => Some(Precision::Mxfp4),
+            _ => None,
+        }
+    }
+
     /// The folder that holds the files.
     pub(crate) fn folder(&self) -> &Path {
         match &self.place {
@@ -126,10 +147,4 @@ impl Source {
     pub(crate) fn settings(&self, name: &str) -> Result<Option<Settings>> {
         self.file(name)?.map(|path| Settings::read(&path)).transpose()
     }
-}
-
-/// Whether joining `name` to a folder gives something inside that folder on every system.
-pub(crate) fn stays_inside(name: &str) -> bool {
-    let plain = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
-    plain && !name.is_empty() && !name.contains(['\\', '\0'])
 }

@@ -1,6 +1,6 @@
 //! Calibration windows from plain text or JSON Lines, drawn from all over the file.
 
-use super::Order;
+use super::sample::SampleSize;
 use crate::{Error, Message, Result, Tokenizer, read_text};
 use fastrand::Rng;
 use serde_json::Value;
@@ -14,7 +14,11 @@ enum Record {
     Chat(Vec<Message>),
 }
 
-pub(super) fn windows(path: &Path, tokenizer: &Tokenizer, order: Order) -> Result<Vec<Vec<u32>>> {
+pub(super) fn windows(
+    path: &Path,
+    tokenizer: &Tokenizer,
+    size: SampleSize,
+) -> Result<Vec<Vec<u32>>> {
     let text = read_text(path)?;
     // A lone carriage return ends a line only in a file that has no other line ends.
     let text = text.replace('\r', if text.contains('\n') { "" } else { "\n" });
@@ -22,10 +26,10 @@ pub(super) fn windows(path: &Path, tokenizer: &Tokenizer, order: Order) -> Resul
     if let Some((number, _)) = (1..).zip(text.lines()).find(|(_, line)| line.contains(is_control)) {
         return Err(at_line(path, number, "this is binary data; give plain text or JSON Lines"));
     }
-    let mut rng = Rng::with_seed(order.seed);
+    let mut rng = Rng::with_seed(size.seed);
     let windows = match is_json(path, &text) {
-        true => from_records(path, &text, tokenizer, order, &mut rng)?,
-        false => from_text(&text, tokenizer, order, &mut rng)?,
+        true => from_records(path, &text, tokenizer, size, &mut rng)?,
+        false => from_text(&text, tokenizer, size, &mut rng)?,
     };
     if windows.is_empty() || text.trim().is_empty() {
         return Err(at_line(path, 1, "there is no text to calibrate on; add some"));
@@ -47,23 +51,22 @@ fn is_json(path: &Path, text: &str) -> bool {
 fn from_text(
     text: &str,
     tokenizer: &Tokenizer,
-    order: Order,
+    size: SampleSize,
     rng: &mut Rng,
 ) -> Result<Vec<Vec<u32>>> {
     let opening = tokenizer.opening()?;
-    let (len, enough) =
-        (order.len.saturating_sub(opening.len()).max(1), order.len * BYTES_PER_TOKEN);
-    let (mut windows, share) = (Vec::new(), text.len() / order.windows);
+    let (len, enough) = (size.len.saturating_sub(opening.len()).max(1), size.len * BYTES_PER_TOKEN);
+    let (mut windows, share) = (Vec::new(), text.len() / size.windows);
     if share < enough {
         windows.extend(tokenizer.encode(text, false)?.chunks(len).map(Vec::from));
         // A short last window is used only if it is needed.
-        if windows.len() > order.windows {
+        if windows.len() > size.windows {
             windows.pop_if(|last| last.len() < len);
         }
         rng.shuffle(&mut windows);
-        windows.truncate(order.windows);
+        windows.truncate(size.windows);
     } else {
-        for part in 0..order.windows {
+        for part in 0..size.windows {
             let start = part * share + rng.u64(..=(share - enough) as u64) as usize;
             let piece =
                 &text[text.floor_char_boundary(start)..text.floor_char_boundary(start + enough)];
@@ -75,12 +78,12 @@ fn from_text(
     Ok(windows.iter().map(|window| [&opening[..], window].concat()).collect())
 }
 
-/// Joins records in random order. Each gives at most a window's worth, unless that falls short.
+/// Joins records in random size. Each gives at most a window's worth, unless that falls short.
 fn from_records(
     path: &Path,
     text: &str,
     tokenizer: &Tokenizer,
-    order: Order,
+    size: SampleSize,
     rng: &mut Rng,
 ) -> Result<Vec<Vec<u32>>> {
     let mut records = Vec::new();
@@ -90,7 +93,7 @@ fn from_records(
     }
     rng.shuffle(&mut records);
     let (mut tokens, mut rests, wanted) =
-        (Vec::new(), Vec::new(), order.windows.saturating_mul(order.len));
+        (Vec::new(), Vec::new(), size.windows.saturating_mul(size.len));
     for (number, record) in records {
         let mut own = match record {
             Record::Text(text) if text.trim().is_empty() => continue,
@@ -107,14 +110,14 @@ fn from_records(
                 tokenizer.encode(&rendered, false)?
             }
         };
-        rests.extend(own.drain(own.len().min(order.len)..).take(wanted - rests.len()));
+        rests.extend(own.drain(own.len().min(size.len)..).take(wanted - rests.len()));
         tokens.extend(own);
         if tokens.len() >= wanted {
             break;
         }
     }
     tokens.extend(rests);
-    Ok(tokens.chunks(order.len).take(order.windows).map(Vec::from).collect())
+    Ok(tokens.chunks(size.len).take(size.windows).map(Vec::from).collect())
 }
 
 fn parse(line: &str, tokenizer: &Tokenizer) -> std::result::Result<Record, String> {

@@ -1,53 +1,55 @@
 //! Calibration text that the model writes itself, after Williams, Chrysostomou and Aletras.
 
-use super::Order;
-use crate::decoder::Batch;
+use super::sample::SampleSize;
+use crate::decoder::{Batch, Loader};
 use crate::generate::{Sampler, Sampling};
 use crate::observer::Task;
-use crate::{Format, Message, Model, Recipe, Result, Source, Tokenizer};
+use crate::plan::{Plan, Target};
+use crate::{Format, Message, Recipe, Result, Source, Tokenizer};
 use fastrand::Rng;
 use halfbyte::format::Levels;
-use halfbyte::{Cpu, ScaleRule, kv};
+use halfbyte::{ScaleRule, kv};
 
 /// Sequences that are written at once. More would cost cache memory and gain little.
 const SEQUENCES: usize = 32;
 /// One window in so many is a conversation, if the model has a chat template.
 const CHAT_INTERVAL: usize = 4;
 
-pub(super) fn windows(cpu: &Cpu, source: &Source, order: Order) -> Result<Vec<Vec<u32>>> {
-    let tokenizer = Tokenizer::load(source)?;
+pub(super) fn windows(loader: Loader, source: &Source, size: SampleSize) -> Result<Vec<Vec<u32>>> {
+    let (cpu, tokenizer) = (loader.cpu, Tokenizer::load(source)?);
     // Five bits suit any width, and write much as the unquantized model would.
     let format = Some(Format::Blockwise(Levels::Int(5)));
-    let model = Model::load(
-        cpu,
-        source,
-        &Recipe { format, scale: Some(ScaleRule::Max), ..Recipe::default() },
-    )?;
+    let recipe = Recipe { format, scale: Some(ScaleRule::Max), ..Recipe::default() };
+    let plan = Plan::new(loader.plan.inventory, &recipe, Target::Decoder, source.name())?;
+    let model = Loader { plan: &plan, ..loader }.load("loading as int5".into())?;
     let (opening, chat) = (tokenizer.opening()?, chat_opening(&tokenizer));
     let (mut rng, known) =
-        (Rng::with_seed(order.seed), tokenizer.plain_tokens().min(model.vocabulary()));
-    let total = order.windows.saturating_mul(order.len) as u64;
+        (Rng::with_seed(size.seed), tokenizer.plain_tokens().min(model.vocabulary()));
+    let total = size.windows.saturating_mul(size.len) as u64;
     let (mut task, mut windows) =
         (Task::start(&*source.observer, "writing calibration text", total), vec![]);
     let mut sampler = Sampler::new(Sampling::unshaped(rng.u64(..)))?;
-    for first in (0..order.windows).step_by(SEQUENCES) {
+    for first in (0..size.windows).step_by(SEQUENCES) {
         // A random first token sends each window to another subject.
         let start = |index: usize| match &chat {
             Some(chat) if index % CHAT_INTERVAL == CHAT_INTERVAL - 1 => chat.clone(),
             _ => opening.iter().copied().chain([rng.u32(..known.max(1) as u32)]).collect(),
         };
-        let mut group = Vec::from_iter((first..order.windows.min(first + SEQUENCES)).map(start));
-        let mut batch = Batch::new(&model, group.len(), &kv::Options::new(4, 4))?;
-        for position in 0..order.len - 1 {
-            let logits = batch.feed(cpu, &Vec::from_iter(group.iter().map(|own| own[position])))?;
-            for (own, logits) in group.iter_mut().zip(logits.chunks_mut(model.vocabulary())) {
-                if own.len() == position + 1 {
-                    own.push(sampler.draw(cpu, logits, &[])?);
+        let mut group = Vec::from_iter((first..size.windows.min(first + SEQUENCES)).map(start));
+        let mut batch = Batch::new(&model, group.len(), size.len, &kv::Options::new(4, 4))?;
+        for position in 0..size.len - 1 {
+            let logits = batch.feed(
+                cpu,
+                &Vec::from_iter(group.iter().map(|window| &window[position..=position])),
+            )?;
+            for (window, logits) in group.iter_mut().zip(logits.chunks_mut(model.vocabulary())) {
+                if window.len() == position + 1 {
+                    window.push(sampler.draw(cpu, logits, &[])?);
                 }
             }
             task.advance(group.len());
         }
-        group.iter_mut().for_each(|own| own.truncate(order.len));
+        group.iter_mut().for_each(|window| window.truncate(size.len));
         windows.extend(group);
     }
     task.set(total);

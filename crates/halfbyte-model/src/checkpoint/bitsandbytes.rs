@@ -1,12 +1,11 @@
 //! NF4 as bitsandbytes stores it. Double-quantized ranges are read, and plain ones written.
 
-use super::ignore::bitsandbytes_skips;
-use super::scheme::rescale;
-use super::stored::{check_shape, fetch, sibling};
-use super::{Entry, Scheme, Sketch, Storage, Stored, Tensor, Tensors};
+use super::header::{check_shape, fetch, rescale, sibling};
+use super::ignore::{Modules, bitsandbytes_skips};
+use super::{Entry, MatrixHeader, Tensor, Tensors};
 use crate::settings::Settings;
-use crate::{Format, Result};
-use halfbyte::format::{BlockSize, Blocks, Blockwise, FloatType, Levels, Packed};
+use crate::{Result, Scheme};
+use halfbyte::format::{Blocks, Blockwise, FloatType, Levels, Packed};
 use safetensors::Dtype;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -31,14 +30,14 @@ impl State {
     }
 }
 
-pub(super) fn config(storage: Storage, quantized: &[&str], dense: &[&str]) -> Value {
+pub(super) fn config(dtype: &str, modules: &Modules) -> Value {
     json!({
-        "quant_method": storage.layout.name(),
+        "quant_method": "bitsandbytes",
         "load_in_4bit": true,
         "bnb_4bit_quant_type": "nf4",
         "bnb_4bit_use_double_quant": false,
-        "bnb_4bit_compute_dtype": storage.dtype,
-        "llm_int8_skip_modules": bitsandbytes_skips(quantized, dense),
+        "bnb_4bit_compute_dtype": dtype,
+        "llm_int8_skip_modules": bitsandbytes_skips(modules),
     })
 }
 
@@ -48,37 +47,38 @@ pub(super) fn read_config(config: &Settings) -> Result<Scheme> {
     if config.raw("bnb_4bit_quant_type").is_none_or(|kind| kind != "nf4") {
         return Err(config.unsupported("bnb_4bit_quant_type", "halfbyte reads only nf4"));
     }
-    Ok(Scheme::new(Format::Blockwise(Levels::Nf4)))
+    Ok(Scheme::Blockwise(Blocks::new(Levels::Nf4)))
 }
 
-fn state(storage: Storage, (rows, columns): (usize, usize)) -> Vec<u8> {
-    let size = storage.scheme.blocks.map(|blocks| blocks.block_len(usize::MAX));
-    let state = json!({"quant_type": "nf4", "blocksize": size, "dtype": storage.dtype, "shape": [rows, columns]});
+fn state(header: &MatrixHeader, dtype: &str) -> Vec<u8> {
+    let (size, (rows, columns)) = (header.scheme.block_len(), header.shape);
+    let state =
+        json!({"quant_type": "nf4", "blocksize": size, "dtype": dtype, "shape": [rows, columns]});
     state.to_string().into()
 }
 
-pub(super) fn entries(storage: Storage, layer: &Sketch) -> Vec<Entry> {
-    let len = layer.shape.0 * layer.shape.1;
-    let blocks = storage.scheme.blocks.map_or(0, |blocks| blocks.count(len));
+pub(super) fn entries(header: &MatrixHeader, dtype: &str) -> Vec<Entry> {
+    let len = header.shape.0 * header.shape.1;
     vec![
-        layer.entry("weight", Dtype::U8, &[len.div_ceil(2), 1]),
-        layer.entry("weight.absmax", Dtype::F32, &[blocks]),
-        layer.entry("weight.quant_map", Dtype::F32, &[Levels::NF4.len()]),
-        layer.entry(STATE, Dtype::U8, &[state(storage, layer.shape).len()]),
+        header.entry("weight", Dtype::U8, &[len.div_ceil(2), 1]),
+        header.entry("weight.absmax", Dtype::F32, &[len.div_ceil(header.scheme.block_len())]),
+        header.entry("weight.quant_map", Dtype::F32, &[Levels::NF4.len()]),
+        header.entry(STATE, Dtype::U8, &[state(header, dtype).len()]),
     ]
 }
 
-pub(super) fn split(storage: Storage, matrix: &Blockwise) -> Vec<Vec<u8>> {
+pub(super) fn split(header: &MatrixHeader, dtype: &str, matrix: &Blockwise) -> Vec<Vec<u8>> {
     let (kind, [_, highs]) = matrix.ends();
     vec![
         swap_nibbles(matrix.codes()),
         rescale(highs, kind, 1.0, FloatType::F32),
         Levels::NF4.map(f32::to_le_bytes).concat(),
-        state(storage, matrix.shape()),
+        state(header, dtype),
     ]
 }
 
-pub(super) fn locate(mut storage: Storage, tensors: &Tensors, codes: &Tensor) -> Result<Stored> {
+/// The header of the layer with these codes, and its tensors.
+pub(super) fn locate(tensors: &Tensors, codes: &Tensor) -> Result<(MatrixHeader, Vec<Tensor>)> {
     let module = codes.module().to_owned();
     let stored_state = sibling(tensors, codes, &format!("{module}.{STATE}"))?;
     let State { blocksize, shape, nested_blocksize, .. } = State::read(stored_state)?;
@@ -86,25 +86,29 @@ pub(super) fn locate(mut storage: Storage, tensors: &Tensors, codes: &Tensor) ->
     if codes.bytes != (shape.0 * shape.1).div_ceil(2) {
         return Err(codes.fault(format!("has {} bytes, but its state says {shape:?}", codes.bytes)));
     }
-    storage.scheme.blocks.iter_mut().for_each(|own| own.size = BlockSize::Values(blocksize.get()));
-    let sketch = Sketch { module, shape, end_type: FloatType::F32, has_input_scale: false };
-    let mut wanted = Vec::from_iter(entries(storage, &sketch).drain(1..3));
+    let scheme = Scheme::absmax(Levels::Nf4, blocksize.get());
+    let header =
+        MatrixHeader { module, shape, scheme, end_type: FloatType::F32, has_input_scale: false };
+    let mut wanted = Vec::from_iter(entries(&header, "").drain(1..3));
     if let Some(size) = nested_blocksize {
         wanted[0].dtype = Dtype::U8;
         let groups = wanted[0].shape[0].div_ceil(size.get());
-        wanted.push(sketch.entry("weight.nested_absmax", Dtype::F32, &[groups]));
-        wanted.push(sketch.entry("weight.nested_quant_map", Dtype::F32, &[256]));
+        wanted.push(header.entry("weight.nested_absmax", Dtype::F32, &[groups]));
+        wanted.push(header.entry("weight.nested_quant_map", Dtype::F32, &[256]));
     }
     let others = wanted.iter().map(|entry| fetch(tensors, codes, entry));
     let mut parts = [Ok(codes.clone())].into_iter().chain(others).collect::<Result<Vec<_>>>()?;
     parts.insert(3, stored_state.clone());
-    Ok(Stored { storage, sketch, parts })
+    Ok((header, parts))
 }
 
-pub(super) fn read(layer: &Stored, blocks: Blocks) -> Result<halfbyte::Result<Packed>> {
-    let parts = &layer.parts;
+pub(super) fn read(
+    header: &MatrixHeader,
+    parts: &[Tensor],
+    blocks: Blocks,
+) -> Result<halfbyte::Result<Packed>> {
     let levels = parts[2].to_f32()?;
-    if levels.iter().zip(Levels::NF4).any(|(stored, own)| (stored - own).abs() > 1e-6) {
+    if levels.iter().zip(Levels::NF4).any(|(stored, level)| (stored - level).abs() > 1e-6) {
         return Err(parts[2].fault("does not hold NF4's levels"));
     }
     let highs = match (State::read(&parts[3])?, &parts[4..]) {
@@ -121,7 +125,7 @@ pub(super) fn read(layer: &Stored, blocks: Blocks) -> Result<halfbyte::Result<Pa
     };
     let ends = [vec![], highs.into_iter().flat_map(f32::to_le_bytes).collect()];
     let codes = swap_nibbles(&parts[0].read_all()?);
-    let matrix = Blockwise::from_parts(blocks, layer.sketch.shape, codes, FloatType::F32, ends);
+    let matrix = Blockwise::from_parts(blocks, header.shape, codes, FloatType::F32, ends);
     Ok(matrix.map(Packed::Blockwise))
 }
 

@@ -1,28 +1,57 @@
 //! The lists of unquantized modules in configs. A reader takes every `nn.Linear` that its list
 //! misses for a quantized one, and may fill it with garbage without an error.
 
-use super::Layout;
-use crate::Result;
 use crate::settings::Settings;
+use crate::{Layout, Result};
 use fancy_regex::{Regex, escape};
 
 /// Everything outside the numbered blocks. That takes in heads which the checkpoint lacks, because
 /// they are tied or are added on loading.
 const OUTSIDE_BLOCKS: &str = r"re:(?!(.*\.)?\d+\.)";
+const HEAD: &str = "lm_head";
 
-/// The unquantized modules, with a head that is not stored because it is tied.
-pub(super) fn with_head<'a>(quantized: &[&str], dense: &[&'a str]) -> Vec<&'a str> {
-    let head = Some("lm_head").filter(|head| !quantized.contains(head) && !dense.contains(head));
-    dense.iter().copied().chain(head).collect()
+/// The modules of a model that a reader may take for Linear layers.
+#[derive(Default)]
+pub(crate) struct Modules {
+    pub(crate) quantized: Vec<String>,
+    pub(crate) dense: Vec<String>,
+    /// Those that hold unquantized stacks of experts. Engines count experts as Linear layers.
+    pub(crate) dense_mixtures: Vec<String>,
 }
 
-pub(super) fn ignore_list(quantized: &[&str], dense: &[&str]) -> Vec<String> {
-    let mut list: Vec<String> = with_head(quantized, dense).into_iter().map(String::from).collect();
+impl Modules {
+    /// The unquantized modules, with a head that is not stored because it is tied.
+    fn dense_with_head(&self) -> Vec<String> {
+        let is_stored = self.quantized.iter().chain(&self.dense).any(|name| name == HEAD);
+        self.dense.iter().cloned().chain((!is_stored).then(|| HEAD.into())).collect()
+    }
+
+    /// ModelOpt's list, in which a name also stands for all that lies inside it.
+    pub(super) fn exclusions(&self) -> Vec<String> {
+        [self.dense_with_head(), self.dense_mixtures.clone()].concat()
+    }
+}
+
+/// A pattern for `module` under each of the prefixes that readers give a text model.
+pub(super) fn portable_pattern(module: &str) -> String {
+    let escaped = |name: &str| name.replace('.', r"\.");
+    match module.split_once("language_model.") {
+        Some((_, rest)) => {
+            let rest = escaped(rest.strip_prefix("model.").unwrap_or(rest));
+            format!(r"re:(model\.)?(language_model\.)?(model\.)?{rest}")
+        }
+        None => format!("re:{}", escaped(module)),
+    }
+}
+
+pub(super) fn ignore_list(modules: &Modules) -> Vec<String> {
+    let (quantized, mut list) = (&modules.quantized, modules.dense_with_head());
+    list.extend(modules.dense_mixtures.iter().map(|mixture| portable_pattern(mixture) + r"(\.|$)"));
     // Outside the plain decoders, transformers adds, drops and reorders prefixes as it loads.
     if !quantized.iter().all(|name| name.starts_with("model.layers.")) {
-        let endings = dense.iter().filter_map(|name| distinctive_ending(name, quantized));
+        let endings = modules.dense.iter().filter_map(|name| distinctive_ending(name, quantized));
         list.extend(endings.map(|ending| format!(r"re:(.*\.)?{}$", ending.replace('.', r"\."))));
-        let is_in_block = |name: &&str| name.split('.').any(|part| part.parse::<usize>().is_ok());
+        let is_in_block = |name: &String| name.split('.').any(|part| part.parse::<usize>().is_ok());
         list.extend(quantized.iter().all(is_in_block).then(|| OUTSIDE_BLOCKS.into()));
     }
     list.sort();
@@ -31,8 +60,8 @@ pub(super) fn ignore_list(quantized: &[&str], dense: &[&str]) -> Vec<String> {
 }
 
 /// transformers matches these against the start or the end of a name.
-pub(super) fn bitsandbytes_skips(quantized: &[&str], dense: &[&str]) -> Vec<String> {
-    let mut list = ignore_list(quantized, dense);
+pub(super) fn bitsandbytes_skips(modules: &Modules) -> Vec<String> {
+    let mut list = ignore_list(modules);
     for entry in &mut list {
         *entry = entry.strip_prefix("re:").unwrap_or(entry).into();
     }
@@ -80,9 +109,9 @@ impl Exclusions {
         Ok(Some(Self {
             targets: targets
                 .iter()
-                .map(|one| compile("config_groups", one))
+                .map(|entry| compile("config_groups", entry))
                 .collect::<Result<_>>()?,
-            ignored: ignored.iter().map(|one| compile(key, one)).collect::<Result<_>>()?,
+            ignored: ignored.iter().map(|entry| compile(key, entry)).collect::<Result<_>>()?,
         }))
     }
 
@@ -100,7 +129,7 @@ fn any_matches(patterns: &[Regex], module: &str) -> bool {
 }
 
 /// The shortest run of final parts of `name` with which none of `others` ends.
-fn distinctive_ending<'a>(name: &'a str, others: &[&str]) -> Option<&'a str> {
+fn distinctive_ending<'a>(name: &'a str, others: &[String]) -> Option<&'a str> {
     let starts = name.rmatch_indices('.').map(|(dot, _)| dot + 1).chain([0]);
     starts.map(|start| &name[start..]).find(|ending| {
         let mut rests = others.iter().filter_map(|other| other.strip_suffix(ending));
@@ -114,6 +143,14 @@ mod tests {
 
     #[test]
     fn patterns_never_match_a_quantized_layer() {
+        let ignore_list = |quantized: &[&str], dense: &[&str]| {
+            let owned = |names: &[&str]| Vec::from_iter(names.iter().map(ToString::to_string));
+            ignore_list(&Modules {
+                quantized: owned(quantized),
+                dense: owned(dense),
+                ..Modules::default()
+            })
+        };
         let list = ignore_list(&["bert.layer.0.output.dense"], &["bert.pooler.dense", "dense"]);
         assert!(list.contains(&r"re:(.*\.)?pooler\.dense$".into()));
         assert!(list.contains(&"dense".into()));

@@ -2,26 +2,28 @@
 
 mod bitsandbytes;
 mod compressed;
+mod fp8;
+mod fused;
+mod header;
 mod ignore;
-mod layout;
+mod inventory;
 mod modelopt;
 mod reader;
-mod scheme;
+mod stack;
 mod storage;
 mod stored;
 mod tensor;
 mod writer;
 
-pub(crate) use ignore::Exclusions;
-pub use layout::Layout;
-pub(crate) use modelopt::{SIDE_FILE, adopt_side_file, side_file};
-pub(crate) use reader::Checkpoint;
-pub(crate) use scheme::float_type;
-pub use scheme::{Part, Scheme};
-pub(crate) use storage::{Quantized, Sketch, Storage};
-pub(crate) use stored::{Contents, Stored, unequal_fused_scales};
+pub(crate) use header::{Entry, InputScales, MatrixHeader};
+pub(crate) use ignore::{Exclusions, Modules};
+pub(crate) use inventory::{Inventory, Item, Survey};
+pub(crate) use modelopt::side_file;
+pub(crate) use stack::stacked_entry;
+pub(crate) use storage::{Quantized, Storage};
+pub(crate) use stored::StoredMatrix;
 pub(crate) use tensor::{Tensor, Values};
-pub(crate) use writer::{Entry, Writer};
+pub(crate) use writer::Writer;
 
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";

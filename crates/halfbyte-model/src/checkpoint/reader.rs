@@ -1,10 +1,10 @@
 //! Finds a checkpoint's shards and checks their headers.
 
 use super::tensor::{Shard, Tensor};
-use super::{INDEX_FILE, SINGLE_FILE};
+use super::{INDEX_FILE, SINGLE_FILE, Tensors};
 use crate::error::IoContext;
+use crate::files::stays_inside;
 use crate::settings::Settings;
-use crate::source::stays_inside;
 use crate::{Error, Result, Source};
 use safetensors::tensor::Metadata;
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,7 +20,7 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 pub(crate) struct Checkpoint {
     /// The only shard, or the index.
     pub(crate) path: PathBuf,
-    pub(crate) tensors: BTreeMap<String, Tensor>,
+    pub(crate) tensors: Tensors,
 }
 
 impl Checkpoint {
@@ -116,7 +116,7 @@ fn read_header(path: &Path) -> Result<BTreeMap<String, Tensor>> {
             dtype: info.dtype,
             shape: info.shape.clone(),
             bytes: to - from,
-            shard: Arc::clone(&shard),
+            data: shard.clone(),
             offset: start + from as u64,
         };
         (name, tensor)

@@ -1,6 +1,7 @@
 //! Reads stored tensors. Files are read rather than mapped, so that the source never counts toward
 //! the process's memory and a file that shrinks gives an error instead of a crash.
 
+use crate::architecture::guess::{is_derived_buffer, is_quantized_part};
 use crate::error::IoContext;
 use crate::{Error, Result};
 use bytemuck::Pod;
@@ -12,15 +13,37 @@ use std::fmt::Display;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 /// How much of a tensor is held at once when it need not be whole. It fits the L2 cache.
 const PIECE_BYTES: usize = 1 << 19;
 
+/// Where tensors' bytes come from.
+pub(super) trait Data: Send + Sync {
+    /// The file that errors name.
+    fn path(&self) -> &Path;
+    fn fill(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
+    /// The one-byte type in the file, if the values are widened as they are read.
+    fn narrow_type(&self) -> Option<Dtype> {
+        None
+    }
+}
+
 pub(super) struct Shard {
     pub(super) path: PathBuf,
     pub(super) file: Mutex<File>,
+}
+
+impl Data for Shard {
+    fn path(&self) -> &Path {
+        &self.path
+    }
+
+    fn fill(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(buffer)).reading(&self.path)
+    }
 }
 
 #[derive(Clone)]
@@ -29,7 +52,7 @@ pub(crate) struct Tensor {
     pub(crate) dtype: Dtype,
     pub(crate) shape: Vec<usize>,
     pub(crate) bytes: usize,
-    pub(super) shard: Arc<Shard>,
+    pub(super) data: Arc<dyn Data>,
     pub(super) offset: u64,
 }
 
@@ -51,13 +74,21 @@ impl Tensor {
         self.name.rsplit_once('.').map_or("", |(module, _)| module)
     }
 
-    /// Whether it could be the weight of a Linear layer.
-    pub(crate) fn is_matrix(&self) -> bool {
-        self.shape.len() == 2 && self.name.ends_with(".weight")
+    /// Its type and size in the file.
+    pub(crate) fn stored(&self) -> (Dtype, usize) {
+        self.data.narrow_type().map_or((self.dtype, self.bytes), |dtype| (dtype, self.len()))
+    }
+
+    /// Whether it holds codes or scales, although it belongs to no layer that is recognized.
+    pub(crate) fn is_foreign(&self) -> bool {
+        let is_narrow =
+            matches!(self.dtype, Dtype::U8 | Dtype::I8 | Dtype::F8_E4M3 | Dtype::F8_E5M2);
+        let is_narrow_matrix = is_narrow && self.shape.len() > 1 && !is_derived_buffer(&self.name);
+        is_narrow_matrix || is_quantized_part(&self.name)
     }
 
     /// One entry of the first dimension.
-    pub(super) fn member(&self, index: usize, name: String) -> Self {
+    pub(crate) fn member(&self, index: usize, name: String) -> Self {
         let (bytes, shape) = (self.bytes / self.shape[0], self.shape[1..].into());
         Self { name, shape, bytes, offset: self.offset + (index * bytes) as u64, ..self.clone() }
     }
@@ -67,10 +98,7 @@ impl Tensor {
     }
 
     fn fill(&self, start: usize, buffer: &mut [u8]) -> Result<()> {
-        let mut file = self.shard.file.lock().unwrap_or_else(PoisonError::into_inner);
-        file.seek(SeekFrom::Start(self.offset + start as u64))
-            .and_then(|_| file.read_exact(buffer))
-            .reading(&self.shard.path)
+        self.data.fill(self.offset + start as u64, buffer)
     }
 
     /// Reads a range of the data, counted in `T`s.
@@ -94,7 +122,7 @@ impl Tensor {
             Dtype::BF16 => self.read(range).map(Values::Bf16),
             other => Err(Error::Unsupported(format!(
                 "{}: `{}` is {other}; save the model in f32, f16 or bf16",
-                self.shard.path.display(),
+                self.data.path().display(),
                 self.name
             ))),
         }
@@ -129,8 +157,8 @@ impl Tensor {
                 return Err(self.blame(halfbyte::Error::NonFinite { row: 0, column: 0 }));
             }
             if let Some((floats, size)) = floats {
-                let own = Matrix::new(floats, 1, piece.len() / size)?.max_magnitude(cpu);
-                largest = largest.max(own.map_err(|error| self.blame(error))?);
+                let magnitude = Matrix::new(floats, 1, piece.len() / size)?.max_magnitude(cpu);
+                largest = largest.max(magnitude.map_err(|error| self.blame(error))?);
             }
             visit(piece)?;
         }
@@ -139,11 +167,26 @@ impl Tensor {
 
     /// All values, which must be finite.
     pub(crate) fn to_f32(&self) -> Result<Vec<f32>> {
-        let values = self.values(0..self.len())?.floats().to_f32();
+        self.finite_values(0..self.len())
+    }
+
+    pub(crate) fn finite_values(&self, range: Range<usize>) -> Result<Vec<f32>> {
+        let values = self.values(range)?.floats().to_f32();
         match values.iter().position(|value| !value.is_finite()) {
             Some(column) => Err(self.blame(halfbyte::Error::NonFinite { row: 0, column })),
             None => Ok(values),
         }
+    }
+
+    /// Whether another tensor of this shape holds the same values in the same type.
+    pub(crate) fn has_values_of(&self, other: &Self) -> Result<bool> {
+        for start in (0..self.len()).step_by(PIECE_BYTES) {
+            let piece = start..self.len().min(start + PIECE_BYTES);
+            if self.values(piece.clone())? != other.values(piece)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Attributes an error of the core to this tensor.
@@ -156,7 +199,7 @@ impl Tensor {
     }
 
     pub(crate) fn fault(&self, predicate: impl Display) -> Error {
-        Error::damaged(&self.shard.path, format!("`{}` {predicate}", self.name))
+        Error::damaged(self.data.path(), format!("`{}` {predicate}", self.name))
     }
 }
 
@@ -166,6 +209,14 @@ impl Values {
             Self::F32(values) => Floats::F32(values),
             Self::F16(values) => Floats::F16(values),
             Self::Bf16(values) => Floats::Bf16(values),
+        }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::F32(values) => values.len(),
+            Self::F16(values) => values.len(),
+            Self::Bf16(values) => values.len(),
         }
     }
 

@@ -1,9 +1,8 @@
 //! Writes files of tensors whose headers are known in advance, a piece at a time.
 
-use super::{INDEX_FILE, SINGLE_FILE};
+use super::{Entry, INDEX_FILE, SINGLE_FILE};
 use crate::Result;
 use crate::error::IoContext;
-use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -11,26 +10,13 @@ use std::io::{Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-/// A tensor to be written.
-pub(crate) struct Entry {
-    pub(crate) name: String,
-    pub(crate) dtype: Dtype,
-    pub(crate) shape: Vec<usize>,
-}
-
-impl Entry {
-    pub(crate) fn bytes(&self) -> u64 {
-        (self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8) as u64
-    }
-}
-
 /// Fills a new checkpoint.
 pub(crate) struct Writer {
     folder: PathBuf,
     /// Where the folder will end up, which is the place that errors name.
     destination: PathBuf,
     shards: Vec<File>,
-    /// Each tensor's shard, and the part of it that is still to be written.
+    /// Each tensor's shard, and its place there.
     places: HashMap<String, (usize, Range<u64>)>,
     written: u64,
 }
@@ -107,13 +93,14 @@ impl Writer {
         Ok(())
     }
 
-    /// Adds the next bytes of the tensor `name`.
-    pub(crate) fn append(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
-        let (shard, rest) = self.places.get_mut(name).expect("the tensor was declared");
+    /// Writes some bytes of the tensor `name`. Each of its bytes must be written once.
+    pub(crate) fn write(&mut self, name: &str, offset: usize, bytes: &[u8]) -> Result<()> {
+        let (shard, place) = self.places.get(name).expect("the tensor was declared");
+        let start = place.start + offset as u64;
+        assert!(start + bytes.len() as u64 <= place.end, "`{name}` is too short");
         let file = &mut self.shards[*shard];
-        let written = file.seek(SeekFrom::Start(rest.start)).and_then(|_| file.write_all(bytes));
-        rest.start += bytes.len() as u64;
         self.written += bytes.len() as u64;
+        let written = file.seek(SeekFrom::Start(start)).and_then(|_| file.write_all(bytes));
         written.writing(&self.destination)
     }
 
@@ -134,10 +121,8 @@ impl Writer {
     /// Waits until the data is on disk, where some systems first notice that it is full.
     /// Returns the tensors' bytes.
     pub(crate) fn finish(self) -> Result<u64> {
-        assert!(
-            self.places.values().all(|(_, rest)| rest.start == rest.end),
-            "a tensor is unwritten"
-        );
+        let declared: u64 = self.places.values().map(|(_, place)| place.end - place.start).sum();
+        assert_eq!(self.written, declared, "a tensor is unwritten");
         self.shards.iter().try_for_each(File::sync_all).writing(&self.destination)?;
         Ok(self.written)
     }

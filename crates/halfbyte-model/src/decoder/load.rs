@@ -1,166 +1,212 @@
-//! Reads a model into the kernels' layouts, quantizing it on the way if asked.
+//! Reads a model into the kernels' layouts, quantizing it on the way as a plan says.
 
-use super::behaviour::Behaviour;
-use super::blocks::{Builder, Recipient};
-use super::dimensions::Dimensions;
-use super::inventory::{Inventory, StoredBlock};
-use super::table::{Table, are_equal};
-use super::workspace::Rows;
-use super::{Entrance, Model, check_tokens};
-use crate::calibration::Sample;
-use crate::checkpoint::{Checkpoint, Storage};
-use crate::observer::Task;
-use crate::quantize::Plan;
-use crate::quantize::names::is_cache_scale;
-use crate::{Format, Layout, Recipe, Result, Source};
+use super::table::Table;
+use super::{Layers, Model};
+use crate::architecture::{self, MatrixRef, Product, Spec, WeightId};
+use crate::checkpoint::{Quantized, Values};
+use crate::observer::{Task, summarize};
+use crate::plan::Plan;
+use crate::{Format, Observer, Result};
 use halfbyte::Cpu;
-use halfbyte::format::Q8_0;
-use std::collections::BTreeMap;
+use halfbyte::format::{Matrix, Packed};
+use halfbyte::linear::{Compute, Linear};
+use halfbyte::ops::{Norm, ShortConv};
+use std::sync::{Arc, OnceLock};
 
-impl Model {
-    /// Loads a llama, mistral, qwen2, qwen3 or gpt2 model. An unquantized one is quantized as
-    /// [`quantize`](crate::quantize) would, unless the recipe's format is [`Format::None`].
-    pub fn load(cpu: &Cpu, source: &Source, recipe: &Recipe) -> Result<Self> {
-        let sizes = Dimensions::from_config(&source.config)?;
-        let Behaviour { epsilon, rope, attention } =
-            Behaviour::from_config(&source.config, &sizes)?;
-        let storage = Storage::from_config(&source.config)?;
-        let format = match storage {
-            Some(Storage { scheme, .. }) => {
-                recipe.check_stored(source.name(), scheme.format).map(|()| scheme.format)
+/// Products that are read together, for each thread. Those of about one layer.
+const PRODUCTS_PER_THREAD: usize = 4;
+
+/// The size in the checkpoint of all that some products multiply by.
+pub(crate) fn stored_bytes(plan: &Plan, products: &[Product]) -> usize {
+    let items = products
+        .iter()
+        .flat_map(|product| &product.matrices)
+        .map(|matrix| plan.item(matrix.weight));
+    items.map(|item| item.bytes() / item.weight.members()).sum()
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Loader<'a> {
+    pub(crate) cpu: &'a Cpu,
+    pub(crate) plan: &'a Plan<'a>,
+    pub(crate) spec: &'a Arc<Spec>,
+    pub(crate) observer: &'a dyn Observer,
+}
+
+impl Loader<'_> {
+    /// The whole model, without calibration. `task` names the progress.
+    pub(crate) fn load(self, task: String) -> Result<Model> {
+        let mut model = self.skeleton()?;
+        let total = stored_bytes(self.plan, &self.spec.products) as u64;
+        let (mut task, mut remarks) = (Task::start(self.observer, task, total), Vec::new());
+        model.products.clear();
+        for products in self.spec.products.chunks(PRODUCTS_PER_THREAD * self.cpu.threads()) {
+            let mut linears = self.read_linears(products)?.into_iter();
+            for product in products {
+                let linears = linears.by_ref().take(product.matrices.len()).collect();
+                model.products.push(self.layers(product, linears, &mut remarks)?.into());
             }
-            None => recipe.encoding().map(|encoding| encoding.scheme().format),
-        }?;
-        let sample = Sample::read(source, recipe)?;
-        let checkpoint = Checkpoint::open(source)?;
-        let stored = Inventory::take(&sizes, &checkpoint, storage)?;
-        let quantizes = storage.is_none() && format != Format::None;
-        let plan = quantizes.then(|| Plan::new(source, &checkpoint, recipe, Layout::Halfbyte));
-        let plan = plan.transpose()?;
-        let windows = sample.windows(cpu, source)?;
-        if checkpoint.tensors.keys().any(|name| is_cache_scale(name)) {
-            source.observer.notice("not using the checkpoint's cache scales; --kv sets the cache");
+            task.advance(stored_bytes(self.plan, products));
         }
+        summarize(self.observer, "", remarks);
+        self.load_tables(&mut model)?;
+        Ok(model)
+    }
 
-        let narrows = format != Format::None && sizes.hidden.is_multiple_of(Q8_0::BLOCK);
-        if format != Format::None && !narrows {
-            source.observer.notice(&format!(
-                "not quantizing the embeddings and head: their width {} does not divide by {}",
-                sizes.hidden,
-                Q8_0::BLOCK
-            ));
-        }
-        let head = match &stored.head {
-            Some(head) if sizes.tied && are_equal(head, &stored.embedding)? => None,
-            head => head.as_ref(),
+    /// The model without its products, and with its tables still in the file.
+    pub(crate) fn skeleton(self) -> Result<Model> {
+        let spec = self.spec;
+        let convolution = |convolution: &architecture::Convolution| {
+            let channels = spec.weights[convolution.taps].shape[0];
+            let bias = convolution.bias.map(|id| self.vector(id)).transpose()?;
+            Ok(ShortConv::new(&self.vector(convolution.taps)?, bias, channels, convolution.silu)?)
         };
-        if sizes.tied && head.is_some() {
-            source
-                .observer
-                .notice("the config ties the head, but it differs; using the stored head");
-        }
-        let is_narrow =
-            |name: &str| narrows && !plan.as_ref().is_some_and(|plan| plan.spares(name));
-        let narrow_head = is_narrow("lm_head.weight");
-        let narrow_embedding = is_narrow(&stored.embedding.name) && (narrow_head || head.is_some());
+        let vectors = spec.layers.iter().flat_map(|layer| layer.vectors());
+        let stored = |id| (id, Table::Stored(self.plan.item(id).tensor().clone()));
+        Ok(Model {
+            spec: spec.clone(),
+            format: self.plan.format,
+            norms: spec.norms.iter().map(|norm| self.norm(norm)).collect::<Result<_>>()?,
+            convolutions: spec.convolutions.iter().map(convolution).collect::<Result<_>>()?,
+            products: spec.products.iter().map(|_| OnceLock::new()).collect(),
+            vectors: vectors.map(|id| Ok((id, self.vector(id)?))).collect::<Result<_>>()?,
+            tables: spec.embedding.tables().map(stored).collect(),
+            head: spec.embedding.table,
+        })
+    }
 
-        let name = match (quantizes, windows.is_empty()) {
-            (true, true) => format!("loading as {}", format.name()),
-            (true, false) => format!("calibrating {}", format.name()),
-            _ => "loading".into(),
+    pub(crate) fn load_tables(self, model: &mut Model) -> Result<()> {
+        model.head = self.head()?;
+        let mut ids = Vec::from_iter(self.spec.embedding.tables());
+        ids.extend(Some(model.head).filter(|head| !ids.contains(head)));
+        for id in ids {
+            model.tables.insert(id, Table::Loaded(self.slabs(id)?));
+        }
+        Ok(())
+    }
+
+    /// The table that gives the logits. A stored copy of a tied table is not loaded again.
+    fn head(self) -> Result<WeightId> {
+        let (embedding, head) = (self.spec.embedding.table, &self.spec.head);
+        let Some(stored) = head.table else { return Ok(embedding) };
+        let pair = self.plan.item(embedding).dense().zip(self.plan.item(stored).dense());
+        let Some((first, second)) = pair.filter(|_| head.tied) else { return Ok(stored) };
+        if !first.has_values_of(second)? {
+            self.observer.notice("the config ties the head, but it differs; using the stored head");
+            return Ok(stored);
+        }
+        Ok(if self.plan.scheme(embedding) == self.plan.scheme(stored) { embedding } else { stored })
+    }
+
+    fn slabs(self, id: WeightId) -> Result<Vec<Linear>> {
+        let Some(slabs) = self.plan.slabs(id) else {
+            let matrix = MatrixRef { weight: id, member: 0, bias: None };
+            return Ok(vec![self.read_linear(matrix)?]);
         };
-        let mut builder = Builder {
-            cpu,
-            sizes: &sizes,
-            plan: plan.as_ref(),
-            epsilon,
-            task: start_task(source, name, &stored),
-            recipient: &mut |_, _| Ok(()),
-            sample: embed(cpu, source, &stored, &windows)?,
-            remarks: vec![],
-            ready: BTreeMap::new(),
+        self.plan.prepare(self.cpu, id)?;
+        let load = |rows| match self.plan.slab(self.cpu, id, rows)? {
+            (_, Some(packed)) => Ok(Linear::from_packed(self.cpu, &packed)?),
+            (values, None) => self.unquantized(id, &values),
         };
-        let (mut blocks, mut attention) = (Vec::new(), attention.into_iter());
-        for some in stored.blocks.chunks(cpu.threads()) {
-            builder.read_ahead(some);
-            for (block, own) in some.iter().zip(&mut attention) {
-                blocks.push(builder.block(block, own)?);
+        self.cpu.map(slabs, load).into_iter().collect()
+    }
+
+    /// Stored codes and experts take a thread each. Copying from the file and clearing fresh memory
+    /// are most of their work, and threads cannot share those within a matrix.
+    fn read_linears(self, products: &[Product]) -> Result<Vec<Linear>> {
+        let matrices = Vec::from_iter(products.iter().flat_map(|product| &product.matrices));
+        let takes_one_thread = |matrix: &MatrixRef| {
+            let item = self.plan.item(matrix.weight);
+            item.dense().is_none() || item.weight.expert.is_some()
+        };
+        let early = self
+            .cpu
+            .map(&matrices, |&&matrix| takes_one_thread(&matrix).then(|| self.read_linear(matrix)));
+        let pairs = early.into_iter().zip(matrices);
+        pairs.map(|(early, &matrix)| early.unwrap_or_else(|| self.read_linear(matrix))).collect()
+    }
+
+    fn read_linear(self, matrix: MatrixRef) -> Result<Linear> {
+        let quantized = self.plan.matrix(self.cpu, matrix.weight, matrix.member, None)?;
+        self.linear(matrix, quantized.as_ref())
+    }
+
+    /// A matrix with its bias: from `quantized`, or else from the checkpoint's floats.
+    pub(crate) fn linear(self, matrix: MatrixRef, quantized: Option<&Quantized>) -> Result<Linear> {
+        let linear = match quantized {
+            Some(Quantized { packed, input_scale }) => self.quantized(packed, *input_scale)?,
+            None => {
+                let values = self.plan.item(matrix.weight).values(self.cpu, matrix.member)?;
+                self.unquantized(matrix.weight, &values)?
             }
+        };
+        let Some(bias) = matrix.bias.map(|id| self.plan.item(id)) else { return Ok(linear) };
+        let rows = linear.shape().0;
+        let bias = bias.tensor().finite_values(matrix.member * rows..(matrix.member + 1) * rows)?;
+        Ok(linear.with_bias(&bias)?)
+    }
+
+    fn quantized(self, packed: &Packed, input_scale: Option<f32>) -> Result<Linear> {
+        let compute = match input_scale {
+            Some(input_scale) => Compute::Nvfp4 { input_scale },
+            // These are the published weights of a model that is to be run exactly.
+            None if self.plan.format == Format::None => Compute::Float,
+            None => Compute::Int8,
+        };
+        Ok(Linear::from_packed(self.cpu, packed)?.with_compute(compute)?)
+    }
+
+    fn unquantized(self, id: WeightId, values: &Values) -> Result<Linear> {
+        let (item, columns) = (self.plan.item(id), self.spec.weights[id].matrix_shape().1);
+        let matrix = Matrix::new(values.floats(), values.len() / columns, columns)?;
+        Linear::from_floats(self.cpu, matrix).map_err(|error| item.tensor().blame(error))
+    }
+
+    /// A product rounds its input once, so under W4A4 its layers take the largest of their input
+    /// scales. Those in another format read the input unrounded.
+    pub(crate) fn layers(
+        self,
+        product: &Product,
+        linears: Vec<Linear>,
+        remarks: &mut Vec<(String, String)>,
+    ) -> Result<Layers> {
+        let scale_of = |linear: &Linear| match linear.compute() {
+            Compute::Nvfp4 { input_scale } => Some(input_scale),
+            _ => None,
+        };
+        let Some(input_scale) = linears.iter().filter_map(scale_of).reduce(f32::max) else {
+            return Ok(Layers::new(product, linears));
+        };
+        let is_nvfp4 = |matrix: &MatrixRef| {
+            self.plan
+                .header(matrix.weight, matrix.member)
+                .is_some_and(|header| header.scheme.format() == Format::Nvfp4)
+        };
+        let (mut shared, mut differs) = (Vec::new(), false);
+        for (matrix, linear) in product.matrices.iter().zip(linears) {
+            differs |= is_nvfp4(matrix) && scale_of(&linear) != Some(input_scale);
+            let compute =
+                if is_nvfp4(matrix) { Compute::Nvfp4 { input_scale } } else { Compute::Float };
+            shared.push(linear.with_compute(compute)?);
         }
-        let final_norm = builder.norm(&stored.final_norm)?;
-        builder.finish(&*source.observer);
-        let entrance = Entrance::load(cpu, &stored, rope, narrow_embedding)?;
-        let head = head.map(|table| Table::load(cpu, table, narrow_head)).transpose()?;
-        Ok(Self { sizes, format, entrance, blocks, final_norm, head })
+        if differs {
+            let remark = "it is fused with layers of other input scales, so all use the largest";
+            remarks
+                .push((self.spec.weights[product.matrices[0].weight].stem.clone(), remark.into()));
+        }
+        Ok(Layers::new(product, shared))
     }
-}
 
-/// Calibrates the layers of `plan` and hands each to `recipient`, with one block in memory.
-pub(crate) fn calibrate(
-    cpu: &Cpu,
-    source: &Source,
-    plan: &Plan,
-    windows: &[Vec<u32>],
-    recipient: Recipient,
-) -> Result<()> {
-    let sizes = &Dimensions::from_config(&source.config)?;
-    let Behaviour { epsilon, attention, .. } = Behaviour::from_config(&source.config, sizes)?;
-    let stored = Inventory::take(sizes, &Checkpoint::open(source)?, None)?;
-    let (sample, plan) = (embed(cpu, source, &stored, windows)?, Some(plan));
-    let task = start_task(source, "calibrating".into(), &stored);
-    let mut builder = Builder {
-        cpu,
-        sizes,
-        plan,
-        epsilon,
-        task,
-        recipient,
-        sample,
-        remarks: vec![],
-        ready: BTreeMap::new(),
-    };
-    for (block, attention) in stored.blocks.iter().zip(attention) {
-        builder.block(block, attention)?;
+    fn norm(self, norm: &architecture::Norm) -> Result<Norm> {
+        let stored = norm.gain.map_or_else(|| Ok(vec![1.0; norm.width]), |id| self.vector(id))?;
+        let gains = stored.into_iter().map(|gain| (gain + norm.offset) * norm.factor).collect();
+        Ok(match norm.bias {
+            Some(bias) => Norm::layer(gains, self.vector(bias)?, norm.epsilon)?,
+            None => Norm::rms(gains, norm.epsilon),
+        })
     }
-    builder.finish(&*source.observer);
-    Ok(())
-}
 
-fn start_task<'a>(source: &'a Source, name: String, stored: &Inventory) -> Task<'a> {
-    let layers = stored.blocks.iter().flat_map(StoredBlock::linears);
-    Task::start(&*source.observer, name, layers.map(|layer| layer.bytes() as u64).sum())
-}
-
-/// What enters the first block, for each window.
-fn embed(
-    cpu: &Cpu,
-    source: &Source,
-    stored: &Inventory,
-    windows: &[Vec<u32>],
-) -> Result<Vec<Rows>> {
-    if windows.is_empty() {
-        return Ok(vec![]);
-    }
-    let sizes = Dimensions::from_config(&source.config)?;
-    let rope = Behaviour::from_config(&source.config, &sizes)?.rope;
-    let entrance = Entrance::load(cpu, stored, rope, false)?;
-    let rows_of = |tokens: &Vec<u32>| {
-        check_tokens(tokens, sizes.vocabulary)?;
-        let mut rows = Rows::default();
-        rows.embed(&entrance, tokens, 0..).map(|()| rows)
-    };
-    windows.iter().map(rows_of).collect()
-}
-
-impl Entrance {
-    fn load(
-        cpu: &Cpu,
-        stored: &Inventory,
-        rope: Option<super::Rope>,
-        narrow: bool,
-    ) -> Result<Self> {
-        let positions = stored.positions.as_ref().map(|table| Table::load(cpu, table, false));
-        let embedding = Table::load(cpu, &stored.embedding, narrow)?;
-        Ok(Self { embedding, positions: positions.transpose()?, rope })
+    fn vector(self, id: WeightId) -> Result<Vec<f32>> {
+        self.plan.item(id).tensor().to_f32()
     }
 }

@@ -1,33 +1,34 @@
-//! A decoder-only transformer on the core's kernels.
+//! Runs a [`Spec`] on the core's kernels. Each kind of sublayer is written once.
 
+mod attention;
 mod batch;
-mod behaviour;
-mod blocks;
-mod dimensions;
-mod inventory;
+mod feed_forward;
 mod load;
-mod rope;
+mod pass;
+mod product;
+mod recurrent;
+mod rows;
+mod sequence;
 mod session;
+mod span;
 mod table;
-mod workspace;
 
 pub(crate) use batch::Batch;
-pub(crate) use behaviour::Behaviour;
-pub(crate) use dimensions::{Dimensions, Family};
-pub(crate) use inventory::{Inventory, check_consistency, linear_shapes};
-pub(crate) use load::calibrate;
-pub(crate) use rope::Scaling;
+pub(crate) use load::{Loader, stored_bytes};
+pub(crate) use pass::Pass;
+pub(crate) use product::{Forward, Layers, Tap, explain};
+pub(crate) use rows::Rows;
+pub(crate) use sequence::Sequence;
 pub use session::Session;
-pub(crate) use table::slabs;
+pub(crate) use span::Span;
 
+use crate::architecture::{NormId, Role, Spec, WeightId};
 use crate::{Error, Format, Result};
-use behaviour::LayerAttention;
-use halfbyte::linear::{Compute, Linear, forward_stacked};
-use halfbyte::ops::Norm;
-use halfbyte::{Cpu, kv};
-use rope::Rope;
+use halfbyte::linear::{Compute, Linear};
+use halfbyte::ops::{Norm, ShortConv};
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
 use table::Table;
-use workspace::{Rows, Workspace, overflow};
 
 /// A language model's weights, ready to run. Any number of [`Session`]s may share it.
 ///
@@ -40,52 +41,33 @@ use workspace::{Rows, Workspace, overflow};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Model {
-    sizes: Dimensions,
+    pub(crate) spec: Arc<Spec>,
     format: Format,
-    entrance: Entrance,
-    blocks: Vec<Block>,
-    final_norm: Norm,
-    /// Absent if the embedding table serves.
-    head: Option<Table>,
-}
-
-/// What turns tokens and positions into activations.
-struct Entrance {
-    embedding: Table,
-    /// Learned positions. A model has either these or `rope`.
-    positions: Option<Table>,
-    rope: Option<Rope>,
-}
-
-struct Block {
-    attention_norm: Norm,
-    /// One layer or three, whose outputs side by side are the queries, keys and values.
-    qkv: Vec<Linear>,
-    /// For each head of the queries and of the keys.
-    head_norms: Option<(Norm, Norm)>,
-    attention: LayerAttention,
-    output: Linear,
-    mlp_norm: Norm,
-    /// With a gate the activation is SwiGLU, and without one GELU.
-    gate: Option<Linear>,
-    up: Linear,
-    down: Linear,
+    /// These three lists follow the spec's.
+    norms: Vec<Norm>,
+    convolutions: Vec<ShortConv>,
+    /// Calibration fills each just before its first use.
+    pub(crate) products: Vec<OnceLock<Layers>>,
+    vectors: BTreeMap<WeightId, Vec<f32>>,
+    tables: BTreeMap<WeightId, Table>,
+    /// The table that gives the logits.
+    head: WeightId,
 }
 
 impl Model {
-    /// The format of the blocks' Linear layers, apart from any that were skipped.
+    /// The format of the blocks' Linear layers, apart from any that were skipped or overridden.
     pub fn format(&self) -> Format {
         self.format
     }
 
     /// The number of logits for each token.
     pub fn vocabulary(&self) -> usize {
-        self.sizes.vocabulary
+        self.spec.vocabulary
     }
 
     /// The most tokens that a session can hold.
     pub fn context(&self) -> usize {
-        self.sizes.context
+        self.spec.context
     }
 
     /// The bits that a weight of the blocks' Linear layers takes in memory, scales included.
@@ -100,41 +82,27 @@ impl Model {
     }
 
     pub(crate) fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
-        check_tokens(tokens, self.vocabulary())
+        let vocabulary = self.vocabulary();
+        match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            Some(token) => Err(Error::Input(format!(
+                "token {token} is beyond the model's vocabulary of {vocabulary}; use its own tokenizer"
+            ))),
+            None => Ok(()),
+        }
     }
 
+    fn norm(&self, id: NormId) -> &Norm {
+        &self.norms[id.0]
+    }
+
+    /// The blocks' Linear layers, without routers and small gates.
     fn linears(&self) -> impl Iterator<Item = &Linear> {
-        self.blocks.iter().flat_map(|block| {
-            block.qkv.iter().chain(&block.gate).chain([&block.output, &block.up, &block.down])
-        })
-    }
-
-    fn caches(&self, batch: usize, options: &kv::Options) -> Result<Vec<kv::LayerCache>> {
-        self.blocks.iter().map(|block| block.attention.cache(&self.sizes, batch, options)).collect()
-    }
-
-    /// Turns what the last block left into finite logits.
-    fn predict(
-        &self,
-        cpu: &Cpu,
-        rows: &mut Rows,
-        work: &mut Workspace,
-        logits: &mut [f32],
-    ) -> Result<()> {
-        let head = &self.head.as_ref().unwrap_or(&self.entrance.embedding).slabs;
-        rows.normalize(cpu, &self.final_norm)?;
-        forward_stacked(cpu, head, &rows.update, logits, &mut work.scratch)?;
-        // Unlike a search that stops early, this vectorizes.
-        let is_finite = logits.iter().fold(true, |finite, logit| finite & logit.is_finite());
-        if is_finite { Ok(()) } else { Err(overflow()) }
-    }
-}
-
-fn check_tokens(tokens: &[u32], vocabulary: usize) -> Result<()> {
-    match tokens.iter().find(|&&token| token as usize >= vocabulary) {
-        Some(token) => Err(Error::Input(format!(
-            "token {token} is beyond the model's vocabulary of {vocabulary}; use its own tokenizer"
-        ))),
-        None => Ok(()),
+        let products = self.spec.products.iter().zip(&self.products);
+        let pairs = products.flat_map(|(product, layers)| {
+            product.matrices.iter().zip(layers.get().map(Layers::linears).unwrap_or_default())
+        });
+        let ordinary =
+            pairs.filter(|(matrix, _)| self.spec.weights[matrix.weight].role == Role::Linear);
+        ordinary.map(|(_, layer)| layer)
     }
 }

@@ -1,13 +1,14 @@
 //! One sequence, and the cache that it extends.
 
-use super::Model;
-use super::workspace::{Rows, Workspace};
+use super::{Forward, Model, Pass, Rows, Sequence, Span};
 use crate::{Error, Result};
-use halfbyte::Cpu;
-use halfbyte::kv::{self, LayerCache};
+use halfbyte::linear::Scratch;
+use halfbyte::{Cpu, kv};
 
 /// Tokens that pass through the layers together. More would cost memory and gain no speed.
 const CHUNK_TOKENS: usize = 256;
+/// Each expert gets only a share of a chunk, so a mixture takes more.
+const MIXTURE_CHUNK_TOKENS: usize = 512;
 
 /// One sequence of tokens in a model, with its key-value cache.
 ///
@@ -26,12 +27,14 @@ const CHUNK_TOKENS: usize = 256;
 pub struct Session<'a> {
     pub(crate) cpu: &'a Cpu,
     pub(crate) model: &'a Model,
-    /// The caches hold all of these, or else none.
+    /// After a truncation, `sequence` may hold only the first of these.
     tokens: Vec<u32>,
-    caches: Vec<LayerCache>,
+    sequence: Sequence,
     key_bits: u32,
+    /// Whether the last feed had several tokens, and so may have ended a prompt.
+    follows_prompt: bool,
     rows: Rows,
-    work: Workspace,
+    scratch: Scratch,
     logits: Vec<f32>,
 }
 
@@ -46,9 +49,17 @@ impl<'a> Session<'a> {
         if options.window.is_some() {
             return Err(Error::Input("the model sets the cache's window; leave it unset".into()));
         }
-        let (caches, key_bits) = (model.caches(1, options)?, options.keys.bits);
-        let (rows, work) = (Rows::default(), Workspace::default());
-        Ok(Self { cpu, model, tokens: vec![], caches, key_bits, rows, work, logits: vec![] })
+        Ok(Self {
+            cpu,
+            model,
+            tokens: vec![],
+            sequence: Sequence::new(&model.spec, options)?,
+            key_bits: options.keys.bits,
+            follows_prompt: false,
+            rows: Rows::default(),
+            scratch: Scratch::default(),
+            logits: vec![],
+        })
     }
 
     /// The tokens so far.
@@ -56,27 +67,31 @@ impl<'a> Session<'a> {
         &self.tokens
     }
 
-    /// The cache's size beside that of half precision.
+    /// The cache's size beside that of half precision. Both count any recurrent state.
     pub fn kv_memory(&self) -> kv::Memory {
-        self.caches.iter().map(LayerCache::memory).sum()
+        self.sequence.memory()
     }
 
     /// How many layers keep their keys wider than asked, because they would lose too much.
     pub fn widened_layers(&self) -> usize {
-        self.caches.iter().filter(|cache| cache.key_bits() > self.key_bits).count()
+        self.sequence
+            .caches
+            .iter()
+            .flatten()
+            .filter(|cache| cache.key_bits() > self.key_bits)
+            .count()
     }
 
     /// Forgets every token from position `len` on. If a sliding window has freed what the rest
-    /// needs, the next feed computes the rest again.
+    /// needs, the next feed computes the rest again. So does a recurrent model, from the nearest
+    /// start or end of one of its last feeds of several tokens.
     pub fn truncate(&mut self, len: usize) {
         self.tokens.truncate(len);
-        if self.caches.iter_mut().any(|cache| cache.crop(self.cpu, len).is_err()) {
-            self.caches.iter_mut().for_each(LayerCache::reset);
-        }
+        self.sequence.truncate(self.cpu, len);
     }
 
     pub(crate) fn cached_tokens(&self) -> usize {
-        self.caches.first().map_or(self.tokens.len(), LayerCache::len)
+        self.sequence.len()
     }
 
     /// Appends `tokens` and returns the logits that follow the last of them.
@@ -92,35 +107,33 @@ impl<'a> Session<'a> {
     /// Computes logits for the last `wanted` tokens.
     fn advance(&mut self, tokens: &[u32], wanted: usize) -> Result<&mut [f32]> {
         self.check(tokens)?;
-        let (len, cached) = (self.tokens.len(), self.cached_tokens());
+        let len = self.tokens.len();
         self.tokens.extend(tokens);
-        if let Err(error) = self.compute(cached, wanted) {
+        self.sequence.aim_at(&self.model.spec, self.tokens.len());
+        let is_prompt = tokens.len() > 1;
+        if std::mem::replace(&mut self.follows_prompt, is_prompt) || is_prompt {
+            self.sequence.take_snapshot();
+        }
+        if let Err(error) = self.compute(wanted) {
             self.truncate(len);
             return Err(error);
         }
         Ok(&mut self.logits)
     }
 
-    /// Passes the tokens from position `start` on through the model.
-    fn compute(&mut self, start: usize, wanted: usize) -> Result<()> {
-        let tokens = &self.tokens[start..];
-        let (model, vocabulary) = (self.model, self.model.vocabulary());
-        self.logits.resize(wanted * vocabulary, 0.0);
-        let (mut remaining, mut filled) = (tokens.len(), 0);
-        for chunk in tokens.chunks(CHUNK_TOKENS) {
-            let position = self.tokens.len() - remaining;
+    /// Passes the tokens that the sequence lacks through the model.
+    fn compute(&mut self, wanted: usize) -> Result<()> {
+        let (cpu, model, tokens) = (self.cpu, self.model, &self.tokens[self.sequence.len()..]);
+        let chunk_len = if model.spec.has_experts() { MIXTURE_CHUNK_TOKENS } else { CHUNK_TOKENS };
+        let mut forward = Forward { cpu, model, scratch: &mut self.scratch, tap: None };
+        self.logits.resize(wanted * model.vocabulary(), 0.0);
+        let (mut remaining, mut unfilled) = (tokens.len(), &mut self.logits[..]);
+        for chunk in tokens.chunks(chunk_len) {
             remaining -= chunk.len();
             let outputs = wanted.saturating_sub(remaining).min(chunk.len());
-            let (rows, work) = (&mut self.rows, &mut self.work);
-            rows.embed(&model.entrance, chunk, position..)?;
-            for (depth, (block, cache)) in (1..).zip(model.blocks.iter().zip(&mut self.caches)) {
-                // Once the last block has filled its cache, the rest of it matters only to logits.
-                let kept = if depth == model.blocks.len() { outputs } else { chunk.len() };
-                work.pass(self.cpu, (&model.sizes, block), cache, rows, kept)?;
-            }
-            let logits = &mut self.logits[filled * vocabulary..][..outputs * vocabulary];
-            model.predict(self.cpu, rows, work, logits)?;
-            filled += outputs;
+            let logits = unfilled.split_off_mut(..outputs * model.vocabulary()).unwrap_or_default();
+            let span = Span::new(&model.spec, &mut self.sequence, chunk, outputs);
+            Pass::run(&mut forward, vec![span], &mut self.rows, logits)?;
         }
         Ok(())
     }

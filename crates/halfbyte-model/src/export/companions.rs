@@ -1,8 +1,8 @@
 //! The files that go with a model's weights.
 
-use crate::checkpoint::{SIDE_FILE, Writer};
+use crate::checkpoint::Writer;
 use crate::error::IoContext;
-use crate::source::CONFIG;
+use crate::files::{CONFIG, SIDE_FILE};
 use crate::{Result, Source, read_text};
 use serde_json::Value;
 use std::collections::BTreeSet;

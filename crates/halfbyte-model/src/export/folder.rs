@@ -1,77 +1,143 @@
 //! A folder of safetensors shards, with the config and the files that go with it.
 
-use super::{Manifest, Output, Sink, companions};
+use super::placement::{decoded, unstacked};
+use super::sink::{Piece, Sink};
+use super::{Output, companions};
+use crate::architecture::guess::is_cache_scale;
+use crate::architecture::{Role, WeightId};
 use crate::checkpoint::{
-    Entry, Quantized, SIDE_FILE, Sketch, Storage, Tensor, Values, Writer, side_file,
+    Entry, MatrixHeader, Modules, Quantized, Storage, Values, Writer, side_file, stacked_entry,
 };
-use crate::quantize::names::{Role, is_transposed, role};
-use crate::source::CONFIG;
-use crate::{Format, Layout, Result, Source};
+use crate::files::{CONFIG, SIDE_FILE};
+use crate::observer::summarize;
+use crate::plan::Plan;
+use crate::{Layout, Result, Scheme, Source};
 use half::bf16;
 use halfbyte::Cpu;
-use safetensors::Dtype;
+use halfbyte::format::Packed;
 use serde_json::{Map, Value, json};
 use std::path::PathBuf;
 
 pub(super) struct Folder<'a> {
-    source: &'a Source,
+    contents: Contents<'a>,
+    writer: Writer,
+}
+
+/// What a folder will hold.
+#[derive(Clone, Copy)]
+struct Contents<'a> {
+    plan: &'a Plan<'a>,
     /// Absent if the weights are decoded.
     storage: Option<Storage>,
-    writer: Writer,
 }
 
 impl<'a> Folder<'a> {
     pub(super) fn create(
-        source: &'a Source,
+        source: &Source,
         path: PathBuf,
         output: &Output,
-        manifest: &Manifest,
+        plan: &'a Plan,
+        scheme: Scheme,
     ) -> Result<Self> {
-        let &Manifest { layout, scheme, .. } = manifest;
-        let storage = (layout != Layout::Dense)
-            .then(|| Storage::new(layout, scheme, manifest.has_input_scales(), &source.config));
-        let copy = |tensor: &Tensor| {
-            vec![Entry {
-                name: tensor.name.clone(),
-                dtype: tensor.dtype,
-                shape: tensor.shape.clone(),
-            }]
-        };
-        let layers = manifest.layers.iter().map(|layer| entries(source, storage, layer));
-        let mut bundles = Vec::from_iter(layers.chain(manifest.others.iter().map(copy)));
+        let layout = plan.target.layout();
+        let storage =
+            (layout != Layout::Dense).then(|| Storage::new(layout, scheme, &source.config));
+        let contents = Contents { plan, storage };
+        let (taken, left): (Vec<_>, Vec<_>) =
+            (0..plan.decisions.len()).partition(|&id| contents.takes(id));
+        let remark =
+            |id| (plan.item(id).weight.name.clone(), "this layout has no cache scales".into());
+        summarize(&*source.observer, "leaving out ", left.into_iter().map(remark));
+
+        let mut bundles = Vec::from_iter(taken.into_iter().flat_map(|id| contents.bundles(id)));
         bundles.sort_by(|a, b| a[0].name.cmp(&b[0].name));
+        // Experts that are stacked again have all declared their stack.
+        bundles.dedup_by(|a, b| a[0].name == b[0].name);
         let writer = Writer::create(path, &output.path, bundles, output.shard_bytes)?;
-        let config = config(source, manifest, storage);
+        let config = contents.config(source);
         writer.add_json(CONFIG, &config)?;
         if layout == Layout::ModelOpt {
             writer.add_json(SIDE_FILE, &side_file(&config["quantization_config"]))?;
         }
         companions::copy(source, &writer)?;
-        warn_of_losses(source, manifest);
-        Ok(Self { source, storage, writer })
+        Ok(Self { contents, writer })
+    }
+
+    fn put_decoded(&mut self, cpu: &Cpu, piece: Piece, rows: &Packed) -> Result<()> {
+        let weight = &self.contents.plan.item(piece.weight).weight;
+        let (all_rows, columns) = weight.matrix_shape();
+        let narrow = |value: f32| bf16::from_f32(value).clamp(bf16::MIN, bf16::MAX);
+        let mut values = Values::Bf16(rows.decode(cpu).into_iter().map(narrow).collect());
+        if weight.transposed {
+            values = values.transposed(columns);
+        }
+        let (entry, index) = decoded(weight, piece.member);
+        let offset = (index * all_rows + piece.first_row) * columns * size_of::<bf16>();
+        self.writer.write(&entry.name, offset, values.bytes())
+    }
+
+    /// Writes a piece of the tensors `entries`, which hold `all_rows` rows.
+    fn put_parts(
+        &mut self,
+        entries: Vec<Entry>,
+        data: Vec<Vec<u8>>,
+        first_row: usize,
+        all_rows: usize,
+    ) -> Result<()> {
+        for (entry, bytes) in entries.iter().zip(data) {
+            // A global scale is the same in every piece.
+            let is_repeated = first_row > 0 && bytes.len() as u64 == entry.bytes();
+            if !is_repeated {
+                let offset = u128::from(entry.bytes()) * first_row as u128 / all_rows as u128;
+                self.writer.write(&entry.name, offset as usize, &bytes)?;
+            }
+        }
+        Ok(())
     }
 }
 
 impl Sink for Folder<'_> {
-    fn put_layer(&mut self, cpu: &Cpu, layer: &Sketch, weights: &Quantized) -> Result<()> {
-        let data = match self.storage {
-            Some(storage) => storage.split(weights),
-            None => {
-                let narrow = |value: f32| bf16::from_f32(value).clamp(bf16::MIN, bf16::MAX);
-                let mut values =
-                    Values::Bf16(weights.packed.decode(cpu).into_iter().map(narrow).collect());
-                if is_transposed(&self.source.config.values, &layer.module) {
-                    values = values.transposed(layer.shape.1);
-                }
-                vec![values.bytes().into()]
-            }
-        };
-        let mut pairs = entries(self.source, self.storage, layer).into_iter().zip(data);
-        pairs.try_for_each(|(entry, bytes)| self.writer.append(&entry.name, &bytes))
+    fn takes(&self, id: WeightId) -> bool {
+        self.contents.takes(id)
     }
 
-    fn put_tensor(&mut self, cpu: &Cpu, tensor: &Tensor) -> Result<()> {
-        tensor.scan(cpu, |piece| self.writer.append(&tensor.name, piece)).map(drop)
+    fn put(&mut self, cpu: &Cpu, piece: Piece, rows: &Quantized) -> Result<()> {
+        let Contents { plan, storage } = self.contents;
+        let Some(storage) = storage else { return self.put_decoded(cpu, piece, &rows.packed) };
+        let weight = &plan.item(piece.weight).weight;
+        let header = plan.header(piece.weight, piece.member).expect("the item is quantized");
+        let all_rows = header.shape.0;
+        if !weight.is_stack() || storage.layout == Layout::Halfbyte {
+            let (entries, data) =
+                (self.contents.bundles(piece.weight).remove(0), storage.split(&header, rows));
+            let first_row = piece.member * all_rows + piece.first_row;
+            return self.put_parts(entries, data, first_row, weight.members() * all_rows);
+        }
+        for (header, range) in unstacked(weight, header, piece.member) {
+            let packed = header.scheme.select_rows(&rows.packed, &Vec::from_iter(range))?;
+            let data = storage.split(&header, &Quantized { packed, input_scale: rows.input_scale });
+            self.put_parts(storage.entries(&header), data, 0, header.shape.0)?;
+        }
+        Ok(())
+    }
+
+    fn put_unquantized(&mut self, cpu: &Cpu, id: WeightId) -> Result<()> {
+        let item = self.contents.plan.item(id);
+        let Some(tensor) = item.dense() else {
+            return item.packed().iter().enumerate().try_for_each(|(member, matrix)| {
+                self.put_decoded(
+                    cpu,
+                    Piece { weight: id, member, first_row: 0 },
+                    &matrix.read()?.packed,
+                )
+            });
+        };
+        let mut offset = 0;
+        let copy = |piece: &[u8]| {
+            offset += piece.len();
+            self.writer.write(&tensor.name, offset - piece.len(), piece)
+        };
+        tensor.scan(cpu, copy).map(drop)
     }
 
     fn finish(self: Box<Self>) -> Result<u64> {
@@ -79,31 +145,88 @@ impl Sink for Folder<'_> {
     }
 }
 
-fn entries(source: &Source, storage: Option<Storage>, layer: &Sketch) -> Vec<Entry> {
-    let decoded = || {
-        let mut shape = vec![layer.shape.0, layer.shape.1];
-        shape.rotate_left(is_transposed(&source.config.values, &layer.module).into());
-        vec![Entry { name: format!("{}.weight", layer.module), dtype: Dtype::BF16, shape }]
-    };
-    storage.map_or_else(decoded, |storage| storage.entries(layer))
-}
-
-fn config(source: &Source, manifest: &Manifest, storage: Option<Storage>) -> Value {
-    let mut config = source.config.values.clone();
-    config.shift_remove("quantization_config");
-    let Some(storage) = storage else { return config.into() };
-    if (storage.layout, storage.scheme.format) == (Layout::CompressedTensors, Format::Nvfp4) {
-        config.insert("dtype".into(), Value::Null);
-        set_bfloat16(&mut config);
+impl Contents<'_> {
+    fn takes(self, id: WeightId) -> bool {
+        self.storage.is_some() || !is_cache_scale(&self.plan.item(id).weight.name)
     }
-    let quantized = Vec::from_iter(manifest.layers.iter().map(|layer| layer.module.as_str()));
-    let dense = manifest.others.iter().filter(|tensor| tensor.is_matrix()).map(Tensor::module);
-    let dense = Vec::from_iter(dense.filter(|module| role(module) != Role::Embedding));
-    config.insert("quantization_config".into(), storage.config(&quantized, &dense));
-    config.into()
+
+    /// The tensors that stand for an item, in groups that stay within a shard.
+    fn bundles(self, id: WeightId) -> Vec<Vec<Entry>> {
+        let (item, header) = (self.plan.item(id), self.plan.header(id, 0));
+        let weight = &item.weight;
+        match (header, self.storage, item.dense()) {
+            (Some(header), Some(storage), _)
+                if weight.is_stack() && storage.layout == Layout::Halfbyte =>
+            {
+                let entries = storage.entries(&header).into_iter();
+                vec![
+                    entries
+                        .map(|entry| stacked_entry(&weight.stem, weight.members(), entry))
+                        .collect(),
+                ]
+            }
+            (Some(_), Some(storage), _) => {
+                self.headers(id).iter().map(|header| storage.entries(header)).collect()
+            }
+            (None, _, Some(tensor)) => {
+                vec![vec![Entry {
+                    name: tensor.name.clone(),
+                    dtype: tensor.dtype,
+                    shape: tensor.shape.clone(),
+                }]]
+            }
+            (Some(_), None, _) | (None, _, None) => vec![vec![decoded(weight, 0).0]],
+        }
+    }
+
+    /// An item's quantized modules, as a reader that takes one expert at a time sees them.
+    fn headers(self, id: WeightId) -> Vec<MatrixHeader> {
+        let weight = &self.plan.item(id).weight;
+        let members = (0..weight.members())
+            .filter_map(|member| Some(unstacked(weight, self.plan.header(id, member)?, member)));
+        members.flatten().map(|(header, _)| header).collect()
+    }
+
+    fn config(self, source: &Source) -> Value {
+        let mut config = source.config.values.clone();
+        config.shift_remove("quantization_config");
+        let Some(storage) = self.storage else { return config.into() };
+        let headers = Vec::from_iter(self.plan.quantized().flat_map(|id| self.headers(id)));
+        let has_floats =
+            headers.iter().any(|header| matches!(header.scheme, Scheme::Nvfp4 | Scheme::Mxfp4));
+        if storage.layout == Layout::CompressedTensors && has_floats {
+            config.insert("dtype".into(), Value::Null);
+            set_bfloat16(&mut config);
+        }
+        let is_table = |id| matches!(self.plan.item(id).weight.role, Role::Embedding { .. });
+        let has_tables = self.plan.quantized().any(is_table);
+        let described = storage.config(&headers, &self.modules(&headers), has_tables);
+        config.insert("quantization_config".into(), described);
+        config.into()
+    }
+
+    fn modules(self, headers: &[MatrixHeader]) -> Modules {
+        let quantized = headers.iter().map(|header| header.module.clone()).collect();
+        let mut modules = Modules { quantized, ..Modules::default() };
+        for weight in self.plan.kept().map(|(item, _)| &item.weight) {
+            let is_table = matches!(weight.role, Role::Embedding { .. } | Role::Positions);
+            match &weight.expert {
+                Some(place) if weight.is_stack() && weight.role.can_be_quantized() => {
+                    modules.dense_mixtures.push(place.mixture.clone());
+                }
+                _ if weight.is_module_matrix() && !is_table => {
+                    modules.dense.push(weight.stem.clone())
+                }
+                _ => {}
+            }
+        }
+        modules.dense.sort();
+        modules.dense_mixtures.dedup();
+        modules
+    }
 }
 
-/// transformers decodes NVFP4 to bfloat16, and fails in a model of any other type.
+/// transformers decodes 4-bit floats to bfloat16, and fails in a model of any other type.
 fn set_bfloat16(config: &mut Map<String, Value>) {
     for (key, value) in config {
         match value {
@@ -112,22 +235,4 @@ fn set_bfloat16(config: &mut Map<String, Value>) {
             _ => {}
         }
     }
-}
-
-fn warn_of_losses(source: &Source, manifest: &Manifest) {
-    let has_experts = manifest.layers.iter().any(|layer| layer.module.contains(".experts."));
-    let warning = match (manifest.layout, manifest.scheme.format) {
-        (Layout::CompressedTensors, Format::Nvfp4) if has_experts => {
-            "do not load this mixture of experts in transformers 5.27: it ignores the global scale \
-             of NVFP4 experts and gives wrong output without an error; --layout halfbyte loads there"
-        }
-        (Layout::Bitsandbytes, _) if has_experts => {
-            "transformers 5.27 cannot load experts in this layout; --layout halfbyte loads there"
-        }
-        (Layout::Dense, _) if manifest.has_input_scales() => {
-            "dense weights have no input scales, so the output does not compute in W4A4"
-        }
-        _ => return,
-    };
-    source.observer.notice(warning);
 }

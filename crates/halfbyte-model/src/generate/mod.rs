@@ -7,7 +7,7 @@ pub(crate) use sampling::{Sampler, likeliest};
 
 use crate::settings::Settings;
 use crate::tokenizer::TextStream;
-use crate::{Error, Result, Session, Source, Tokenizer};
+use crate::{Error, Message, Result, Session, Source, Tokenizer};
 use serde_json::{Value, json};
 use std::ops::ControlFlow;
 
@@ -49,9 +49,17 @@ impl GenerationConfig {
 }
 
 pub(crate) fn stop_tokens(source: &Source, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-    let own = source.settings("generation_config.json")?.unwrap_or_default();
-    let given = end_tokens(&own)?.or(end_tokens(&source.config)?);
-    Ok(given.unwrap_or_else(|| tokenizer.special("eos_token").into_iter().collect()))
+    let generation = source.settings("generation_config.json")?.unwrap_or_default();
+    let text_model = source.config.section("text_config")?.unwrap_or_default();
+    let given =
+        end_tokens(&generation)?.or(end_tokens(&source.config)?).or(end_tokens(&text_model)?);
+    let mut tokens = given.unwrap_or_default();
+    let is_wrapped = !text_model.values.is_empty();
+    // A wrapper's config may list only the end of a document.
+    if tokens.is_empty() || is_wrapped && generation.values.is_empty() {
+        tokens.extend(tokenizer.special("eos_token").filter(|token| !tokens.contains(token)));
+    }
+    Ok(tokens)
 }
 
 fn end_tokens(config: &Settings) -> Result<Option<Vec<u32>>> {
@@ -105,7 +113,7 @@ pub enum Prompt<'a> {
     /// Plain text.
     Text(&'a str),
     /// A conversation, to which the answer is the assistant's next turn.
-    Chat(&'a [crate::Message]),
+    Chat(&'a [Message]),
 }
 
 /// Why an answer ended.
@@ -226,6 +234,10 @@ impl<'a> Generator<'a> {
         self.session.truncate(shared.count().min(prompt_len.saturating_sub(1)));
         let reused_tokens = self.session.cached_tokens();
 
+        if let Prompt::Chat(messages) = prompt {
+            self.feed_history(messages, &sequence)?;
+        }
+
         let mut text = String::new();
         let mut show = |piece: String| {
             text.push_str(&piece);
@@ -251,5 +263,21 @@ impl<'a> Generator<'a> {
         }
         let tokens = sequence.split_off(prompt_len);
         Ok(Answer { text, tokens, prompt: sequence, reused_tokens, finish })
+    }
+
+    /// The next turn may render this answer and its opening differently. A recurrent state cannot
+    /// be cropped, so the messages are fed on their own, which leaves a snapshot at their end.
+    fn feed_history(&mut self, messages: &[Message], prompt: &[u32]) -> Result<()> {
+        let model = self.session.model;
+        if !model.spec.is_recurrent() || prompt.len() > model.context() {
+            return Ok(());
+        }
+        let history = self.tokenizer.encode(&self.tokenizer.render(messages, false)?, false)?;
+        let shared = history.iter().zip(prompt).take_while(|(a, b)| a == b).count();
+        let unfed = self.session.tokens().len()..shared.min(prompt.len().saturating_sub(1));
+        if !unfed.is_empty() {
+            self.session.feed(&prompt[unfed])?;
+        }
+        Ok(())
     }
 }

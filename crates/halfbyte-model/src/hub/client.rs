@@ -2,8 +2,8 @@
 
 use super::{home, is_commit, path_variable, variable};
 use crate::error::IoContext;
+use crate::files::CONFIG;
 use crate::observer::Task;
-use crate::source::CONFIG;
 use crate::{Error, Observer, Result};
 use ring::digest::{Context, SHA256};
 use std::fs::File;

@@ -3,7 +3,7 @@
 mod cache;
 mod client;
 
-use crate::source::{CONFIG, stays_inside};
+use crate::files::{CONFIG, stays_inside};
 use crate::{Error, Observer, Result};
 use cache::Cache;
 use client::{Client, Failure};

@@ -1,11 +1,12 @@
 //! The memory that running or training a model would take, calculated from its shapes.
 
 use super::Inspection;
-use crate::decoder::{Behaviour, Dimensions};
+use crate::architecture::Spec;
 use crate::settings::Settings;
 use crate::{Result, Source};
 use halfbyte::kv;
 use halfbyte::optim::{AdamW, Avalanche, Method, Muon, Shape};
+use std::collections::BTreeSet;
 
 const MAX_COUNT: usize = 1 << 16;
 
@@ -24,7 +25,7 @@ const MAX_COUNT: usize = 1 << 16;
 pub struct MemoryNeeds {
     /// The weights as they are stored.
     pub weights: u64,
-    /// The key-value cache at each number of bits.
+    /// The key-value cache at each number of bits, with any recurrent state.
     pub cache: Vec<(u32, u64)>,
     /// Each optimizer's state, for training every parameter.
     pub optimizers: Vec<(&'static str, u64)>,
@@ -33,13 +34,13 @@ pub struct MemoryNeeds {
 impl Inspection {
     /// For `batch` sequences of `context` tokens of the model that was inspected.
     pub fn memory(&self, source: &Source, context: usize, batch: usize) -> Result<MemoryNeeds> {
-        let (heads, head_size, windows) = attention(&source.config)?;
+        let (caches, state_len) = sequence_state(&source.config, batch)?;
         let cache = |bits: u32| {
-            let (mut options, mut total) = (kv::Options::new(bits, bits), 0u64);
-            for &window in &windows {
+            let mut options = kv::Options::new(bits, bits);
+            let mut total = (state_len as u64).saturating_mul((batch * size_of::<f32>()) as u64);
+            for &(shape, window) in &caches {
                 options.window = window;
-                let layer = kv::estimate(kv::Shape { batch, heads, head_size }, &options, context)?;
-                total = total.saturating_add(layer.bytes as u64);
+                total = total.saturating_add(kv::estimate(shape, &options, context)?.bytes as u64);
             }
             Ok((bits, total))
         };
@@ -81,20 +82,23 @@ impl Inspection {
     }
 }
 
-/// The key heads, their size, and each layer's window. Only the decoder's windows are known.
-fn attention(config: &Settings) -> Result<(usize, usize, Vec<Option<usize>>)> {
-    if let Ok(sizes) = Dimensions::from_config(config) {
-        let known =
-            Behaviour::from_config(config, &sizes).map(|own| own.attention).unwrap_or_default();
-        let windows = (0..sizes.layers).map(|layer| known.get(layer).and_then(|own| own.window));
-        return Ok((sizes.kv_heads, sizes.head_size, windows.collect()));
+/// A layer's cache, and its window.
+type Cache = (kv::Shape, Option<usize>);
+
+/// The caches, and the numbers in a sequence's recurrent state. For an unknown family, every layer
+/// counts as full attention.
+fn sequence_state(config: &Settings, batch: usize) -> Result<(Vec<Cache>, usize)> {
+    if let Ok(spec) = Spec::new(config, &BTreeSet::new()) {
+        let mixers = || spec.layers.iter().map(|layer| &layer.mixer);
+        let attention = mixers().filter_map(|mixer| mixer.cached_attention());
+        let caches = attention.map(|attention| (attention.cache_shape(batch), attention.window));
+        return Ok((caches.collect(), mixers().map(|mixer| spec.state_len(mixer)).sum()));
     }
     let config = config.section("text_config")?.unwrap_or_else(|| config.clone());
-    let heads = config.count("num_attention_heads", None, MAX_COUNT)?;
-    let head_size = config.count("hidden_size", None, usize::MAX)? / heads;
-    Ok((
-        config.count("num_key_value_heads", Some(heads), MAX_COUNT)?,
-        config.count("head_dim", Some(head_size), MAX_COUNT)?,
-        vec![None; config.count("num_hidden_layers", None, MAX_COUNT)?],
-    ))
+    let query_heads = config.count("num_attention_heads", None, MAX_COUNT)?;
+    let usual_size = config.count("hidden_size", None, usize::MAX)? / query_heads;
+    let heads = config.count("num_key_value_heads", Some(query_heads), MAX_COUNT)?;
+    let head_size = config.count("head_dim", Some(usual_size), MAX_COUNT)?;
+    let layers = config.count("num_hidden_layers", None, MAX_COUNT)?;
+    Ok((vec![(kv::Shape { batch, heads, head_size }, None); layers], 0))
 }

@@ -1,18 +1,18 @@
 //! What a checkpoint holds, and what is wrong with it.
 
+mod comparison;
 mod faults;
 mod memory;
 mod shapes;
 
 pub use memory::MemoryNeeds;
 
-use crate::checkpoint::{Checkpoint, Contents, Storage, Stored, Tensor};
-use crate::decoder::linear_shapes;
+use crate::architecture::{Role, Weight};
+use crate::checkpoint::{Inventory, Survey};
 use crate::observer::Task;
-use crate::quantize::names::{Role, is_transposed, role};
 use crate::{Error, Format, Layout, Result, Source};
+use comparison::Original;
 use halfbyte::Cpu;
-use halfbyte::format::Packed;
 use std::collections::BTreeMap;
 
 /// Tensors of one kind and type.
@@ -59,8 +59,10 @@ pub struct Inspection {
     pub format: Format,
     /// Whether layers have input scales for W4A4.
     pub activations: bool,
-    /// The layers that are quantized, if any.
+    /// The layers and tables that are quantized, if any. Its format is `mixed` if theirs differ.
     pub quantized: Option<Group>,
+    /// The same, by kind and format.
+    pub formats: Vec<Group>,
     /// Everything else.
     pub unquantized: Vec<Group>,
     /// Each says what would make a reader fail or compute wrongly.
@@ -84,142 +86,112 @@ pub struct Inspection {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub fn inspect(cpu: &Cpu, source: &Source, original: Option<&Source>) -> Result<Inspection> {
-    let storage = Storage::from_config(&source.config)?;
-    if let Some(name) = original.filter(|one| one.is_quantized()).map(Source::name) {
+    if let Some(name) = original.filter(|model| !model.is_original()).map(Source::name) {
         return Err(Error::Input(format!(
             "--against {name} is quantized; name the unquantized model"
         )));
-    } else if original.is_some() && storage.is_none() {
+    } else if original.is_some() && source.is_original() {
         return Err(Error::Input(format!("{} is not quantized, so drop --against", source.name())));
     }
-    let (checkpoint, original) =
-        (Checkpoint::open(source)?, original.map(Checkpoint::open).transpose()?);
-    let contents = Contents::sort(&checkpoint, storage, &linear_shapes(source, &checkpoint));
-    let mut task = Task::start(&*source.observer, "inspecting", checkpoint.bytes());
-    let (mut faults, mut layers, mut errors) = (Vec::new(), Vec::new(), Vec::new());
-    for layer in contents.layers {
-        match layer {
-            Ok(layer) => layers.push(layer),
-            Err(error) => faults.push(faults::describe(error)?),
+    let Survey { inventory, broken, disagreement } = Survey::new(source, false)?;
+    let original = original.map(|model| Survey::new(model, false)).transpose()?;
+    let mut original = original.as_ref().map(|survey| Original::new(&survey.inventory));
+    let mut task = Task::start(&*source.observer, "inspecting", inventory.bytes);
+    let is_whole = broken.is_empty();
+    let mut faults = broken.into_iter().map(faults::describe).collect::<Result<Vec<_>>>()?;
+    for item in &inventory.items {
+        if let Some(tensor) = item.dense() {
+            faults.extend(tensor.scan(cpu, |_| Ok(())).err().map(faults::describe).transpose()?);
         }
-    }
-    let is_whole = faults.is_empty();
-    for layer in &layers {
-        match (layer.read(), &original) {
-            (Err(error), _) => faults.push(faults::describe(error)?),
-            (Ok(read), Some(original)) if !contents.has_stacks || !layer.is_in_stack() => {
-                let error = relative_error(cpu, source, original, layer, &read.packed)?;
-                errors.push((layer.sketch.module.clone(), error));
+        for (member, matrix) in item.packed().iter().enumerate() {
+            match (matrix.read(), &mut original) {
+                (Err(error), _) => faults.push(faults::describe(error)?),
+                (Ok(matrix), Some(original)) => {
+                    original.compare(cpu, &item.weight, member, &matrix.packed)?
+                }
+                (Ok(_), None) => {}
             }
-            _ => {}
         }
-        task.advance(layer.bytes());
-    }
-    for tensor in &contents.others {
-        faults.extend(tensor.scan(cpu, |_| Ok(())).err().map(faults::describe).transpose()?);
-        task.advance(tensor.bytes);
+        task.advance(item.bytes());
     }
     task.set(u64::MAX);
-    if original.is_some() && contents.has_stacks {
-        source.observer.notice("stacked experts are not compared with the original");
-    }
-    faults.extend(faults::against_config(
-        source,
-        &checkpoint,
-        storage,
-        &layers,
-        &contents.others,
-        is_whole,
-    )?);
-    errors.sort_by_cached_key(|(module, _)| in_model_order(module));
+    let errors = original.map(|original| original.finish(&*source.observer)).unwrap_or_default();
+    faults.extend(faults::against_config(source, &inventory, disagreement, is_whole)?);
 
-    let shapes =
-        layers.iter().map(|layer| (vec![layer.sketch.shape.0, layer.sketch.shape.1], "linear"));
-    let others = contents.others.iter().map(|tensor| (tensor.shape.clone(), kind_of(tensor)));
+    let storage = inventory.storage;
+    let parameters =
+        inventory.items.iter().map(|item| (item.weight.shape.clone(), kind_of(&item.weight)));
+    let formats = quantized_groups(&inventory);
     Ok(Inspection {
         layout: storage.map_or(Layout::Dense, |storage| storage.layout),
-        format: storage.map_or(Format::None, |storage| storage.scheme.format),
-        activations: layers.iter().any(|layer| layer.sketch.has_input_scale),
-        quantized: quantized_group(&layers),
-        unquantized: unquantized_groups(&contents.others),
+        format: storage.map_or(Format::None, |storage| storage.scheme.format()),
+        activations: inventory.packed().any(|(_, matrix)| matrix.header.has_input_scale),
+        quantized: formats.iter().cloned().reduce(merge),
+        formats,
+        unquantized: unquantized_groups(&inventory),
         faults,
         errors,
-        parameters: shapes.chain(others).collect(),
+        parameters: parameters.collect(),
     })
 }
 
-fn quantized_group(layers: &[Stored]) -> Option<Group> {
-    Some(Group {
-        kind: "linear",
-        format: layers.first()?.storage.scheme.format.name().into(),
-        names: layers.iter().map(|layer| layer.sketch.module.clone()).collect(),
-        weights: layers
-            .iter()
-            .map(|layer| (layer.sketch.shape.0 * layer.sketch.shape.1) as u64)
-            .sum(),
-        bytes: layers.iter().map(|layer| layer.bytes() as u64).sum(),
-    })
+fn quantized_groups(inventory: &Inventory) -> Vec<Group> {
+    gather(inventory.packed().map(|(weight, matrix)| {
+        let (header, (rows, columns)) = (&matrix.header, matrix.header.shape);
+        Group {
+            kind: if weight.is_table() { kind_of(weight) } else { "linear" },
+            format: header.scheme.format().name().into(),
+            names: vec![header.module.clone()],
+            weights: (rows * columns) as u64,
+            bytes: matrix.bytes() as u64,
+        }
+    }))
 }
 
-fn unquantized_groups(tensors: &[Tensor]) -> Vec<Group> {
-    let mut groups = BTreeMap::new();
-    for tensor in tensors {
-        let (kind, format) = (kind_of(tensor), tensor.dtype.to_string().to_lowercase());
-        let empty = Group { kind, format: format.clone(), names: vec![], weights: 0, bytes: 0 };
-        let group = groups.entry((kind, format)).or_insert(empty);
-        group.names.push(tensor.name.clone());
-        group.weights += tensor.len() as u64;
-        group.bytes += tensor.bytes as u64;
+fn unquantized_groups(inventory: &Inventory) -> Vec<Group> {
+    gather(inventory.dense().map(|(weight, tensor)| {
+        let (dtype, bytes) = tensor.stored();
+        Group {
+            kind: kind_of(weight),
+            format: dtype.to_string().to_lowercase(),
+            names: vec![tensor.name.clone()],
+            weights: tensor.len() as u64,
+            bytes: bytes as u64,
+        }
+    }))
+}
+
+/// Merges the groups of one kind and format.
+fn gather(groups: impl Iterator<Item = Group>) -> Vec<Group> {
+    let mut alike = BTreeMap::<_, Vec<_>>::new();
+    groups
+        .for_each(|group| alike.entry((group.kind, group.format.clone())).or_default().push(group));
+    let merged = alike.into_values().filter_map(|groups| groups.into_iter().reduce(merge));
+    let mut merged = Vec::from_iter(merged);
+    merged.iter_mut().for_each(|group| group.names.sort());
+    merged
+}
+
+fn merge(mut group: Group, other: Group) -> Group {
+    if group.kind != other.kind {
+        group.kind = "linear";
     }
-    groups.into_values().collect()
+    if group.format != other.format {
+        group.format = "mixed".into();
+    }
+    group.names.extend(other.names);
+    group.weights += other.weights;
+    group.bytes += other.bytes;
+    group
 }
 
-fn kind_of(tensor: &Tensor) -> &'static str {
-    match role(tensor.module()) {
-        _ if tensor.shape.len() < 2 => "vector",
-        _ if !tensor.is_matrix() => "other",
-        Role::Linear { .. } => "linear",
-        Role::Embedding => "embedding",
+fn kind_of(weight: &Weight) -> &'static str {
+    match weight.role {
+        Role::Vector => "vector",
+        Role::Linear | Role::Spared(_) => "linear",
+        Role::Embedding { .. } | Role::Positions => "embedding",
         Role::Head => "head",
         Role::Router => "router",
         Role::Unknown => "other",
     }
-}
-
-fn relative_error(
-    cpu: &Cpu,
-    source: &Source,
-    original: &Checkpoint,
-    layer: &Stored,
-    packed: &Packed,
-) -> Result<f64> {
-    let (module, (rows, columns)) = (&layer.sketch.module, layer.sketch.shape);
-    let transposed = is_transposed(&source.config.values, module);
-    let wanted = if transposed { [columns, rows] } else { [rows, columns] };
-    // Saving may have added the name of the base model.
-    let names = [Some(module.as_str()), module.split_once('.').map(|(_, rest)| rest)];
-    let found =
-        names.iter().flatten().find_map(|name| original.tensors.get(&format!("{name}.weight")));
-    let tensor = found.filter(|tensor| tensor.shape == wanted).ok_or_else(|| {
-        let path = original.path.display();
-        Error::Input(format!(
-            "{path} has no {wanted:?} `{module}.weight`; name the original in --against"
-        ))
-    })?;
-    let (mut missed, mut total) = (0.0, 0.0);
-    for (own, value) in
-        packed.decode(cpu).into_iter().zip(tensor.matrix(transposed)?.floats().to_f32())
-    {
-        missed += (f64::from(own) - f64::from(value)).powi(2);
-        total += f64::from(value).powi(2);
-    }
-    if !total.is_finite() {
-        return Err(tensor.fault("holds NaN or infinite values"));
-    }
-    Ok(if total > 0.0 { (missed / total).sqrt() } else { f64::from(missed > 0.0) })
-}
-
-/// Sorts `layers.2` before `layers.10`.
-fn in_model_order(module: &str) -> Vec<(Option<u64>, String)> {
-    module.split('.').map(|part| (part.parse().ok(), part.into())).collect()
 }

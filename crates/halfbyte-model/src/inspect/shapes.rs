@@ -1,7 +1,7 @@
 //! Checks shapes against the config where the decoder's exact inventory does not apply. It relies
 //! only on the names and keys that most decoders share.
 
-use crate::checkpoint::{Stored, Tensor};
+use crate::checkpoint::Inventory;
 use crate::settings::Settings;
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,16 +10,15 @@ const HIDDEN: &[&str] = &["hidden_size"];
 const WIDE: &[&str] = &["intermediate_size", "moe_intermediate_size"];
 const EXPERTS: &[&str] = &["num_local_experts", "num_experts", "n_routed_experts"];
 
-pub(super) fn disagreements(
-    config: &Settings,
-    layers: &[Stored],
-    others: &[Tensor],
-) -> Vec<String> {
-    let dense = others.iter().filter(|one| one.is_matrix());
-    let dense = dense.map(|one| (one.module(), (one.shape[0], one.shape[1])));
-    let quantized = layers.iter().map(|layer| (layer.sketch.module.as_str(), layer.sketch.shape));
+pub(super) fn disagreements(config: &Settings, inventory: &Inventory) -> Vec<String> {
+    let dense = inventory.dense().filter(|(weight, _)| weight.is_module_matrix());
+    let dense = dense.map(|(weight, _)| (&*weight.stem, weight.matrix_shape()));
+    let matrices = inventory
+        .packed()
+        .map(|(_, matrix)| (&*matrix.header.module, matrix.header.shape))
+        .chain(dense);
     let (mut faults, mut numbers) = (Vec::new(), BTreeMap::<_, BTreeSet<u64>>::new());
-    for (module, (rows, columns)) in quantized.chain(dense) {
+    for (module, (rows, columns)) in matrices {
         for (keys, size) in keys_of(module).into_iter().zip([rows, columns]) {
             let given =
                 Vec::from_iter(keys.iter().filter_map(|key| Some((key, number(config, key)?))));

@@ -160,6 +160,12 @@ impl Nvfp4 {
         values
     }
 
+    /// The global scale under which values up to `max_magnitude` fit.
+    #[doc(hidden)]
+    pub fn global_scale_for(max_magnitude: f32) -> f32 {
+        global_scale(max_magnitude)
+    }
+
     /// The numbers of rows and columns.
     pub fn shape(&self) -> (usize, usize) {
         (self.rows, self.columns)

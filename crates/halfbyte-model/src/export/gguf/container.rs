@@ -1,19 +1,10 @@
 //! GGUF's header: typed keys, then the tensors' names, shapes and offsets.
 
+use crate::architecture::gguf::Field;
 use std::ops::Range;
 
 const VERSION: u32 = 3;
 const ALIGNMENT: u64 = 32;
-
-pub(super) enum Field {
-    U32(usize),
-    F32(f32),
-    Bool(bool),
-    Text(String),
-    Texts(Vec<String>),
-    I32s(Vec<i32>),
-    F32s(Vec<f32>),
-}
 
 pub(super) type Fields = Vec<(String, Field)>;
 
@@ -27,6 +18,7 @@ impl Kind {
     pub(super) const Q4_0: Self = Self(2, 32, 18);
     pub(super) const Q8_0: Self = Self(8, 32, 34);
     pub(super) const BF16: Self = Self(30, 1, 2);
+    pub(super) const MXFP4: Self = Self(39, 32, 17);
     pub(super) const NVFP4: Self = Self(40, 64, 36);
 }
 
@@ -88,6 +80,10 @@ impl Header {
             Field::Texts(list) => list
                 .iter()
                 .fold(self.u32(array_id).u32(text_id).len(list.len()), |own, text| own.text(text)),
+            Field::Bools(list) => {
+                let bytes = Vec::from_iter(list.iter().copied().map(u8::from));
+                self.u32(array_id).u32(bool_id).len(list.len()).bytes(&bytes)
+            }
             Field::I32s(list) => {
                 self.u32(array_id).u32(i32_id).len(list.len()).bytes(bytemuck::cast_slice(list))
             }

@@ -3,7 +3,8 @@
 mod splitter;
 mod tokens;
 
-use super::container::{Field, Fields};
+use super::container::Fields;
+use crate::architecture::gguf::Field;
 use crate::{Error, Result, Tokenizer};
 use serde_json::Value;
 use std::collections::HashMap;

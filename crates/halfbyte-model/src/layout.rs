@@ -1,7 +1,6 @@
 //! The conventions for storing quantized weights, and what each can hold.
 
-use super::Scheme;
-use crate::Format;
+use crate::Scheme;
 use halfbyte::format::{BlockSize, Blocks, Levels, Range};
 
 /// GGUF joins four of NVFP4's blocks.
@@ -16,7 +15,7 @@ const GGUF_NVFP4_WIDTH: usize = 64;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Layout {
-    /// What transformers and vLLM read: NVFP4, or symmetric int4.
+    /// What transformers and vLLM read: NVFP4, MXFP4, or symmetric int4.
     CompressedTensors,
     /// NVIDIA's layout of NVFP4, for TensorRT-LLM, vLLM and SGLang.
     ModelOpt,
@@ -24,7 +23,7 @@ pub enum Layout {
     Bitsandbytes,
     /// halfbyte's own, which holds every format and GPT-2's `Conv1D` layers.
     Halfbyte,
-    /// One file for llama.cpp, in Q4_0, Q8_0 or NVFP4. It is written but not read.
+    /// One file for llama.cpp, in Q4_0, Q8_0, NVFP4 or MXFP4. It is written but not read.
     Gguf,
     /// The weights decoded to bf16.
     Dense,
@@ -55,61 +54,70 @@ impl Layout {
 
     /// The layout that a scheme gets unless another is asked for.
     pub(crate) fn usual(scheme: Scheme) -> Self {
-        match scheme.format {
-            Format::Nvfp4 => Self::CompressedTensors,
-            _ if Self::Bitsandbytes.holds(scheme) => Self::Bitsandbytes,
-            _ => Self::Halfbyte,
+        match scheme {
+            Scheme::Nvfp4 => Self::CompressedTensors,
+            Scheme::Blockwise(_) if Self::Bitsandbytes.holds(scheme) => Self::Bitsandbytes,
+            Scheme::Blockwise(_) | Scheme::Mxfp4 | Scheme::Q8_0 | Scheme::Q4_0 => Self::Halfbyte,
         }
     }
 
     pub(crate) fn holds(self, scheme: Scheme) -> bool {
-        let absmax_block = |wanted: Levels| match scheme.blocks {
-            Some(Blocks {
-                levels, size: BlockSize::Values(size), range: Range::Absmax, ..
-            }) => (levels == wanted).then_some(size),
-            _ => None,
+        if matches!(self, Self::Halfbyte | Self::Dense) {
+            return true;
+        }
+        match scheme {
+            Scheme::Nvfp4 => self != Self::Bitsandbytes,
+            Scheme::Mxfp4 => matches!(self, Self::CompressedTensors | Self::Gguf),
+            Scheme::Q8_0 | Scheme::Q4_0 => self == Self::Gguf,
+            Scheme::Blockwise(blocks) => self.holds_blocks(blocks),
+        }
+    }
+
+    fn holds_blocks(self, blocks: Blocks) -> bool {
+        let (BlockSize::Values(size), Range::Absmax) = (blocks.size, blocks.range) else {
+            return false;
         };
-        let is_nvfp4 = scheme.format == Format::Nvfp4;
-        match self {
-            Self::CompressedTensors => {
-                is_nvfp4 || absmax_block(Levels::Int(4)).is_some_and(|size| size.is_multiple_of(8))
+        match (self, blocks.levels) {
+            (Self::CompressedTensors, Levels::Int(4)) => size.is_multiple_of(8),
+            (Self::Bitsandbytes, Levels::Nf4) => {
+                size.is_power_of_two() && (64..=4096).contains(&size)
             }
-            Self::ModelOpt => is_nvfp4,
-            Self::Bitsandbytes => absmax_block(Levels::Nf4)
-                .is_some_and(|size| size.is_power_of_two() && (64..=4096).contains(&size)),
-            Self::Gguf => {
-                is_nvfp4 || matches!(scheme.format, Format::Q8_0 | Format::Blockwise(Levels::Q4_0))
-            }
-            Self::Halfbyte | Self::Dense => true,
+            _ => false,
         }
     }
 
     /// What [`holds`](Self::holds) accepts, in words.
     pub(crate) fn repertoire(self) -> &'static str {
         match self {
-            Self::CompressedTensors => "nvfp4, and int4 with --range absmax in blocks of 8 × n",
+            Self::CompressedTensors => {
+                "nvfp4, mxfp4, and int4 with --range absmax in blocks of 8 × n"
+            }
             Self::ModelOpt => "nvfp4",
             Self::Bitsandbytes => "nf4 with --range absmax in blocks of 64, 128, … 4096",
-            Self::Gguf => "q4_0, q8_0 and nvfp4",
+            Self::Gguf => "q4_0, q8_0, nvfp4 and mxfp4",
             Self::Halfbyte | Self::Dense => "every format",
         }
     }
 
-    pub(crate) fn holds_conv1d(self) -> bool {
-        matches!(self, Self::Halfbyte | Self::Gguf | Self::Dense)
+    /// Whether its readers take only `nn.Linear` modules: no `Conv1D`, stack or embedding table.
+    pub(crate) fn is_linear_only(self) -> bool {
+        matches!(self, Self::CompressedTensors | Self::ModelOpt | Self::Bitsandbytes)
     }
 
-    /// Whether its readers keep one global scale for the layers that they fuse.
+    /// Whether its readers keep one format and one global scale for the layers that they fuse.
     pub(crate) fn fuses(self) -> bool {
         matches!(self, Self::CompressedTensors | Self::ModelOpt)
     }
 
     /// What a layer's number of inputs must divide by.
     pub(crate) fn width_multiple(self, scheme: Scheme) -> usize {
-        match (self, scheme.format, scheme.blocks.map(|blocks| blocks.size)) {
-            (Self::Gguf, Format::Nvfp4, _) => GGUF_NVFP4_WIDTH,
-            (Self::CompressedTensors, _, Some(BlockSize::Values(size))) => size,
-            _ => scheme.format.width_multiple(),
+        match (self, scheme) {
+            (Self::Gguf, Scheme::Nvfp4) => GGUF_NVFP4_WIDTH,
+            (
+                Self::CompressedTensors,
+                Scheme::Blockwise(Blocks { size: BlockSize::Values(size), .. }),
+            ) => size,
+            _ => scheme.format().width_multiple(),
         }
     }
 }

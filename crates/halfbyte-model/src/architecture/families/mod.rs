@@ -1,0 +1,78 @@
+//! The families that the decoder runs. Each file turns a config into a [`Spec`].
+
+mod gpt2;
+mod llama;
+mod mistral;
+mod qwen2;
+
+use super::Spec;
+use super::builder::Builder;
+use crate::Result;
+use crate::settings::Settings;
+use serde_json::json;
+
+const KEY: &str = "model_type";
+
+pub(super) struct Family {
+    model_type: &'static str,
+    pub(super) describe: fn(Builder) -> Result<Spec>,
+}
+
+const fn family(model_type: &'static str, describe: fn(Builder) -> Result<Spec>) -> Family {
+    Family { model_type, describe }
+}
+
+const FAMILIES: &[Family] = &[
+    family("gpt2", gpt2::describe),
+    family("llama", llama::describe),
+    family("mistral", mistral::describe),
+    family("qwen2", qwen2::describe_qwen2),
+    family("qwen3", qwen2::describe_qwen3),
+];
+
+/// A model with towers around a text model.
+struct Wrapper {
+    model_type: &'static str,
+    /// The text model's family, unless its own config names another of these.
+    families: &'static [&'static str],
+    ties_by_default: bool,
+}
+
+const WRAPPERS: &[Wrapper] = &[];
+
+/// Refuses a model of an unknown family. `ability` is what needs a known one.
+pub(super) fn require_known(config: &Settings, ability: &str, remedy: &str) -> Result<()> {
+    let model_type = config.require::<String>(KEY)?;
+    let wrappers = WRAPPERS.iter().map(|wrapper| wrapper.model_type);
+    let families = FAMILIES.iter().map(|family| family.model_type);
+    if wrappers.chain(families.clone()).any(|known| known == model_type) {
+        return Ok(());
+    }
+    let names = Vec::from_iter(families.map(|name| name.trim_end_matches("_text"))).join(", ");
+    Err(config.unsupported(KEY, format!("{ability} only {names}; {remedy}")))
+}
+
+/// The family of a config, and the text model's own config if it is wrapped.
+pub(super) fn find(config: &Settings) -> Result<(&'static Family, Option<Settings>)> {
+    require_known(
+        config,
+        "the decoder runs",
+        "use `halfbyte quantize` and load the result in transformers",
+    )?;
+    let mut model_type = config.require::<String>(KEY)?;
+    let mut text_config = None;
+    if let Some(wrapper) = WRAPPERS.iter().find(|wrapper| wrapper.model_type == model_type) {
+        model_type = wrapper.families[0].into();
+        text_config = config.section("text_config")?;
+        if let Some(text) = &mut text_config {
+            text.allow_only(KEY, &Vec::from_iter(wrapper.families.iter().map(|name| json!(name))))?;
+            model_type = text.get(KEY)?.unwrap_or(model_type);
+            let ties = config.get("tie_word_embeddings")?.unwrap_or(wrapper.ties_by_default);
+            if ties {
+                text.values.insert("tie_word_embeddings".into(), json!(true));
+            }
+        }
+    }
+    let family = FAMILIES.iter().find(|family| family.model_type == model_type);
+    Ok((family.expect("a wrapper's families are known"), text_config))
+}

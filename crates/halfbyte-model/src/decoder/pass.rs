@@ -1,0 +1,177 @@
+//! The forward pass, which takes any number of sequences of any lengths.
+
+use super::product::{Forward, overflow};
+use super::rows::{Rows, add, scale};
+use super::span::{Span, drop_unkept};
+use super::{attention, feed_forward, recurrent};
+use crate::Result;
+use crate::architecture::{Mixer, NormId, PerLayerEmbedding, PerLayerInput};
+use halfbyte::ops::{Activation, Strided, gate, softcap};
+use std::f32::consts::FRAC_1_SQRT_2;
+
+/// Tokens on their way through the layers. Each sequence's rows follow the last one's.
+pub(crate) struct Pass<'a> {
+    pub(crate) spans: Vec<Span<'a>>,
+    rows: &'a mut Rows,
+}
+
+impl<'a> Pass<'a> {
+    /// Extends the sequences, and fills `logits` with a finite row for each token that wants one.
+    pub(super) fn run(
+        forward: &mut Forward,
+        spans: Vec<Span<'a>>,
+        rows: &'a mut Rows,
+        logits: &mut [f32],
+    ) -> Result<()> {
+        let mut pass = Self::start(forward, spans, rows)?;
+        for index in 0..forward.model.spec.layers.len() {
+            pass.layer(forward, index)?;
+        }
+        pass.predict(forward, logits)?;
+        for span in pass.spans {
+            span.sequence.end_pass(span.tokens.len());
+        }
+        Ok(())
+    }
+
+    /// Embeds the tokens.
+    pub(crate) fn start(
+        forward: &mut Forward,
+        mut spans: Vec<Span<'a>>,
+        rows: &'a mut Rows,
+    ) -> Result<Self> {
+        let (model, spec) = (forward.model, &*forward.model.spec);
+        spans.iter_mut().for_each(|span| span.sequence.begin_pass());
+        let tokens = spans.iter().flat_map(|span| span.tokens).map(|&token| token as usize);
+        let tokens = Vec::from_iter(tokens);
+        let stream = rows.stream.sized(tokens.len() * spec.hidden);
+        model.tables[&spec.embedding.table].read_rows(&tokens, stream)?;
+        scale(stream, spec.embedding.scale);
+        let update = rows.update.sized(stream.len());
+        match spec.embedding.positions {
+            Some(table) => {
+                let positions = spans.iter().flat_map(|span| span.positions(span.rows));
+                model.tables[&table].read_rows(&Vec::from_iter(positions), update)?;
+            }
+            None => update.fill(0.0),
+        }
+        if let Some(embedding) = &spec.embedding.per_layer {
+            embed_per_layer(forward, embedding, &tokens, rows)?;
+        }
+        Ok(Self { spans, rows })
+    }
+
+    pub(crate) fn layer(&mut self, forward: &mut Forward, index: usize) -> Result<()> {
+        let (model, spec) = (forward.model, &*forward.model.spec);
+        let layer = &spec.layers[index];
+        if self.rows.stream.is_empty() {
+            return Ok(());
+        }
+        // Once the last state is up to date, the rest matters only to logits.
+        if spec.layers[index + 1..].iter().all(|later| !later.mixer.has_state()) {
+            self.spans.iter_mut().for_each(|span| span.kept = span.wanted);
+        }
+        self.begin_sublayer(forward, layer.norms.before_mixer)?;
+        let (spans, rows) = (&mut self.spans[..], &mut *self.rows);
+        let output = match &layer.mixer {
+            Mixer::Attention(mixer) => attention::mix(forward, mixer, index, spans, rows),
+            Mixer::Convolution(mixer) => recurrent::convolve(forward, mixer, index, spans, rows),
+            Mixer::DeltaNet(mixer) => recurrent::delta_net(forward, mixer, index, spans, rows),
+        }?;
+        drop_unkept(spans, &mut rows.stream);
+        drop_unkept(spans, &mut rows.layer_inputs);
+        spans.iter_mut().for_each(|span| span.rows = span.kept);
+        if rows.stream.is_empty() {
+            return Ok(());
+        }
+        forward.multiply(output, &rows.mixed, &mut rows.update)?;
+        self.end_sublayer(forward, layer.norms.after_mixer)?;
+
+        self.begin_sublayer(forward, layer.norms.before_feed_forward)?;
+        feed_forward::apply(forward, &layer.feed_forward, self.rows)?;
+        self.end_sublayer(forward, layer.norms.after_feed_forward)?;
+
+        if let Some(input) = &layer.per_layer_input {
+            add_layer_input(forward, input, index, self.rows)?;
+        }
+        if let Some(factor) = layer.scale.map(|id| model.vectors[&id][0]) {
+            scale(&mut self.rows.stream, factor);
+            scale(&mut self.rows.update, factor);
+        }
+        Ok(())
+    }
+
+    /// Adds the update to the stream, and makes the normalized sum the next input.
+    fn begin_sublayer(&mut self, forward: &Forward, norm: NormId) -> Result<()> {
+        let Rows { stream, update, .. } = self.rows;
+        Ok(forward.model.norm(norm).apply_to_sum(forward.cpu, stream, update)?)
+    }
+
+    fn end_sublayer(&mut self, forward: &Forward, norm: Option<NormId>) -> Result<()> {
+        if let Some(norm) = norm {
+            forward.model.norm(norm).apply(forward.cpu, &mut self.rows.update)?;
+        }
+        scale(&mut self.rows.update, forward.model.spec.residual_scale);
+        Ok(())
+    }
+
+    fn predict(&mut self, forward: &mut Forward, logits: &mut [f32]) -> Result<()> {
+        let (model, head) = (forward.model, &forward.model.spec.head);
+        if logits.is_empty() {
+            return Ok(());
+        }
+        self.begin_sublayer(forward, head.norm)?;
+        // The head has no bias, so scaling its input is the same and far less work.
+        scale(&mut self.rows.update, head.logit_scale);
+        model.tables[&model.head].multiply(
+            forward.cpu,
+            &self.rows.update,
+            logits,
+            forward.scratch,
+        )?;
+        // Unlike a search that stops early, this vectorizes.
+        if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
+            return Err(overflow());
+        }
+        head.softcap.inspect(|&cap| softcap(forward.cpu, logits, cap));
+        Ok(())
+    }
+}
+
+fn embed_per_layer(
+    forward: &mut Forward,
+    embedding: &PerLayerEmbedding,
+    tokens: &[usize],
+    rows: &mut Rows,
+) -> Result<()> {
+    let (model, inputs) = (forward.model, &mut rows.layer_inputs);
+    forward.multiply(embedding.projection, &rows.stream, inputs)?;
+    scale(inputs, (model.spec.hidden as f32).sqrt().recip());
+    model.norm(embedding.norm).apply(forward.cpu, inputs)?;
+    let (row_len, row_scale) = (inputs.len() / tokens.len(), (embedding.width as f32).sqrt());
+    let row = rows.wide.sized(row_len);
+    for (&token, input) in tokens.iter().zip(inputs.chunks_mut(row_len)) {
+        model.tables[&embedding.table].read_rows(&[token], row)?;
+        for (input, value) in input.iter_mut().zip(&*row) {
+            *input = (*input + value * row_scale) * FRAC_1_SQRT_2;
+        }
+    }
+    Ok(())
+}
+
+fn add_layer_input(
+    forward: &mut Forward,
+    input: &PerLayerInput,
+    layer: usize,
+    rows: &mut Rows,
+) -> Result<()> {
+    let (cpu, model) = (forward.cpu, forward.model);
+    let width = model.spec.products[input.gate.0].outputs;
+    add(&mut rows.stream, &rows.update);
+    forward.multiply(input.gate, &rows.stream, &mut rows.wide)?;
+    let stride = model.spec.layers.len() * width;
+    let factors = Strided { values: &rows.layer_inputs[layer * width..], stride };
+    gate(cpu, Activation::Identity, factors, &mut rows.wide, width)?;
+    forward.multiply(input.output, &rows.wide, &mut rows.update)?;
+    Ok(model.norm(input.norm).apply(cpu, &mut rows.update)?)
+}

@@ -1,0 +1,105 @@
+//! Writes a quantized checkpoint, one tensor at a time.
+
+use crate::architecture::WeightId;
+use crate::architecture::guess::is_quantized_part;
+use crate::calibration::{Sample, calibrate};
+use crate::checkpoint::{Inventory, Survey};
+use crate::decoder::Loader;
+use crate::export::{Export, check_family, check_scheme, fits, objection};
+use crate::observer::Task;
+use crate::plan::{Plan, Target};
+use crate::{Error, Layout, Output, Recipe, Report, Result, Scheme, Source};
+use halfbyte::Cpu;
+use std::collections::{BTreeMap, BTreeSet};
+
+/// Quantizes the Linear layers of any model and writes it with its config and tokenizer.
+///
+/// Memory holds one tensor at a time, or one block and the sample's activations when calibrating.
+/// The output appears whole or not at all.
+///
+/// ```no_run
+/// # use halfbyte_model::{Output, Recipe, quantize};
+/// # let cpu = halfbyte::Cpu::from_env(None)?;
+/// # let source = halfbyte_model::Source::open("my-model", None, std::sync::Arc::new(|_: &str| ()))?;
+/// let report = quantize(&cpu, &source, &Recipe::default(), &Output::new("small-model"))?;
+/// report.skipped.iter().for_each(|(name, why)| println!("{name}: {why}"));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn quantize(cpu: &Cpu, source: &Source, recipe: &Recipe, output: &Output) -> Result<Report> {
+    let already_quantized = || {
+        let model = source.name();
+        Err(Error::Input(format!("{model} is already quantized; start from the original model")))
+    };
+    if !source.is_original() {
+        return already_quantized();
+    }
+    let (scheme, asked) = (recipe.encoding()?.scheme(), output.asked_layout()?);
+    check_scheme(asked.unwrap_or(Layout::usual(scheme)), scheme)?;
+    if asked == Some(Layout::Gguf) {
+        check_family(source, scheme)?;
+    }
+    output.resolve(source)?;
+    let sample = Sample::read(source, recipe)?;
+    let survey = Survey::new(source, asked == Some(Layout::Gguf) || sample.is_some())?;
+    if survey.inventory.dense().any(|(weight, _)| is_quantized_part(&weight.name)) {
+        return already_quantized();
+    }
+    let inventory = survey.into_result()?;
+    let plan = plan(source, &inventory, recipe, scheme, asked)?;
+
+    let mut export = Export::start(source, output, &plan, scheme)?;
+    // These go first, so that a damaged one is found before the long work.
+    let (mut pending, kept): (BTreeSet<WeightId>, _) =
+        (0..inventory.items.len()).partition(|&id| plan.scheme(id).is_some());
+    kept.into_iter().try_for_each(|id| export.put_item(cpu, id, None))?;
+    let mut input_scales = BTreeMap::new();
+    if let Some((sample, spec)) = sample.zip(inventory.spec.as_ref()) {
+        let loader = Loader { cpu, plan: &plan, spec, observer: &*source.observer };
+        let windows = sample.windows(loader, source)?;
+        calibrate(
+            loader,
+            &windows,
+            "calibrating".into(),
+            Some(&mut |matrix, quantized| {
+                pending.remove(&matrix.weight);
+                input_scales.insert(&spec.weights[matrix.weight].group, quantized.input_scale);
+                export.put_matrix(cpu, matrix.weight, matrix.member, quantized)
+            }),
+        )?;
+    }
+    let total = pending.iter().map(|&id| plan.item(id).bytes() as u64).sum();
+    let mut task = (total > 0).then(|| Task::start(&*source.observer, "quantizing", total));
+    for id in pending {
+        let item = plan.item(id);
+        let input_scale = input_scales.get(&item.weight.group).copied().flatten();
+        export.put_item(cpu, id, input_scale.filter(|_| plan.gets_input_scale(id)))?;
+        task.iter_mut().for_each(|task| task.advance(item.bytes()));
+    }
+    export.finish()
+}
+
+/// Unless a layout was asked for, the scheme's usual one gives way where it would fail the model.
+fn plan<'a>(
+    source: &Source,
+    inventory: &'a Inventory,
+    recipe: &Recipe,
+    scheme: Scheme,
+    asked: Option<Layout>,
+) -> Result<Plan<'a>> {
+    let plan_for = |layout| Plan::new(inventory, recipe, Target::File(layout), source.name());
+    let layout = asked.unwrap_or(Layout::usual(scheme));
+    let mut plan = plan_for(layout)?;
+    if let Some(why) = objection(&plan).filter(|_| asked.is_none()) {
+        source.observer.notice(&format!("{why}, so the output has the halfbyte layout"));
+        plan = plan_for(Layout::Halfbyte)?;
+    }
+    plan.announce(&*source.observer, source.name())?;
+    let gave_way = asked.is_none() && plan.target.layout() == Layout::Halfbyte;
+    if gave_way
+        && Layout::CompressedTensors.holds(scheme)
+        && fits(&plan_for(Layout::CompressedTensors)?)
+    {
+        source.observer.notice("for vLLM and its like, add --layout compressed-tensors");
+    }
+    Ok(plan)
+}
