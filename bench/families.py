@@ -89,8 +89,7 @@ def compare(programs: Programs, name: str, formats: list[str]) -> Iterator[Row]:
     folder = WORK / "families" / name.replace(" ", "-")
     # llama.cpp demands Phi-3's own tokens of a model whose name holds "phi3".
     source = fixtures.save_family(name, folder / "source")
-    config = fixtures.FAMILIES[name].config
-    is_mixture = bool(config.get("num_experts") or config.get("num_local_experts"))
+    is_mixture = fixtures.is_mixture(name)
 
     def decoded(format: str) -> Path:
         return programs.quantize(source, folder / f"dense-{format}", format, "--layout", "dense")

@@ -62,6 +62,11 @@ def save_family(name, folder, dtype=torch.float32, **config_changes) -> Path:
     return folder
 
 
+def is_mixture(name):
+    config = FAMILIES[name].config
+    return bool(config.get("num_experts") or config.get("num_local_experts"))
+
+
 def load_family(folder, **options):
     """Loads a model or its wrapper in transformers, in f32 unless `dtype` says otherwise."""
     config = json.loads((Path(folder) / "config.json").read_text())

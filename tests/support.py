@@ -1,8 +1,10 @@
 """Runs the built programs, and makes small random models with transformers."""
 
+import contextlib
 import functools
 import json
 import os
+import pty
 import subprocess
 from pathlib import Path
 
@@ -63,6 +65,23 @@ def refused(*arguments, naming, **options):
     assert line.startswith("error: ")
     for part in naming:
         assert str(part) in line
+
+
+@contextlib.contextmanager
+def typed(lines):
+    """A terminal at which `lines` and Ctrl-D have been typed."""
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, "".join(f"{line}\n" for line in lines).encode() + b"\x04")
+    yield terminal
+    os.close(keyboard)
+    os.close(terminal)
+
+
+def chat(model, lines, *options):
+    """The answers to `lines`, and stderr."""
+    with typed(lines) as terminal:
+        result = halfbyte("run", model, "--json", *options, input=None, stdin=terminal)
+    return [json.loads(line) for line in result.stdout.split("\n") if line], result.stderr
 
 
 def our_logits(model, tokens, format="none", batches=None):

@@ -111,7 +111,7 @@ def test_a_config_that_disagrees(change, words, llama, refused_by_all):
     [
         ("config.json", {"model_type": "mamba"}, "mamba"),
         ("config.json", {"hidden_act": "relu"}, "`hidden_act`"),
-        ("config.json", {"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ("config.json", {"rope_scaling": {"type": "yarn", "factor": -4}}, "factor"),
         ("config.json", {"rope_parameters": {"rope_type": "dynamic"}}, "dynamic"),
         ("config.json", {"partial_rotary_factor": 0.5}, "`partial_rotary_factor`"),
         ("config.json", {"sliding_window": 8}, "`sliding_window`"),

@@ -1,9 +1,6 @@
 """`run`, `eval` and `bench` as a user meets them."""
 
-import contextlib
 import json
-import os
-import pty
 import signal
 import subprocess
 
@@ -14,6 +11,7 @@ from support import (
     GPT2,
     SMOL,
     VOCABULARY,
+    chat,
     command,
     edit_json,
     halfbyte,
@@ -23,6 +21,7 @@ from support import (
     results,
     small_tokenizer,
     their_logits,
+    typed,
 )
 from transformers import AutoTokenizer
 
@@ -37,23 +36,6 @@ def their_answer(model, prompt, count, **options):
         )
     output = load(model, dtype=torch.float32).generate(**inputs, max_new_tokens=count, **options)
     return tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
-
-
-@contextlib.contextmanager
-def typed(lines):
-    """A terminal at which `lines` and Ctrl-D have been typed."""
-    keyboard, terminal = pty.openpty()
-    os.write(keyboard, "".join(f"{line}\n" for line in lines).encode() + b"\x04")
-    yield terminal
-    os.close(keyboard)
-    os.close(terminal)
-
-
-def chat(model, lines, *options):
-    """The answers to `lines`, and stderr."""
-    with typed(lines) as terminal:
-        result = halfbyte("run", model, "--json", *options, input=None, stdin=terminal)
-    return [json.loads(line) for line in result.stdout.split("\n") if line], result.stderr
 
 
 def test_the_readme_command_answers():

@@ -153,7 +153,8 @@ def test_what_other_tools_add_is_converted_or_refused(tmp_path, out):
     edit_tensors(source, quantize_head)
     halfbyte("convert", source, "-o", out, "--layout", "compressed-tensors")
     assert results("inspect", out)[0]["faults"] == []
-    refused("run", out, "Hi", naming=["lm_head is quantized"])
+    expected = their_logits(decoded(source), TOKENS)
+    assert kl(expected, our_logits(out, TOKENS, "nvfp4")).mean() < 0.005
     edit_tensors(out, lambda all: all.update({f"{UP}.k_scale": torch.ones(())}))
     assert "k_scale" in halfbyte("convert", out, "-o", tmp_path / "a", "--layout", "dense").stderr
     edit_tensors(out, lambda all: all.update(experts=torch.zeros(2, 8, 8, dtype=torch.uint8)))

@@ -115,8 +115,8 @@ def test_t5_loads_when_it_is_decoded(tmp_path, out):
 
 def test_experts_are_quantized_with_a_warning_about_transformers(tmp_path, out):
     model = save_model(tmp_path / "model", "mixtral", num_local_experts=2)
-    result = halfbyte("quantize", model, "-o", out)
-    assert "do not load this mixture of experts in transformers" in result.stderr
+    result = halfbyte("quantize", model, "-o", out, "--layout", "compressed-tensors")
+    assert "transformers 5.27 ignores the global scale of NVFP4 experts" in result.stderr
     assert "gate.weight: a router gate" in result.stdout
     expert = "model.layers.0.block_sparse_moe.experts.1.w3"
     weight = load_file(model / "model.safetensors")[f"{expert}.weight"]

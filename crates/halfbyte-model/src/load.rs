@@ -27,13 +27,6 @@ impl Model {
         let sample = Sample::read(source, recipe)?;
 
         let (inventory, spec) = Inventory::open_described(source)?;
-        if spec.head.table.is_some_and(|head| inventory.items[head].dense().is_none()) {
-            let remedy = "use `halfbyte convert --layout dense`, and quantize the result";
-            let path = inventory.path.display();
-            return Err(crate::Error::Unsupported(format!(
-                "{path}: lm_head is quantized; {remedy}"
-            )));
-        }
         let plan = match stored_format {
             Some(format) => Plan::for_stored(&inventory, format, Target::Decoder),
             None => Plan::new(&inventory, recipe, Target::Decoder, source.name())?,

@@ -103,13 +103,16 @@ impl Rope {
             "default" => {}
             "linear" => result.scale_linearly(rope.positive("factor", None)?),
             "llama3" => result.scale_as_llama3(rope, context)?,
+            "yarn" => result.scale_as_yarn(rope, context)?,
+            "longrope" => result.scale_as_longrope(rope, context)?,
             "proportional" => {
                 result.scale_linearly(rope.positive("factor", Some(1.0))?);
                 result.frequencies[rotated / 2..].fill(0.0);
                 result.scaling = Scaling::PerPair;
             }
             _ => {
-                let remedy = "only default, linear, llama3 and proportional are implemented";
+                let remedy =
+                    "only default, linear, llama3, yarn, longrope and proportional are implemented";
                 return Err(rope.unsupported(type_key(rope), remedy));
             }
         }

@@ -39,8 +39,7 @@ pub(crate) fn fits(plan: &Plan) -> bool {
 pub(crate) fn objection(plan: &Plan) -> Option<String> {
     let unheld =
         unheld(plan).map(|what| format!("{} cannot hold {what}", plan.target.layout().name()));
-    let has_experts = quantized(plan).any(|(weight, _)| weight.expert.is_some());
-    unheld.or_else(|| misreading(plan).filter(|_| !has_experts))
+    unheld.or_else(|| misreading(plan))
 }
 
 fn unheld(plan: &Plan) -> Option<String> {
@@ -70,8 +69,8 @@ fn misreading(plan: &Plan) -> Option<String> {
         let (is_expert, block) = (weight.expert.is_some(), scheme.block_len());
         match layout {
             Layout::CompressedTensors if is_expert && scheme == Scheme::Nvfp4 => Some(
-                "do not load this mixture of experts in transformers 5.27: it ignores the global \
-                 scale of NVFP4 experts and gives wrong output without an error"
+                "transformers 5.27 ignores the global scale of NVFP4 experts in compressed-tensors, \
+                 which is for serving engines, and gives wrong output without an error"
                     .into(),
             ),
             Layout::Bitsandbytes if is_expert => {

@@ -1,9 +1,19 @@
 //! The families that the decoder runs. Each file turns a config into a [`Spec`].
 
+mod gemma3;
+mod gemma4;
 mod gpt2;
+mod gpt_oss;
+mod granite;
+mod lfm2;
 mod llama;
 mod mistral;
+mod mixtral;
+mod phi3;
 mod qwen2;
+mod qwen3_5;
+mod qwen3_moe;
+mod smollm3;
 
 use super::Spec;
 use super::builder::Builder;
@@ -23,11 +33,24 @@ const fn family(model_type: &'static str, describe: fn(Builder) -> Result<Spec>)
 }
 
 const FAMILIES: &[Family] = &[
+    family("gemma3_text", gemma3::describe),
+    family("gemma4_text", gemma4::describe),
     family("gpt2", gpt2::describe),
+    family("gpt_oss", gpt_oss::describe),
+    family("granite", granite::describe_dense),
+    family("granitemoe", granite::describe_mixture),
+    family("lfm2", lfm2::describe),
     family("llama", llama::describe),
+    family("ministral3", mistral::describe_ministral3),
     family("mistral", mistral::describe),
+    family("mixtral", mixtral::describe),
+    family("phi3", phi3::describe),
     family("qwen2", qwen2::describe_qwen2),
     family("qwen3", qwen2::describe_qwen3),
+    family("qwen3_5_moe_text", qwen3_5::describe_mixture),
+    family("qwen3_5_text", qwen3_5::describe_dense),
+    family("qwen3_moe", qwen3_moe::describe),
+    family("smollm3", smollm3::describe),
 ];
 
 /// A model with towers around a text model.
@@ -38,7 +61,13 @@ struct Wrapper {
     ties_by_default: bool,
 }
 
-const WRAPPERS: &[Wrapper] = &[];
+const WRAPPERS: &[Wrapper] = &[
+    Wrapper { model_type: "gemma3", families: &["gemma3_text"], ties_by_default: true },
+    Wrapper { model_type: "gemma4", families: &["gemma4_text"], ties_by_default: true },
+    Wrapper { model_type: "mistral3", families: &["mistral", "ministral3"], ties_by_default: true },
+    Wrapper { model_type: "qwen3_5", families: &["qwen3_5_text"], ties_by_default: false },
+    Wrapper { model_type: "qwen3_5_moe", families: &["qwen3_5_moe_text"], ties_by_default: false },
+];
 
 /// Refuses a model of an unknown family. `ability` is what needs a known one.
 pub(super) fn require_known(config: &Settings, ability: &str, remedy: &str) -> Result<()> {
