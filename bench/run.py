@@ -19,6 +19,7 @@ PAGES = [DOCS / "performance.md", DOCS / "training-performance.md"]
 # The tables, by the module that measures them.
 PARTS = {
     "inference": ["machine", "speed", "depth", "start", "quantizing", "crowding"],
+    "families": ["families"],
     "layers": ["encoding", "layers", "generation"],
     "cache": ["cache_memory", "cache_in_transformers"],
     "optimizers": ["avalanche", "muon"],
@@ -27,6 +28,7 @@ PARTS = {
 # The tables that the plot draws on, and their peers.
 PEERS = {
     "speed": "llama.cpp",
+    "families": "llama.cpp",
     "depth": "llama.cpp",
     "generation": "bitsandbytes",
     "avalanche": "fused AdamW",

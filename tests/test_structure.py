@@ -1,0 +1,43 @@
+"""The rules of docs/architecture.md that the compiler does not hold us to."""
+
+import graphlib
+import re
+
+import pytest
+from support import ROOT
+
+MODEL = ROOT / "crates" / "halfbyte-model" / "src"
+
+
+def code(path):
+    """Without comments and unit tests."""
+    return re.sub(r"//.*", "", path.read_text().split("#[cfg(test)]")[0])
+
+
+def dependencies(source):
+    """For each top-level module of a crate, the others that it names."""
+    root = code(source / "lib.rs")
+    homes = {module: module for module in re.findall(r"mod (\w+);", root)}
+    for module, names in re.findall(r"pub use (\w+)::([^;]+);", root):
+        homes |= dict.fromkeys(re.findall(r"\w+", names), module)
+    graph = {}
+    for path in source.rglob("*.rs"):
+        module = path.relative_to(source).parts[0].removesuffix(".rs")
+        names = re.findall(r"crate::(\w+)", code(path))
+        for group in re.findall(r"crate::\{([^;]+)\};", code(path)):
+            names += re.findall(r"(?<!:)\b\w+", re.sub(r"\{[^}]*\}", "", group))
+        used = {homes[name] for name in names if name in homes}
+        graph.setdefault(module, set()).update(used - {module})
+    return graph
+
+
+@pytest.mark.parametrize("crate", ["halfbyte", "halfbyte-model", "halfbyte-cli"])
+def test_modules_form_no_cycle(crate):
+    graph = dependencies(ROOT / "crates" / crate / "src")
+    assert sum(map(len, graph.values())) >= len(graph)
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_only_the_architecture_module_reads_the_model_type():
+    readers = [path for path in MODEL.rglob("*.rs") if '"model_type"' in code(path)]
+    assert {path.relative_to(MODEL).parts[0] for path in readers} == {"architecture"}
