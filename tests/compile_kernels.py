@@ -34,7 +34,7 @@ for tensor in tensors:
     tensor.grad = torch.zeros_like(tensor)
 halfbyte.optim.Avalanche4Bit(tensors).step()
 
-for format in ["nvfp4", "nf4", "int4"]:
+for format in ["nvfp4", "mxfp4", "nf4", "int4"]:
     layer = halfbyte.nn.Linear(halfbyte.quantize(torch.ones(16, 128), format))
     layer(torch.ones(1, 128, dtype=torch.bfloat16))
 

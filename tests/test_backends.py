@@ -166,6 +166,7 @@ def test_no_path_waits_for_a_gpu_or_mixes_devices(use, monkeypatch):
     ("backend", "format", "options"),
     [
         *((b, f, {}) for b in ["torch", "triton"] for f in ["nvfp4", "nf4", "int4", "q4_0"]),
+        *((b, "mxfp4", {}) for b in ["torch", "triton"]),
         ("triton", "nf4", {"range": "minmax", "block_size": 24}),
         ("triton", "int4", {"range": "absmax", "block_size": "tensor"}),
         ("torch", "q8_0", {}),

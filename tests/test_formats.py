@@ -154,6 +154,20 @@ def test_the_plain_rules_give_other_libraries_bytes(dtype):
     assert_identical(searched.dequantize(), torch.from_numpy(decoded))
 
 
+def test_mxfp4_is_what_llama_cpp_makes_and_reads():
+    weights, kind = (
+        normal((33, 160), 0) * 2.0 ** normal((33, 1), 1),
+        gguf.GGMLQuantizationType.MXFP4,
+    )
+    weights[2] = 0
+    theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weights.numpy(), kind), kind))
+    assert torch.equal(halfbyte.quantize(weights, "mxfp4", scale="max").dequantize(), theirs)
+    searched = pickle.loads(pickle.dumps(halfbyte.quantize(weights, "mxfp4")))
+    assert relative_error(searched.dequantize(), weights) < relative_error(theirs, weights)
+    assert searched.nbytes == weights.numel() * 4.25 / 8
+    assert halfbyte.quantize(normal((3, 33), 0), "mxfp4").dequantize().shape == (3, 33)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_awkward_tensors_round_trip_and_are_left_alone(format):
     bits = int(next(character for character in format if character.isdigit()))

@@ -20,7 +20,7 @@ def dense():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("compute", ["int8", "float"])
-@pytest.mark.parametrize("format", ["nvfp4", "nf4", "int3", "q4_0", "q8_0"])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "nf4", "int3", "q4_0", "q8_0"])
 def test_outputs_and_gradients_follow_the_decoded_weights(dense, format, compute, dtype):
     layer = Linear.from_float(dense, format, compute=compute)
     weights = layer.quantized().dequantize()

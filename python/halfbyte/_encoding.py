@@ -21,33 +21,55 @@ FLOAT_NAMES = {DTYPES[name]: name for name in ["F32", "F16", "BF16"]}
 Parts = dict[str, torch.Tensor]
 
 
+def read_options(
+    *,
+    block_size: int | str | None = None,
+    clip: tuple[str, float] | None = None,
+    scale_shift: bool = False,
+    range: str | None = None,
+    scale: str | None = None,
+) -> dict[str, Any]:
+    """The options of `quantize` as plain values."""
+    return {
+        "block_size": block_size,
+        "clip": _clip(clip),
+        "scale_shift": flag("scale_shift", scale_shift),
+        "range": None if range is None else str(range),
+        "scale": None if scale is None else str(scale),
+    }
+
+
+def native_options(options: dict[str, Any]) -> dict[str, Any]:
+    return options | {"block_size": _block_size(options["block_size"])}
+
+
 class Encoding:
-    def __init__(
-        self,
-        format: str = "nvfp4",
-        *,
-        block_size: int | str | None = None,
-        clip: tuple[str, float] | None = None,
-        scale_shift: bool = False,
-        range: str | None = None,
-        scale: str | None = None,
-    ) -> None:
+    def __init__(self, format: str = "nvfp4", **options: Any) -> None:
         self.format = format
-        self.options: dict[str, Any] = {
-            "block_size": block_size,
-            "clip": _clip(clip),
-            "scale_shift": flag("scale_shift", scale_shift),
-            "range": None if range is None else str(range),
-            "scale": None if scale is None else str(scale),
-        }
-        _, *others = self.options.values()
-        self._native = _native.Encoding(str(format), _block_size(block_size), *others)
+        self.options = read_options(**options)
+        self._native = _native.Encoding(str(format), native_options(self.options))
         # What a checkpoint has to say, which leaves out how the codes were chosen.
         self.config: dict[str, Any] = json.loads(self._native.config())
         self.width_multiple = self._native.width_multiple()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (self.format, self.options)
+
+    @staticmethod
+    def from_tag(tag: torch.Tensor) -> "Encoding":
+        """The inverse of `tag`."""
+        try:
+            description = json.loads(bytes(tag.tolist()))
+            encoding = Encoding(**description)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"names no format that this halfbyte knows ({error})") from None
+        if json.loads(encoding._native.tag()) != description:
+            raise ValueError(f"holds {description}, which does not define a format")
+        return encoding
+
+    def tag(self) -> torch.Tensor:
+        """Names the format of a layer that departs from its checkpoint's config."""
+        return _tensors.from_bytes(bytearray(self._native.tag()), torch.uint8)
 
     def encode(
         self, matrix: torch.Tensor, group_max: float = 0.0, feedback: _native.Feedback | None = None

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from typing import Any, final
 
 from halfbyte.kv._options import NativeScheme
+from halfbyte.nn._plan import Parameter
 from halfbyte.optim._base import Request
 from halfbyte.optim._parameters import Sides
 
@@ -88,15 +89,8 @@ class Feedback:
     def shortfall(self) -> str | None: ...
 
 class Encoding:
-    def __new__(
-        cls,
-        format: str,
-        block_size: int | None,
-        clip: tuple[str, float] | None,
-        scale_shift: bool,
-        range: str | None,
-        scale: str | None,
-    ) -> Encoding: ...
+    def __new__(cls, format: str, options: dict[str, Any]) -> Encoding: ...
+    def tag(self) -> bytes: ...
     def config(self) -> str: ...
     def width_multiple(self) -> int: ...
     def encode(
@@ -106,6 +100,28 @@ class Encoding:
     def parts(self, shape: _Shape, end_type: str) -> list[_Part]: ...
     def split(self, matrix: Packed) -> list[tuple[_Part, bytearray]]: ...
     def join(self, shape: _Shape, end_type: str, parts: list[object]) -> Packed: ...
+
+@final
+class Quantize:
+    format: str
+    group: str
+
+@final
+class Keep:
+    reason: str
+    is_surprising: bool
+
+@final
+class Recipe:
+    def __new__(
+        cls,
+        format: str,
+        options: dict[str, Any],
+        skip: list[str],
+        overrides: list[tuple[str, str]],
+    ) -> Recipe: ...
+    def formats(self) -> list[tuple[str, list[str]]]: ...
+    def plan(self, config: str | None, parameters: list[Parameter]) -> list[Quantize | Keep]: ...
 
 @final
 class Packed:
@@ -124,6 +140,7 @@ class Linear:
     def bytes(self) -> int: ...
     def packed(self, cpu: Cpu) -> Packed: ...
     def read_rows(self, cpu: Cpu, start: int, end: int, rows: object) -> None: ...
+    def gather_rows(self, indices: object, rows: object) -> None: ...
 
 def forward(
     cpu: Cpu, layers: list[Linear], given: object, result: object, swiglu: bool

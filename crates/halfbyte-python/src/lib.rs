@@ -7,6 +7,7 @@ mod linear;
 mod method;
 mod openmp;
 mod optim;
+mod plan;
 mod tensor;
 mod weights;
 
@@ -19,6 +20,10 @@ fn to_python(error: halfbyte::Error) -> PyErr {
         halfbyte::Error::Resource(message) => PyMemoryError::new_err(message),
         other => PyValueError::new_err(other.to_string()),
     }
+}
+
+fn with_keywords(error: halfbyte_model::Error) -> PyErr {
+    PyValueError::new_err(error.with_keywords())
 }
 
 /// Runs the command line and returns its exit code.
@@ -39,6 +44,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<kv::View>()?;
     module.add_class::<method::Method>()?;
     module.add_class::<linear::Linear>()?;
+    module.add_class::<plan::Keep>()?;
+    module.add_class::<plan::Quantize>()?;
+    module.add_class::<plan::Recipe>()?;
     module.add_class::<weights::Encoding>()?;
     module.add_class::<weights::Packed>()?;
     module.add_function(wrap_pyfunction!(cpu::surroundings, module)?)?;

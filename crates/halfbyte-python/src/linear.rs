@@ -51,6 +51,13 @@ impl Linear {
         let rows = output(&rows)?;
         py.detach(|| self.0.read_rows(&cpu.0, start..end, rows)).map_err(to_python)
     }
+
+    fn gather_rows(&self, py: Python, indices: Capsule, rows: Capsule) -> PyResult<()> {
+        let (indices, rows) = (input::<u64>(&indices)?, output::<f32>(&rows)?);
+        let mut pairs = indices.iter().zip(rows.chunks_mut(self.0.shape().1));
+        py.detach(|| pairs.try_for_each(|(&index, row)| self.0.read_row(index as usize, row)))
+            .map_err(to_python)
+    }
 }
 
 #[derive(FromPyObject)]

@@ -3,7 +3,7 @@
 use crate::calibrate::{Feedback, Moments};
 use crate::cpu::Cpu;
 use crate::tensor::{Capsule, input, input_floats, output};
-use crate::to_python;
+use crate::{to_python, with_keywords};
 use halfbyte::format::{self, BlockSize, FloatType, Matrix, NibbleOrder, Range, serving};
 use halfbyte::{Clip, ScaleRule};
 use halfbyte_model::{Format, Recipe};
@@ -12,11 +12,59 @@ use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
 /// Finds `given` among named choices.
-fn choose<T: Copy>(argument: &str, given: &str, choices: &[(&str, T)]) -> PyResult<T> {
+pub(crate) fn choose<T: Copy>(argument: &str, given: &str, choices: &[(&str, T)]) -> PyResult<T> {
     choices.iter().find(|choice| choice.0 == given).map(|choice| choice.1).ok_or_else(|| {
         let names = Vec::from_iter(choices.iter().map(|choice| choice.0)).join(", ");
         PyValueError::new_err(format!("{argument} is {given:?}, but must be one of {names}"))
     })
+}
+
+pub(crate) fn format_names() -> Vec<(&'static str, Format)> {
+    Format::ALL.iter().map(|&format| (format.name(), format)).collect()
+}
+
+/// The options of `halfbyte.quantize`.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub(crate) struct Options {
+    /// Zero stands for the whole tensor.
+    block_size: Option<usize>,
+    clip: Option<(String, f64)>,
+    scale_shift: bool,
+    range: Option<String>,
+    scale: Option<String>,
+}
+
+impl Options {
+    pub(crate) fn recipe(self, format: &str) -> PyResult<Recipe> {
+        let mut formats = format_names();
+        formats.retain(|&(_, format)| format != Format::None);
+        let mut recipe = Recipe::default();
+        recipe.format = Some(choose("format", format, &formats)?);
+        recipe.block_size = self
+            .block_size
+            .map(|size| if size == 0 { BlockSize::Tensor } else { BlockSize::Values(size) });
+        let clip = self.clip.map(|(method, setting)| Clip::new(&method, setting));
+        recipe.clip = clip.transpose().map_err(to_python)?;
+        recipe.scale_shift = self.scale_shift;
+        let ranges = [("absmax", Range::Absmax), ("minmax", Range::MinMax)];
+        recipe.range = self.range.map(|name| choose("range", &name, &ranges)).transpose()?;
+        let rules = [("search", ScaleRule::Search), ("max", ScaleRule::Max)];
+        recipe.scale = self.scale.map(|name| choose("scale", &name, &rules)).transpose()?;
+        Ok(recipe)
+    }
+
+    /// The options that `recipe` sets.
+    pub(crate) fn names_in(recipe: &Recipe) -> Vec<&'static str> {
+        let options = [
+            ("block_size", recipe.block_size.is_some()),
+            ("clip", recipe.clip.is_some()),
+            ("scale_shift", recipe.scale_shift),
+            ("range", recipe.range.is_some()),
+            ("scale", recipe.scale.is_some()),
+        ];
+        options.into_iter().filter_map(|(name, is_set)| is_set.then_some(name)).collect()
+    }
 }
 
 /// A part's suffix, type and shape.
@@ -39,35 +87,13 @@ pub(crate) struct Encoding(halfbyte_model::Encoding);
 
 #[pymethods]
 impl Encoding {
-    /// A block size of 0 stands for the whole tensor.
     #[new]
-    fn new(
-        format: &str,
-        block_size: Option<usize>,
-        clip: Option<(String, f64)>,
-        scale_shift: bool,
-        range: Option<&str>,
-        scale: Option<&str>,
-    ) -> PyResult<Self> {
-        let formats = Format::ALL.iter().filter(|&&one| one != Format::None);
-        let mut recipe = Recipe::default();
-        recipe.format =
-            Some(choose("format", format, &Vec::from_iter(formats.map(|&one| (one.name(), one))))?);
-        recipe.block_size = block_size
-            .map(|size| if size == 0 { BlockSize::Tensor } else { BlockSize::Values(size) });
-        recipe.clip = clip
-            .map(|(method, setting)| Clip::new(&method, setting))
-            .transpose()
-            .map_err(to_python)?;
-        recipe.scale_shift = scale_shift;
-        let ranges = [("absmax", Range::Absmax), ("minmax", Range::MinMax)];
-        recipe.range = range.map(|name| choose("range", name, &ranges)).transpose()?;
-        let rules = [("search", ScaleRule::Search), ("max", ScaleRule::Max)];
-        recipe.scale = scale.map(|name| choose("scale", name, &rules)).transpose()?;
-        // The message names the command line's flags, and the arguments are spelled alike.
-        let reword =
-            |error: halfbyte_model::Error| error.to_string().replace("--", "").replace('-', "_");
-        recipe.encoding().map(Self).map_err(|error| PyValueError::new_err(reword(error)))
+    fn new(format: &str, options: Options) -> PyResult<Self> {
+        options.recipe(format)?.encoding().map(Self).map_err(with_keywords)
+    }
+
+    fn tag(&self) -> Vec<u8> {
+        self.0.scheme().tag()
     }
 
     fn config(&self) -> String {

@@ -12,6 +12,9 @@ from halfbyte.nn._tensor_matrix import TensorMatrix
 
 TILE_ROWS, TILE_WORDS = 8, 128
 CODES_PER_WORD = tl.constexpr(8)
+# The other formats have evenly spaced levels, and floats for scales.
+LEVEL_KINDS = {"nvfp4": "e2m1", "mxfp4": "e2m1", "nf4": "table"}
+SCALE_KINDS = {"nvfp4": "e4m3", "mxfp4": "e8m0"}
 
 
 @triton.jit
@@ -22,8 +25,8 @@ def _as_half(bits):
 @triton.jit
 def product(
     input, words, highs, lows, levels, output, tokens, rows, width, factor,
-    BLOCK: tl.constexpr, LEVELS: tl.constexpr, HAS_LOWS: tl.constexpr, ROWS: tl.constexpr,
-    WORDS: tl.constexpr,
+    BLOCK: tl.constexpr, LEVELS: tl.constexpr, SCALES: tl.constexpr, HAS_LOWS: tl.constexpr,
+    ROWS: tl.constexpr, WORDS: tl.constexpr,
 ):  # fmt: skip
     """`width` and BLOCK count words. Programs that share weights run together, to share reads."""
     token, band = tl.program_id(0) % tokens, tl.program_id(0) // tokens
@@ -50,8 +53,11 @@ def product(
             dot += level * x[None, :]
             total += x
         high = tl.load(highs + place // BLOCK, inside, 0)
-        if LEVELS == "e2m1":
+        if SCALES == "e4m3":
             dot, high = dot * 2.0**22, _as_half(high.to(tl.int32) << 7)
+        elif SCALES == "e8m0":
+            exponent = tl.maximum(high.to(tl.int32) << 23, 1 << 22)
+            dot, high = dot * 2.0**14, exponent.to(tl.float32, bitcast=True)
         elif LEVELS == "even":
             dot = (
                 dot * ((tl.load(levels + 15) - tl.load(levels)) / 15)
@@ -88,7 +94,8 @@ def multiply(matrix: TensorMatrix, input: Tensor) -> Tensor:
             *sizes,
             matrix.factor,
             BLOCK=matrix.block // CODES_PER_WORD.value,
-            LEVELS={"nvfp4": "e2m1", "nf4": "table"}.get(matrix.encoding.format, "even"),
+            LEVELS=LEVEL_KINDS.get(matrix.encoding.format, "even"),
+            SCALES=SCALE_KINDS.get(matrix.encoding.format, "float"),
             HAS_LOWS=matrix.lows is not None,
             ROWS=TILE_ROWS,
             WORDS=TILE_WORDS,

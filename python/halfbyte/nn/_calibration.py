@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from halfbyte import _cpu, _native, _tensors
 from halfbyte._encoding import Encoding
 from halfbyte.nn._matrix import Matrix
-from halfbyte.nn._plan import Place
+from halfbyte.nn._plan import Target, shared_magnitude
 from halfbyte.nn._stack import Stack
 
 # The statistics that are held at once. A model that needs more reads the batches several times.
@@ -33,6 +33,9 @@ class Layer:
 
     name: str
     weights: torch.Tensor
+    encoding: Encoding
+    # The largest magnitude among the layers that share its global scale.
+    group_max: float
     packed: _native.Packed | None = None
     outliers: int = 0
     input_scale: float | None = None
@@ -56,41 +59,59 @@ class Watcher(TorchFunctionMode):
 
 def calibrate(
     model: torch.nn.Module,
-    places: list[Place],
+    fused: list[list[Target]],
     batches: Iterable[Any],
-    encoding: Encoding,
     compute: str,
     activations: bool,
-) -> list[Stack]:
-    """A calibrated stack for each place. The model is left as it was."""
+) -> dict[Target, Stack]:
+    """A calibrated stack for each target in the plan's groups. The model is left as it was."""
     whole = isinstance(batches, torch.Tensor | Mapping)
     batches = [batches] if whole else list(batches)
     if not batches or any(isinstance(batch, str) for batch in batches):
         raise ValueError("calibration must hold batches of model inputs, such as tokenized text")
-    layers, remarks = [_layers_of(place) for place in places], defaultdict(list)
+    layers: dict[Target, list[Layer]] = {}
+    for targets in fused:
+        group_max = shared_magnitude(targets)
+        layers |= {target: _layers_of(target, group_max) for target in targets}
+    watched, remarks = [], defaultdict(list)
+    for target, members in layers.items():
+        if any(place.is_embedding for place in target.places):
+            # A lookup reads each weight by itself, so no weight can make up for another's error.
+            _encode(members[0], None)
+        else:
+            watched += members
     with _observable(model), torch.no_grad():
-        groups = _by_input(model, [one for own in layers for one in own], batches[0])
+        groups = _by_input(model, watched, batches[0])
         for share in _in_passes(groups):
             moments = _gather(model, [group[0] for group in share], batches)
             for group in share:
-                if remark := _encode(group, moments.pop(group[0]), encoding):
+                if remark := _encode_readers(group, moments.pop(group[0])):
                     remarks[remark].append(group[0].name)
     for remark, (first, *others) in remarks.items():
         more = f" and {len(others)} more like it" if others else ""
         warnings.warn(f"{first}{more}: {remark}", stacklevel=3)
-    return [
-        _stack(place, own, encoding, compute, activations)
-        for place, own in zip(places, layers, strict=True)
-    ]
+    stacks = {}
+    for targets in fused:
+        # Fused layers and experts share the largest input scale. It covers those that saw no token.
+        scales = (layer.input_scale for target in targets for layer in layers[target])
+        scale = max(filter(None, scales), default=1.0)
+        for target in targets:
+            is_w4a4 = activations and target.encoding.format == "nvfp4" and not target.is_table
+            stacks[target] = _stack(target, layers[target], compute, scale if is_w4a4 else None)
+    return stacks
 
 
-def _layers_of(place: Place) -> list[Layer]:
+def _layers_of(target: Target, group_max: float) -> list[Layer]:
+    place, encoding = target.place, target.encoding
     weights = place.parameter.detach()
     _tensors.check_floats(place.path, weights)
     weights = weights.mT if place.is_transposed else weights
     if weights.ndim == 2:
-        return [Layer(place.path, weights)]
-    return [Layer(f"{place.path}[{index}]", one) for index, one in enumerate(weights)]
+        return [Layer(place.path, weights, encoding, group_max)]
+    return [
+        Layer(f"{place.path}[{index}]", expert, encoding, group_max)
+        for index, expert in enumerate(weights)
+    ]
 
 
 @contextlib.contextmanager
@@ -174,33 +195,35 @@ def _gather(
     return moments
 
 
-def _encode(group: list[Layer], moments: _native.Moments, encoding: Encoding) -> str | None:
-    """Engines fuse such layers under one global scale. Returns what the user should know."""
-    feedback = encoding.feedback(moments)
-    sizes = [layer.weights.abs().max().nan_to_num(0.0, 0.0).item() for layer in group]
-    for layer in group:
-        try:
-            layer.packed, layer.outliers = encoding.encode(layer.weights, max(sizes), feedback)
-        except ValueError as error:
-            raise ValueError(f"cannot quantize {layer.name}: {error}") from None
-        layer.input_scale = moments.input_scale()
-    return feedback.shortfall()
+def _encode_readers(group: list[Layer], moments: _native.Moments) -> str | None:
+    """Encodes the layers that read one input. Returns what the user should know."""
+    remark = None
+    for encoding in dict.fromkeys(layer.encoding for layer in group):
+        feedback = encoding.feedback(moments)
+        remark = remark or feedback.shortfall()
+        for layer in group:
+            if layer.encoding is encoding:
+                _encode(layer, feedback)
+                layer.input_scale = moments.input_scale()
+    return remark
 
 
-def _stack(
-    place: Place, layers: list[Layer], encoding: Encoding, compute: str, activations: bool
-) -> Stack:
-    # Experts share the largest input scale, which also covers those that saw no token.
-    scale = max(filter(None, (layer.input_scale for layer in layers)), default=1.0)
+def _encode(layer: Layer, feedback: _native.Feedback | None) -> None:
+    try:
+        encoded = layer.encoding.encode(layer.weights, layer.group_max, feedback)
+    except ValueError as error:
+        raise ValueError(f"cannot quantize {layer.name}: {error}") from None
+    layer.packed, layer.outliers = encoded
+
+
+def _stack(target: Target, layers: list[Layer], compute: str, input_scale: float | None) -> Stack:
     matrices = [
-        Matrix(
-            encoding, layer.packed, compute, scale if activations else None, layer.weights.device
-        )
+        Matrix(layer.encoding, layer.packed, compute, input_scale, layer.weights.device)
         for layer in layers
         if layer.packed is not None
     ]
-    dense = place.parameter
+    dense = target.place.parameter
     shape = dense.shape if dense.ndim == 3 else layers[0].weights.shape
-    stack = Stack(matrices, shape, dense.dtype, dense.ndim == 3 and place.is_transposed)
+    stack = Stack(matrices, shape, dense.dtype, dense.ndim == 3 and target.place.is_transposed)
     stack.outliers = sum(layer.outliers for layer in layers)
     return stack

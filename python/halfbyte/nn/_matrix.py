@@ -93,6 +93,25 @@ class Matrix:
         self.store.read_rows(_cpu.current(), start, end, lend(rows))
         return rows
 
+    def gather(self, indices: torch.Tensor) -> torch.Tensor:
+        """The rows in f32 that a tensor of any shape lists."""
+        if indices.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"a table's indices must be int32 or int64, not {indices.dtype}")
+        if indices.device != self.device:
+            raise ValueError(
+                f"the indices are on {indices.device}, but the table is on {self.device}; move one"
+            )
+        flat = indices.flatten().long().contiguous()
+        # Elsewhere the check would wait for the device, which has one of its own.
+        if flat.is_cpu and len(outside := flat[(flat < 0) | (flat >= self.rows)]):
+            raise IndexError(f"index {int(outside[0])} is outside a table of {self.rows} rows")
+        if isinstance(self.store, TensorMatrix):
+            rows = self.store.gather(flat.masked_fill(flat < 0, self.rows))
+        else:
+            rows = _tensors.empty(len(flat), self.columns)
+            self.store.gather_rows(lend(flat), lend(rows))
+        return rows.view(*indices.shape, self.columns)
+
     def __deepcopy__(self, _: object) -> "Matrix":
         return self
 
@@ -171,6 +190,23 @@ def linear(
     if torch.is_autocast_enabled(matrix.device.type) and dtype is not torch.float64:
         dtype = torch.get_autocast_dtype(matrix.device.type)
     return output if output.dtype == dtype else output.to(dtype)
+
+
+def embedding(indices: torch.Tensor, matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
+    """Like torch's."""
+    if torch.compiler.is_compiling():
+        return _tensors.narrow(_lookup(indices, matrix.handle, matrix.columns), dtype)
+    return _tensors.narrow(matrix.gather(indices), dtype)
+
+
+@torch.library.custom_op("halfbyte::lookup", mutates_args=())
+def _lookup(indices: torch.Tensor, handle: int, width: int) -> torch.Tensor:
+    return _BY_HANDLE[handle].gather(indices)
+
+
+@_lookup.register_fake
+def _shape_of_rows(indices: torch.Tensor, handle: int, width: int) -> torch.Tensor:
+    return indices.new_empty(*indices.shape, width, dtype=torch.float32)
 
 
 @torch.library.custom_op("halfbyte::product", mutates_args=())

@@ -4,16 +4,17 @@ import copy
 import dataclasses
 import functools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
-from halfbyte._encoding import Encoding
 from halfbyte.nn._calibration import calibrate
 from halfbyte.nn._linear import Linear, is_conv1d
 from halfbyte.nn._matrix import check_compute
-from halfbyte.nn._plan import Place, plan
+from halfbyte.nn._places import Place, is_transformers_model, outermost_models
+from halfbyte.nn._plan import Recipe, Target, plan, shared_magnitude
+from halfbyte.nn._saving import prepare_saving, restore_saving
 from halfbyte.nn._stack import Stack, attach, stacks_of
 from halfbyte.nn._weight import Weight
 
@@ -36,33 +37,40 @@ def quantize_model(
     calibration: Iterable[Any] | None = None,
     activations: bool = False,
     skip: Iterable[str] = (),
+    overrides: Mapping[str, str] | None = None,
     compute: str = "int8",
     **options: Any,
 ) -> Report:
     """Quantizes Linear and Conv1D layers and stacked experts, with the options of `quantize`.
 
-    Embeddings, heads and router gates stay as they are, and so does whatever a glob in `skip`
-    matches. Tied weights stay tied. If anything fails, the model is unchanged.
+    Embeddings, heads, router gates, towers and the layers that engines build unquantized stay as
+    they are, and so does whatever a glob in `skip` matches. `overrides` maps globs to the formats
+    of the layers and tables that they match, or to "none"; the last match decides. Tied weights
+    stay tied. If anything fails, the model is unchanged.
 
     `calibration` holds batches of inputs, each a tensor, a tuple of arguments or a dict of them.
     The weights are then rounded so that each layer's output on them changes least. With
     `activations`, NVFP4 layers also get static input scales and compute in W4A4.
     """
-    encoding, compute = Encoding(format, **options), check_compute(compute)
-    if activations and (calibration is None or (format, compute) != ("nvfp4", "int8")):
+    recipe, compute = Recipe(format, skip, overrides, options), check_compute(compute)
+    takes_input_scales = "nvfp4" in recipe.encodings and compute == "int8"
+    if activations and (calibration is None or not takes_input_scales):
         raise ValueError('activations=True needs calibration, nvfp4 and compute="int8"')
-    owners = _outermost_models(model)
+    owners = outermost_models(model).values()
     for owner in owners:
         is_foreign = getattr(owner, "hf_quantizer", None) is not None
         if is_foreign or any(map(stacks_of, owner.modules())):
             raise ValueError("the model is quantized already; start from the original")
-    targets, skipped = plan(model, encoding, skip)
+    planned = plan(model, recipe)
     before = _nbytes(model)
-    firsts = [group[0] for group in targets]
     if calibration is None:
-        stacks = [encode(place, place.parameter, encoding, compute) for place in firsts]
+        stacks = {}
+        for group in planned.groups:
+            group_max = shared_magnitude(group)
+            for target in group:
+                stacks[target] = encode(target, target.place.parameter, compute, group_max)
     else:
-        stacks = calibrate(model, firsts, calibration, encoding, compute, activations)
+        stacks = calibrate(model, planned.groups, calibration, compute, activations)
     if not owners and any(
         type(one).__module__.startswith("transformers.models") for one in model.modules()
     ):
@@ -71,25 +79,30 @@ def quantize_model(
             "to save it, quantize the whole model and choose layers with `skip`",
             stacklevel=2,
         )
-    for owner in owners:
-        from halfbyte.nn._transformers import HalfbyteConfig
-
-        # With this, `save_pretrained` writes a checkpoint that loads again.
-        owner.config.quantization_config = HalfbyteConfig(format, compute=compute, **options)
-        mend_footprint(owner)
-    for group, stack in zip(targets, stacks, strict=True):
-        for place in group:
+    configs = [_config(recipe, compute) for _ in owners]
+    for target, stack in stacks.items():
+        for place in target.places:
             install(place, stack)
+    for owner, config in zip(owners, configs, strict=True):
+        adopt(owner, config)
     _orient_adapters(model)
-    quantized = [place.path for group in targets for place in group]
-    return Report(quantized, skipped, before, _nbytes(model), sum(one.outliers for one in stacks))
+    outliers = sum(stack.outliers for stack in stacks.values())
+    return Report(planned.quantized, planned.skipped, before, _nbytes(model), outliers)
 
 
-def encode(place: Place, weights: torch.Tensor, encoding: Encoding, compute: str) -> Stack:
+def _config(recipe: Recipe, compute: str) -> Any:
+    from halfbyte.nn._transformers import HalfbyteConfig
+
+    return HalfbyteConfig(recipe.main.format, compute=compute, **recipe.main.options)
+
+
+def encode(target: Target, weights: torch.Tensor, compute: str, group_max: float) -> Stack:
+    place = target.place
+    # A Conv1D becomes a Linear layer, whereas a stack keeps its shape.
+    is_transposed_stack = place.is_transposed and place.is_stack
+    oriented = weights.mT if place.is_transposed and not place.is_stack else weights
     try:
-        if weights.ndim == 2:
-            return Stack.encode(weights.mT if place.is_transposed else weights, encoding, compute)
-        return Stack.encode(weights, encoding, compute, place.is_transposed)
+        return Stack.encode(oriented, target.encoding, compute, is_transposed_stack, group_max)
     except ValueError as error:
         raise ValueError(f"cannot quantize {place.path}: {error}") from None
 
@@ -100,13 +113,13 @@ def install(place: Place, stack: Stack) -> None:
     module._parameters.pop(place.name, None)
     module.__dict__.pop(place.name, None)
     attach(module, place.name, stack)
-    if len(stack.shape) == 2:
+    if place.is_linear:
         module.__dict__.setdefault("_dense_class", type(module))
         module.__class__ = Linear
         module.out_features, module.in_features = stack.shape
         return
     module.__dict__[place.name] = Weight.of(stack)
-    if hasattr(getattr(module, "config", None), "_experts_implementation"):
+    if place.is_stack and hasattr(getattr(module, "config", None), "_experts_implementation"):
         # Only this implementation multiplies by one expert at a time.
         module.config = copy.deepcopy(module.config)
         module.config._experts_implementation = "eager"
@@ -132,7 +145,8 @@ def dequantize_model(model: torch.nn.Module) -> None:
             name, stack = stacks_of(module).popitem()
             module.__dict__.pop(name, None)
             module.register_parameter(name, decoded[id(stack)])
-        if _is_transformers_model(module):
+        if is_transformers_model(module):
+            restore_saving(module)
             for holder, key in [(module.config, "quantization_config"), (module, "hf_quantizer")]:
                 holder.__dict__.pop(key, None)
             module.__dict__["is_quantized"] = False
@@ -146,18 +160,11 @@ def _orient_adapters(model: torch.nn.Module) -> None:
             module.__dict__["fan_in_fan_out"] = is_conv1d(module.get_submodule("base_layer"))
 
 
-def _is_transformers_model(module: torch.nn.Module) -> bool:
-    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
-
-
-def _outermost_models(module: torch.nn.Module) -> list[Any]:
-    if _is_transformers_model(module):
-        return [module]
-    return [found for child in module.children() for found in _outermost_models(child)]
-
-
-def mend_footprint(model: Any) -> None:
-    """transformers counts only parameters and buffers, and packed weights are neither."""
+def adopt(model: Any, config: Any) -> None:
+    """Lets a transformers model with packed weights save itself, and count them."""
+    model.config.quantization_config = config
+    prepare_saving(model)
+    # transformers counts only parameters and buffers, and packed weights are neither.
     model.get_memory_footprint = functools.partial(_footprint, model)
 
 

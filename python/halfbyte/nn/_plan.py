@@ -1,121 +1,142 @@
-"""Decides which of a model's parameters are quantized, and says why the others are not."""
+"""Asks the command line's planner which of a model's parameters get which format."""
 
-import fnmatch
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from halfbyte._encoding import Encoding
-from halfbyte.nn._linear import is_conv1d
+from halfbyte import _native
+from halfbyte._encoding import Encoding, native_options, read_options
+from halfbyte.nn._places import Kind, Place, kind_of, obstacle, outermost_models, places
+from halfbyte.nn._stack import largest_magnitude
 
-HEADS = {"lm_head", "embed_out", "classifier", "score"}
-ROUTERS = {"gate", "router", "shared_expert_gate"}
+
+class Recipe:
+    """The formats and options for a whole model. Each option applies to the formats it suits."""
+
+    def __init__(
+        self,
+        format: str,
+        skip: Iterable[str] | str,
+        overrides: Mapping[str, str] | None,
+        options: dict[str, Any],
+    ) -> None:
+        self.skip = [skip] if isinstance(skip, str) else list(skip)
+        if not all(isinstance(glob, str) for glob in self.skip):
+            raise ValueError(f'skip is {skip!r}, but must list globs such as "down_proj"')
+        self.overrides = _read_overrides(overrides)
+        self.options = read_options(**options)
+        self.native = _native.Recipe(
+            str(format), native_options(self.options), self.skip, list(self.overrides.items())
+        )
+        self.encodings = {
+            name: Encoding(name, **{key: self.options[key] for key in suited})
+            for name, suited in self.native.formats()
+        }
+        self.main = self.encodings[str(format)]
 
 
 @dataclass(frozen=True)
-class Place:
-    """One module's use of a parameter."""
+class Parameter:
+    """What the planner is told of a place."""
 
-    path: str
-    module: torch.nn.Module
     name: str
+    plain_name: str
+    shape: list[int]
+    kind: Kind
+    transposed: bool
+    identity: int
+    obstacle: str | None
+
+
+@dataclass(eq=False)
+class Target:
+    """A parameter to quantize, with each of the places that are tied to it."""
+
+    places: list[Place]
+    encoding: Encoding
+    is_table: bool = False
 
     @property
-    def parameter(self) -> torch.Tensor:
-        parameter: torch.Tensor = getattr(self.module, self.name)
-        return parameter
-
-    @property
-    def is_transposed(self) -> bool:
-        return is_conv1d(self.module) or getattr(self.module, "is_transposed", False) is True
+    def place(self) -> Place:
+        return self.places[0]
 
 
-def places(model: torch.nn.Module) -> list[Place]:
-    return [
-        Place(f"{prefix}.{name}".removeprefix("."), module, name)
-        for prefix, module in model.named_modules(remove_duplicate=False)
-        for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)
+@dataclass
+class Plan:
+    # The NVFP4 layers that engines fuse form a group, and any other target is one by itself.
+    groups: list[list[Target]]
+    quantized: list[str]
+    skipped: dict[str, str]
+    # Those of the skipped parameters that the user might expect to be quantized.
+    surprises: list[str]
+
+
+def plan(model: torch.nn.Module, recipe: Recipe, ties: Mapping[str, str] | None = None) -> Plan:
+    """`ties` maps paths to those that transformers has yet to tie them to."""
+    by_path = {place.path: place for place in places(model)}
+    prefix, config = _only_config(model)
+    parameters = [
+        Parameter(
+            name=path,
+            plain_name=path.removeprefix(prefix).replace(".base_layer.", "."),
+            shape=list(place.parameter.shape),
+            kind=kind_of(model, place),
+            transposed=place.is_transposed,
+            identity=id(by_path.get((ties or {}).get(path, path), place).parameter),
+            obstacle=obstacle(model, place),
+        )
+        for path, place in by_path.items()
     ]
-
-
-def plan(
-    model: torch.nn.Module, encoding: Encoding, skip: Iterable[str] | str
-) -> tuple[list[list[Place]], dict[str, str]]:
-    """The places of each parameter to quantize, and the reason for every other place."""
-    patterns, tied = [skip] if isinstance(skip, str) else list(skip), defaultdict(list)
-    for place in places(model):
-        tied[id(place.parameter)].append(place)
-    for pattern in patterns:
-        if not any(matches(pattern, place.path) for group in tied.values() for place in group):
-            raise ValueError(f"skip={pattern!r} matches no parameter; check the pattern")
-    targets = []
-    skipped: dict[str, str] = {}
-    for group in tied.values():
-        reasons = {place.path: _obstacle(model, place, encoding, patterns) for place in group}
-        if culprit := next((path for path in reasons if reasons[path]), None):
-            skipped |= {
-                path: reason or f"it is tied to {culprit}" for path, reason in reasons.items()
-            }
-        else:
-            targets.append(group)
+    targets: dict[int, Target] = {}
+    groups: dict[str | int, list[Target]] = defaultdict(list)
+    kept: dict[str, _native.Keep] = {}
+    for parameter, verdict in zip(parameters, recipe.native.plan(config, parameters), strict=True):
+        if isinstance(verdict, _native.Keep):
+            kept[parameter.name] = verdict
+            continue
+        if parameter.identity not in targets:
+            targets[parameter.identity] = Target([], recipe.encodings[verdict.format])
+            group = verdict.group if verdict.format == "nvfp4" else parameter.identity
+            groups[group].append(targets[parameter.identity])
+        target = targets[parameter.identity]
+        target.places.append(by_path[parameter.name])
+        target.is_table |= parameter.kind in ("embedding", "head")
+    skipped = {path: verdict.reason for path, verdict in kept.items()}
     if not targets:
-        reasons_given = "; ".join(dict.fromkeys(skipped.values())) or "it has no dense parameters"
-        raise ValueError(f"no weight of the model can become {encoding.format}: {reasons_given}")
-    return targets, skipped
+        reasons = "; ".join(dict.fromkeys(skipped.values())) or "it has no dense parameters"
+        raise ValueError(f"no weight of the model can become {recipe.main.format}: {reasons}")
+    quantized = [place.path for target in targets.values() for place in target.places]
+    surprises = [path for path, verdict in kept.items() if verdict.is_surprising]
+    return Plan(list(groups.values()), quantized, skipped, surprises)
 
 
-def matches(pattern: str, path: str) -> bool:
-    """Whether a glob matches some run of whole parts of a dotted name."""
-    parts = path.split(".")
-    runs = (parts[start : end + 1] for end in range(len(parts)) for start in range(end + 1))
-    return any(fnmatch.fnmatchcase(".".join(run), pattern) for run in runs)
+def shared_magnitude(group: list[Target]) -> float:
+    """What sets a group's global scale, or zero if each matrix sets its own."""
+    return largest_magnitude(target.place.parameter for target in group) if len(group) > 1 else 0.0
 
 
-def _obstacle(
-    model: torch.nn.Module, place: Place, encoding: Encoding, patterns: list[str]
-) -> str | None:
-    weights = place.parameter
-    if pattern := next((pattern for pattern in patterns if matches(pattern, place.path)), None):
-        return f"it matches skip={pattern!r}"
-    if weights.ndim < 2:
-        return "a norm, bias or other vector"
-    if reason := role(model, place) or misfit(place):
-        return reason
-    if not weights.is_floating_point() or weights.numel() == 0:
-        return "it holds no floating-point values"
-    width = weights.shape[-2 if place.is_transposed else -1]
-    if width % encoding.width_multiple:
-        return f"its width {width} does not divide by {encoding.width_multiple}"
-    return None
+def _only_config(model: torch.nn.Module) -> tuple[str, str | None]:
+    """The prefix and the config of the transformers model inside, if there is just one."""
+    owners = outermost_models(model)
+    if len(owners) != 1:
+        return "", None
+    [(prefix, owner)] = owners.items()
+    try:
+        return prefix, owner.config.to_json_string()
+    except TypeError:
+        # The config holds an object of the user's own, so the names must tell what they can.
+        return prefix, None
 
 
-def role(model: torch.nn.Module, place: Place) -> str | None:
-    """What makes a matrix worth keeping exact, if anything does."""
-    *outer, leaf, _ = ["", *place.path.split(".")]
-    parent = model.get_submodule(".".join(outer[1:]))
-    if isinstance(place.module, torch.nn.Embedding):
-        return "an embedding table"
-    if leaf in HEADS or place.module is getattr(model, "get_output_embeddings", lambda: None)():
-        return "the output head"
-    has_experts = any("expert" in name for name, _ in parent.named_children())
-    if leaf in ROUTERS and has_experts or "router" in outer or "lora_" in place.path:
-        return "an adapter" if "lora_" in place.path else "a router gate"
-    return (
-        "its parent reads it directly" if isinstance(parent, torch.nn.MultiheadAttention) else None
+def _read_overrides(given: object) -> dict[str, str]:
+    if given is None:
+        return {}
+    if isinstance(given, Mapping) and all(isinstance(x, str) for x in [*given, *given.values()]):
+        return dict(given)
+    raise ValueError(
+        f"overrides is {given!r}, but must map globs to formats, as in "
+        '{"*.down_proj": "int6", "layers.0": "none"}'
     )
-
-
-def misfit(place: Place) -> str | None:
-    """Why packed weights cannot take the parameter's place, if they cannot."""
-    module, kind = place.module, type(place.module)
-    if place.parameter.ndim == 3 and ("Expert" in kind.__name__ or hasattr(module, "num_experts")):
-        return None
-    if place.name != "weight" or not (isinstance(module, torch.nn.Linear) or is_conv1d(module)):
-        return "not a Linear weight or a stack of experts"
-    is_plain = kind.forward is torch.nn.Linear.forward or kind.__name__ in (
-        "Conv1D",
-        "FalconLinear",
-    )
-    return None if is_plain else f"{kind.__name__} has a forward pass of its own"

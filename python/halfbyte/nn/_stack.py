@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -14,10 +15,15 @@ from halfbyte.nn._matrix import Matrix
 
 # transformers would take a key that starts with the parameter's name for dense experts.
 STACKED = "stacked_"
+# The suffix of the tensor that names a format other than the config's.
+TAG = "format"
 
 
 class Stack:
     """`shape` is the parameter's. If `transposed`, its matrices have a row per input."""
+
+    # Whether a state dict names its format, which departs from that of its model's config.
+    is_tagged = False
 
     def __init__(
         self, matrices: Iterable[Matrix], shape: torch.Size, dtype: torch.dtype, transposed: bool
@@ -27,12 +33,18 @@ class Stack:
 
     @classmethod
     def encode(
-        cls, weights: torch.Tensor, encoding: Encoding, compute: str, transposed: bool = False
+        cls,
+        weights: torch.Tensor,
+        encoding: Encoding,
+        compute: str,
+        transposed: bool = False,
+        group_max: float = 0.0,
     ) -> "Stack":
+        """`group_max` is the largest magnitude among the layers that share an NVFP4 scale."""
         _tensors.check_floats("the weights", weights)
         stack = cls([], weights.shape, weights.dtype, transposed)
         for dense in stack.orient(weights.detach()):
-            packed, outliers = encoding.encode(dense)
+            packed, outliers = encoding.encode(dense, group_max)
             stack.matrices.append(Matrix(encoding, packed, compute, None, weights.device))
             stack.outliers += outliers
         return stack
@@ -45,6 +57,10 @@ class Stack:
     @property
     def nbytes(self) -> int:
         return sum(matrix.store.bytes() for matrix in self.matrices)
+
+    @property
+    def encoding(self) -> Encoding:
+        return self.matrices[0].encoding
 
     @property
     def device(self) -> torch.device:
@@ -79,6 +95,8 @@ class Stack:
 
     def parts(self) -> Parts:
         each = [matrix.quantized().parts() for matrix in self.matrices]
+        if self.is_tagged:
+            each = [parts | {TAG: self.encoding.tag()} for parts in each]
         if len(self.shape) == 2:
             return each[0]
         return {suffix: torch.stack([parts[suffix] for parts in each]) for suffix in each[0]}
@@ -104,12 +122,32 @@ class Stack:
         ]
 
 
+def largest_magnitude(tensors: Iterable[torch.Tensor]) -> float:
+    """Values that are absent or not finite do not count. The encoder says what is wrong there."""
+    floats = (tensor.detach().float() for tensor in tensors if not tensor.is_meta)
+    peaks = (max(-low.item(), high.item()) for low, high in map(torch.aminmax, floats))
+    return max(filter(math.isfinite, peaks), default=0.0)
+
+
 def key_of(name: str, ndim: int, suffix: str) -> str:
     return f"{STACKED if ndim == 3 else ''}{name}_{suffix}"
 
 
 def input_scale_key(name: str, ndim: int) -> str:
     return key_of(name, ndim, "input_scale") if ndim == 3 else "input_scale"
+
+
+def read_tag(key: str, tag: torch.Tensor) -> Encoding:
+    """The format in a layer's tag, or in a stack's, which has a row for each expert."""
+    rows = tag[None] if tag.ndim == 1 else tag
+    if tag.dtype != torch.uint8 or rows.ndim != 2 or not tag.numel():
+        raise ValueError(f"{key} is {tag.dtype} {list(tag.shape)}, but must hold bytes of JSON")
+    if not rows.eq(rows[0]).all():
+        raise ValueError(f"{key} gives the experts of one stack several formats")
+    try:
+        return Encoding.from_tag(rows[0])
+    except ValueError as error:
+        raise ValueError(f"{key} {error}") from None
 
 
 def stacks_of(module: torch.nn.Module) -> dict[str, Stack]:
@@ -167,13 +205,16 @@ def _load(
         encoding, suffixes = first.encoding, first.encoding.suffixes()
         keys = {suffix: prefix + key_of(name, len(stack.shape), suffix) for suffix in suffixes}
         parts = {suffix: state.pop(key) for suffix, key in keys.items() if key in state}
+        tag_key = prefix + key_of(name, len(stack.shape), TAG)
+        tag = state.pop(tag_key, None)
         if len(parts) < len(keys):
             missing.extend(key for suffix, key in keys.items() if suffix not in parts)
             if parts:
                 errors.append(f"{prefix}{name} has only some of {', '.join(keys.values())}")
             continue
         try:
-            if (stored := notes.get(f"halfbyte_{name}", encoding.config)) != encoding.config:
+            tagged = encoding if tag is None else read_tag(tag_key, tag)
+            if (stored := notes.get(f"halfbyte_{name}", tagged.config)) != encoding.config:
                 raise ValueError(f"it was saved as {stored}; quantize the model the same way first")
             input_scale = state.pop(prefix + input_scale_key(name, len(stack.shape)), None)
             stack.load(encoding, parts, first.compute, input_scale, first.device)

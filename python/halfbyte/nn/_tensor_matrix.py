@@ -5,7 +5,7 @@ level times its factor, or with two ends, the low one plus its level times their
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ SLAB_VALUES = 1 << 23
 # Up to so many tokens, reading the codes once for each is cheaper than decoding them to memory.
 FUSED_TOKENS = 4
 LLAMA_FORMATS, LLAMA_BLOCK = ("q4_0", "q8_0"), 32
+# Their codes are E2M1, and their scales are bytes.
+FP4_FORMATS = ("nvfp4", "mxfp4")
 
 
 class TensorMatrix:
@@ -30,10 +32,10 @@ class TensorMatrix:
         if not self.rows * self.columns:
             raise ValueError(f"a layer cannot be {self.rows} × {self.columns}")
         format, codes = encoding.format, parts["packed"].flatten()
-        self.bits = 4 if format == "nvfp4" else int(format.removesuffix("_0")[-1])
+        self.bits = 4 if format in FP4_FORMATS else int(format.removesuffix("_0")[-1])
         self.factor = parts["tensor_scale"].item() if format == "nvfp4" else 1.0
-        if format == "nvfp4":
-            self.block, highs = 16, parts["scale"].view(torch.uint8).flatten()
+        if format in FP4_FORMATS:
+            self.block, highs = encoding.width_multiple, parts["scale"].view(torch.uint8).flatten()
         elif format in LLAMA_FORMATS:
             blocks = codes.view(-1, 2 + LLAMA_BLOCK * self.bits // 8)
             self.block, highs = (
@@ -58,7 +60,7 @@ class TensorMatrix:
     def packed(self, _: _native.Cpu) -> _native.Packed:
         format, codes, highs = self.encoding.format, self.codes.cpu(), self.highs.cpu()
         parts: Parts = {"max": highs} | ({} if self.lows is None else {"min": self.lows.cpu()})
-        if format == "nvfp4":
+        if format in FP4_FORMATS:
             factor = torch.tensor([self.factor], dtype=torch.float32, device="cpu")
             parts = {"scale": highs.view(self.rows, -1), "tensor_scale": factor}
         elif format in LLAMA_FORMATS:
@@ -83,14 +85,39 @@ class TensorMatrix:
                 return ends[(torch.arange(count, device=ends.device) + lead) // self.block]
             return ends[:, None].expand(-1, self.block).flatten()[lead : lead + count]
 
-        levels, highs = self.levels[self._codes(first, count)], self.highs[blocks]
+        values = self._decode(self._codes(first, count), blocks, spread)
+        return values.view(end - start, self.columns)
+
+    def gather(self, indices: Tensor) -> Tensor:
+        """The listed rows in f32."""
+        columns = torch.arange(self.columns, device=indices.device)
+        rows = indices.new_empty(len(indices), self.columns, dtype=torch.float32)
+        # Each value has a few indices of 8 bytes.
+        step = max(1, SLAB_VALUES // 8 // self.columns)
+        for start in range(0, len(indices), step):
+            places = indices[start : start + step, None] * self.columns + columns
+            bits = places * self.bits
+            low = self.codes[bits >> 3].int()
+            high = self.codes[(bits + self.bits - 1) >> 3].int()
+            codes = (low | high << 8) >> (bits & 7) & (1 << self.bits) - 1
+            rows[start : start + step] = self._decode(
+                codes, places // self.block, lambda ends: ends
+            )
+        return rows
+
+    def _decode(
+        self, codes: Tensor, blocks: slice | Tensor, spread: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """`spread` turns a number for each of `blocks` into one for each code."""
+        levels, highs = self.levels[codes], self.highs[blocks]
         if self.lows is not None:
             lows = self.lows[blocks].float()
-            values = levels * spread(highs.float() - lows) + spread(lows)
-        else:
-            is_nvfp4 = highs.dtype is torch.uint8
-            values = levels * spread(_from_e4m3(highs) * self.factor if is_nvfp4 else highs.float())
-        return values.view(end - start, self.columns)
+            return levels * spread(highs.float() - lows) + spread(lows)
+        if self.encoding.format == "nvfp4":
+            return levels * spread(_from_e4m3(highs) * self.factor)
+        if self.encoding.format == "mxfp4":
+            return levels * spread(_from_e8m0(highs))
+        return levels * spread(highs.float())
 
     def slabs(self) -> Iterator[tuple[int, int]]:
         step = max(1, SLAB_VALUES // self.columns)
@@ -146,6 +173,11 @@ def _from_e4m3(codes: Tensor) -> Tensor:
     return (codes.short() << 7).view(torch.float16).float() * 256
 
 
+def _from_e8m0(codes: Tensor) -> Tensor:
+    """The byte is an f32's exponent, except that 0 stands for the subnormal 2⁻¹²⁷."""
+    return (codes.int() << 23).clamp(min=1 << 22).view(torch.float32)
+
+
 @functools.cache
 def _levels(
     format: str, bits: int, range: str | None, shifts: bool, device: torch.device
@@ -159,6 +191,7 @@ def _levels(
     one = torch.ones(1, dtype=torch.float32, device="cpu")
     parts = {"packed": packed, "max": one, "min": 0 * one, "tensor_scale": one}
     parts["scale"] = one.to(torch.float8_e4m3fn).expand(1, 16)
+    format = "nvfp4" if format in FP4_FORMATS else format
     encoding = Encoding(format, range=range, scale_shift=shifts, block_size=range and "tensor")
     values = encoding.join((1, 256), parts).decode(_cpu.current())
     return _tensors.from_bytes(values, torch.float32)[: 1 << bits].to(device)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from halfbyte.nn._matrix import linear
+from halfbyte.nn._matrix import embedding, linear
 from halfbyte.nn._stack import Stack
 
 Tensor = torch.Tensor
@@ -20,7 +20,7 @@ WRITING_OPERATORS = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv
 
 
 class Weight(Tensor):
-    """Products with it use the codes. Other operations decode it, and writes quantize it again."""
+    """Products and lookups use the codes. Other operations decode it, and writes quantize it."""
 
     # This keeps transformers from initializing it.
     _is_hf_initialized = True
@@ -117,10 +117,25 @@ def _without_decoding(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | 
         is_number = type(second) is int or type(second) is Tensor and second.ndim == 0
         if func is Tensor.__getitem__ and first.ndim == 3 and is_number:
             return Weight.of(first.stack, range(len(first.stack.matrices))[second])
+        if func is Tensor.__getitem__ and len(first.stack.shape) == 2:
+            return _row(first, second)
     elif isinstance(second, Weight) and second.ndim == 2:
+        is_plain_lookup = func is torch.nn.functional.embedding and kwargs.get("max_norm") is None
+        if is_plain_lookup and not second.stack.transposed:
+            return embedding(first, second.stack.matrices[second.member or 0], second.stack.dtype)
         products = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
         if func in (products if second.stack.transposed else [torch.nn.functional.linear]):
             return linear(
                 first, second.stack.matrices[second.member or 0], kwargs.get("bias", third)
             )
     return None
+
+
+def _row(table: Weight, index: Any) -> Tensor | None:
+    """`table[row]` or `table[row, :]`, which Gemma 4 asks of its embeddings in every pass."""
+    row, *rest = index if type(index) is tuple and index else (index,)
+    if type(row) is not int or any(type(part) is not slice for part in rest):
+        return None
+    [matrix] = table.stack.matrices
+    indices = torch.tensor(range(matrix.rows)[row], device=matrix.device)
+    return embedding(indices, matrix, table.stack.dtype)[tuple(rest)].as_subclass(_View)
