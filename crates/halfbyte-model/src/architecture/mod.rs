@@ -13,6 +13,7 @@ mod rope;
 mod spec;
 mod weight;
 
+pub(crate) use families::{is_known, tokenizer_class};
 pub(crate) use rope::Rope;
 pub(crate) use spec::*;
 pub(crate) use weight::*;

@@ -18,6 +18,8 @@ use halfbyte::linear::{Linear, Routing, Scratch};
 const MAX_PARALLEL_WIDTH: usize = 4096;
 /// Experts that are in memory at once, for each thread.
 const EXPERTS_PER_THREAD: usize = 4;
+const NEVER_ROUTED: &str =
+    "no calibration token was routed to it, so it leans on its layer's inputs";
 
 /// Takes each quantized matrix as soon as it is ready.
 type Consumer<'a> = &'a mut dyn FnMut(MatrixRef, &Quantized) -> Result<()>;
@@ -92,50 +94,10 @@ impl Tap for Calibrator<'_, '_> {
     ) -> Result<()> {
         let loader = self.loader;
         let product = &loader.spec.products[id.0];
-        let input_scale = input_scale(loader, product, input)?;
-        let mut linears = Vec::new();
-        match routing {
-            None => {
-                let moments = || {
-                    let mut moments = Moments::new(product.inputs)?;
-                    moments.add(loader.cpu, input).map_err(explain)?;
-                    Ok(moments)
-                };
-                self.deliver(
-                    round(loader, &product.matrices, moments, input_scale)?,
-                    &mut linears,
-                )?;
-            }
-            Some(routing) => {
-                let inputs = match self.expert_inputs.take() {
-                    None => ExpertInputs::first(loader.cpu, id, product, input)?,
-                    Some(inputs) => inputs.second(),
-                };
-                let round_expert = |(expert, matrices): (usize, &[MatrixRef])| {
-                    let moments = || inputs.moments(loader.cpu, model, routing, expert, input);
-                    let mut rounded = round(loader, matrices, moments, input_scale)?;
-                    if routing.rows(expert).is_empty() && rounded[0].quantized.is_some() {
-                        let remark = "no calibration token was routed to it, so it leans on its layer's inputs";
-                        rounded[0].remark = Some(remark.into());
-                    }
-                    Result::Ok(rounded)
-                };
-                let experts = product.matrices.chunks(product.matrices.len() / product.experts);
-                let is_parallel = product.inputs <= MAX_PARALLEL_WIDTH;
-                let at_once =
-                    if is_parallel { EXPERTS_PER_THREAD * loader.cpu.threads() } else { 1 };
-                for group in Vec::from_iter(experts.enumerate()).chunks(at_once) {
-                    let results = match group {
-                        &[expert] => vec![round_expert(expert)],
-                        _ => loader.cpu.map(group.iter().copied(), round_expert),
-                    };
-                    results
-                        .into_iter()
-                        .try_for_each(|rounded| self.deliver(rounded?, &mut linears))?;
-                }
-                self.expert_inputs = inputs.is_first().then_some(inputs);
-            }
-        }
+        let linears = match routing {
+            None => self.round_dense(product, input)?,
+            Some(routing) => self.round_experts(model, id, input, routing)?,
+        };
         let layers = loader.layers(product, linears, &mut self.remarks)?;
         model.products[id.0].get_or_init(|| layers);
         self.task.advance(stored_bytes(loader.plan, std::slice::from_ref(product)));
@@ -144,6 +106,56 @@ impl Tap for Calibrator<'_, '_> {
 }
 
 impl Calibrator<'_, '_> {
+    fn round_dense(&mut self, product: &Product, input: &[f32]) -> Result<Vec<Linear>> {
+        let loader = self.loader;
+        let moments = || {
+            let mut moments = Moments::new(product.inputs)?;
+            moments.add(loader.cpu, input).map_err(explain)?;
+            Ok(moments)
+        };
+        let input_scale = input_scale(loader, product, input)?;
+        let mut linears = Vec::new();
+        self.deliver(round(loader, &product.matrices, moments, input_scale)?, &mut linears)?;
+        Ok(linears)
+    }
+
+    fn round_experts(
+        &mut self,
+        model: &Model,
+        id: ProductId,
+        input: &[f32],
+        routing: &Routing,
+    ) -> Result<Vec<Linear>> {
+        let (loader, cpu) = (self.loader, self.loader.cpu);
+        let product = &loader.spec.products[id.0];
+        let input_scale = input_scale(loader, product, input)?;
+        let inputs = match self.expert_inputs.take() {
+            None => ExpertInputs::first(cpu, id, product, input)?,
+            Some(inputs) => inputs.second(),
+        };
+        let round_expert = |(expert, matrices): (usize, &[MatrixRef])| {
+            let moments = || inputs.moments(cpu, model, routing, expert, input);
+            let mut rounded = round(loader, matrices, moments, input_scale)?;
+            if routing.rows(expert).is_empty() && rounded[0].quantized.is_some() {
+                rounded[0].remark = Some(NEVER_ROUTED.into());
+            }
+            Result::Ok(rounded)
+        };
+        let experts = product.matrices.chunks(product.matrices.len() / product.experts);
+        let is_parallel = product.inputs <= MAX_PARALLEL_WIDTH;
+        let at_once = if is_parallel { EXPERTS_PER_THREAD * cpu.threads() } else { 1 };
+        let mut linears = Vec::new();
+        for group in Vec::from_iter(experts.enumerate()).chunks(at_once) {
+            let results = match group {
+                &[expert] => vec![round_expert(expert)],
+                _ => cpu.map(group.iter().copied(), round_expert),
+            };
+            results.into_iter().try_for_each(|rounded| self.deliver(rounded?, &mut linears))?;
+        }
+        self.expert_inputs = inputs.is_first().then_some(inputs);
+        Ok(linears)
+    }
+
     fn deliver(&mut self, rounded: Vec<Rounded>, linears: &mut Vec<Linear>) -> Result<()> {
         for Rounded { matrix, quantized, linear, remark } in rounded {
             let module = || self.loader.spec.weights[matrix.weight].module(matrix.member);

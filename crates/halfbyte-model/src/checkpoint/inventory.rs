@@ -3,7 +3,7 @@
 use super::reader::Checkpoint;
 use super::{Storage, StoredMatrix, Tensor, Tensors, Values, fp8, stack};
 use crate::architecture::guess::{self, is_cache_scale, is_derived_buffer};
-use crate::architecture::{Role, Spec, Weight};
+use crate::architecture::{self, Role, Spec, Weight};
 use crate::settings::Settings;
 use crate::source::Precision;
 use crate::{Error, Result, Source};
@@ -160,7 +160,7 @@ fn describe(config: &Settings, tensors: &Tensors, insists: bool) -> Result<Optio
     let classes: Vec<String> = config.get("architectures")?.unwrap_or_default();
     let predicts_tokens =
         classes.iter().all(|class| HEADS.iter().any(|head| class.ends_with(head)));
-    if !predicts_tokens || config.raw("auto_map").is_some() || config.raw("model_type").is_none() {
+    if !predicts_tokens || config.raw("auto_map").is_some() || !architecture::is_known(config) {
         return Ok(None);
     }
     let spec = match Spec::new(config, &names) {

@@ -65,6 +65,7 @@ impl<'a> Plan<'a> {
                     .filter(|tensor| !tensor.is_float())
                     .map(|tensor| Reason::Type(tensor.dtype.to_string())),
                 codes: item.packed().first().map(|matrix| matrix.header.scheme),
+                tie: None,
             }
         }));
         let outcome = rules::decide(&candidates, recipe, target, model)?;

@@ -26,6 +26,8 @@ pub(crate) enum Reason {
     Skip(String),
     Override(String),
     FusedWithSkipped,
+    /// It shares its values with this parameter, which stays unquantized.
+    TiedTo(String),
     /// The caller's own words.
     Given(String),
 }
@@ -34,9 +36,12 @@ impl Reason {
     /// Whether the user might expect the tensor to be quantized.
     pub(crate) fn is_surprising(&self) -> bool {
         match self {
-            Self::Role(_) | Self::NotAsked | Self::Skip(_) | Self::Override(_) | Self::Given(_) => {
-                false
-            }
+            Self::Role(_)
+            | Self::NotAsked
+            | Self::Skip(_)
+            | Self::Override(_)
+            | Self::TiedTo(_)
+            | Self::Given(_) => false,
             Self::UnknownStack
             | Self::Stack(_)
             | Self::Type(_)
@@ -72,6 +77,7 @@ impl fmt::Display for Reason {
             Self::Skip(pattern) => write!(f, "it matches --skip {pattern}"),
             Self::Override(pattern) => write!(f, "it matches --override {pattern}=none"),
             Self::FusedWithSkipped => write!(f, "engines fuse it with a layer that is skipped"),
+            Self::TiedTo(name) => write!(f, "it is tied to {name}"),
             Self::Given(words) => f.write_str(words),
         }
     }

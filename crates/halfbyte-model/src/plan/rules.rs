@@ -47,6 +47,8 @@ pub(super) struct Candidate<'a> {
     pub(super) obstacle: Option<Reason>,
     /// The scheme that it was published in.
     pub(super) codes: Option<Scheme>,
+    /// Equal for candidates that share their values.
+    pub(super) tie: Option<usize>,
 }
 
 /// A decision for each candidate, and names with what the user should know about them.
@@ -78,6 +80,7 @@ pub(super) fn decide(
         candidates.iter().zip(overrides).map(|(candidate, chosen)| rules.choose(candidate, chosen));
     let mut decisions = decisions.collect::<Result<Vec<_>>>()?;
     spread_skips(candidates, target, &mut decisions);
+    keep_ties(candidates, &mut decisions);
     Ok(Outcome { decisions, remarks: rules.remarks })
 }
 
@@ -124,6 +127,7 @@ impl<'a> Rules<'a> {
             index.filter(|_| weight.role.can_be_quantized())
         };
         let mut chosen = Vec::from_iter(weights().map(last_match));
+        share_among_ties(candidates, &mut chosen);
         let bundle_of = |weight: &Weight| format_bundle(weight, self.target.layout());
         let mut latest = BTreeMap::new();
         for (weight, &index) in weights().zip(&chosen) {
@@ -242,6 +246,34 @@ fn spread_skips(candidates: &[Candidate], target: Target, decisions: &mut [Decis
         let is_encoded = matches!(decision, Decision::Encode(_));
         if is_encoded && bundle.as_ref().is_some_and(|bundle| blocked.contains(bundle)) {
             *decision = Decision::Keep(Reason::FusedWithSkipped);
+        }
+    }
+}
+
+/// Gives tied candidates the last override that names any of them.
+fn share_among_ties(candidates: &[Candidate], overrides: &mut [Option<usize>]) {
+    let mut latest = BTreeMap::new();
+    for (candidate, &index) in candidates.iter().zip(&*overrides) {
+        let known = latest.entry(candidate.tie).or_default();
+        *known = index.max(*known);
+    }
+    for (candidate, index) in candidates.iter().zip(overrides) {
+        if candidate.tie.is_some() && candidate.weight.role.can_be_quantized() {
+            *index = latest[&candidate.tie];
+        }
+    }
+}
+
+/// Leaves all of a set of tied candidates unquantized if one of them is.
+fn keep_ties(candidates: &[Candidate], decisions: &mut [Decision]) {
+    let kept =
+        candidates.iter().zip(&*decisions).filter(|pair| matches!(pair.1, Decision::Keep(_)));
+    let kept =
+        BTreeMap::from_iter(kept.filter_map(|(kept, _)| Some((kept.tie?, &kept.weight.name))));
+    for (candidate, decision) in candidates.iter().zip(decisions) {
+        let partner = candidate.tie.and_then(|tie| kept.get(&tie));
+        if let (Decision::Encode(_), Some(&name)) = (&*decision, partner) {
+            *decision = Decision::Keep(Reason::TiedTo(name.clone()));
         }
     }
 }

@@ -1,6 +1,7 @@
 //! transformers 5 takes only the vocabulary and merges from `tokenizer.json` for the tokenizer
 //! classes that it knows, and builds the other stages itself. These are the same changes.
 
+use crate::architecture::tokenizer_class;
 use crate::settings::Settings;
 use crate::{Error, Result};
 use serde_json::{Map, Value, json};
@@ -65,28 +66,11 @@ fn apply(
 
 /// The class that `AutoTokenizer` picks.
 fn class(tokenizer: &Tokenizer, config: &Settings, model: &Settings) -> Result<Class> {
-    let model_type: String = model.get("model_type")?.unwrap_or_default();
-    // These model types overrule the class that their checkpoints declare.
-    match model_type.as_str() {
-        "granite" | "granitemoe" | "phi3" => return Ok(Class::Other),
-        "ministral3" | "mistral" | "mistral3" | "mixtral" => return Ok(Class::Other),
-        "qwen2" => return Ok(Class::Qwen2),
-        "qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text" => return Ok(Class::Qwen3_5),
-        _ => {}
-    }
-    let declared: Option<String> = config.get("tokenizer_class")?;
-    let Some(declared) = declared.or(model.get("tokenizer_class")?) else {
-        return Ok(match model_type.as_str() {
-            "gemma3" | "gemma3_text" => Class::Gemma,
-            "gpt2" => Class::Gpt2,
-            "qwen3" | "qwen3_moe" => Class::Qwen2,
-            "qwen3_5_text" => Class::Qwen3_5,
-            _ => Class::Other,
-        });
-    };
+    let declared = config.get("tokenizer_class")?.or(model.get("tokenizer_class")?);
+    let name = tokenizer_class(model, declared)?.unwrap_or_default();
     let is_byte_level =
         serde_json::to_string(&tokenizer.get_decoder()).is_ok_and(|s| s.contains("ByteLevel"));
-    Ok(match declared.trim_end_matches("Fast") {
+    Ok(match name.trim_end_matches("Fast") {
         "GemmaTokenizer" => Class::Gemma,
         "GPT2Tokenizer" => Class::Gpt2,
         "LlamaTokenizer" if !is_byte_level => Class::Llama,

@@ -1,14 +1,12 @@
 //! Integer and NormalFloat codes, bit-packed, under a range per block.
 
-use super::float::with_floats;
-use super::{Blocks, FloatType, Levels, Matrix, Range, TASK_VALUES, bits, blocks_per_row};
+use super::{Blocks, FloatType, Levels, Range, TASK_VALUES, bits, blocks_per_row};
 use crate::error::check_len;
-use crate::quantize::blockwise::Encoder;
-use crate::{Clip, Cpu, Error, Result, ScaleRule};
+use crate::{Cpu, Error, Result};
 
 /// Beyond this, steps and sums could overflow.
-const LARGEST: f32 = 1e36;
-const Q4_0_BLOCK: usize = 32;
+pub(crate) const LARGEST: f32 = 1e36;
+pub(crate) const Q4_0_BLOCK: usize = 32;
 
 /// A matrix in a blockwise format.
 ///
@@ -37,59 +35,6 @@ pub struct Blockwise {
 impl Blockwise {
     /// The bytes of llama.cpp's Q4_0 block: an `f16` scale, then code `i` low and `i + 16` high.
     pub const Q4_0_BLOCK_BYTES: usize = 2 + Q4_0_BLOCK / 2;
-
-    /// Encodes `matrix`, and counts the values that were clipped. The bytes are the same for every
-    /// instruction set and thread count.
-    pub fn encode(
-        cpu: &Cpu,
-        matrix: Matrix,
-        blocks: Blocks,
-        rule: ScaleRule,
-        clip: Option<Clip>,
-    ) -> Result<(Self, usize)> {
-        let Matrix { values, rows, columns } = matrix;
-        blocks.check()?;
-        clip.map(Clip::check).transpose()?;
-        let is_q4_0 = blocks.levels == Levels::Q4_0;
-        blocks_per_row("Q4_0", columns, if is_q4_0 { Q4_0_BLOCK } else { 1 })?;
-        let largest = matrix.max_magnitude(cpu)?;
-        if largest > if is_q4_0 { 8.0 * 65504.0 } else { LARGEST } {
-            return Err(Error::Scale(format!("{largest:e} is too large for the format's ranges")));
-        }
-        let end_type = Self::end_type_for(blocks, rule, values.kind());
-        let block_len = blocks.block_len(values.len());
-        let encoder = Encoder::new(
-            blocks,
-            rule,
-            end_type,
-            clip.map(|clip| clip.prepare(values, blocks.size)),
-        );
-        // Every task starts on a block and on a byte.
-        let (task_len, bits) =
-            (TASK_VALUES.next_multiple_of(8 * block_len), blocks.bits() as usize);
-        let mut codes = vec![0; (values.len() * bits).div_ceil(8)];
-        let parts = with_floats!(values, |values| {
-            cpu.pool.map(
-                values.chunks(task_len).zip(codes.chunks_mut(task_len / 8 * bits)),
-                |(values, stream)| encoder.encode(cpu.kernels(), values.into(), block_len, stream),
-            )
-        });
-        let mut encoded =
-            Self { blocks, rows, columns, codes, end_type, lows: vec![], highs: vec![] };
-        parts.iter().flat_map(|(ends, _)| ends).for_each(|&ends| encoded.push_ends(ends));
-        Ok((encoded, parts.iter().map(|(_, outliers)| outliers).sum()))
-    }
-
-    /// The type of the ranges' ends. Extremes keep the source's type, in which they are exact, and
-    /// searched ends take 16 bits.
-    #[doc(hidden)]
-    pub fn end_type_for(blocks: Blocks, rule: ScaleRule, source: FloatType) -> FloatType {
-        match (blocks.levels, rule, source) {
-            (Levels::Q4_0, ..) => FloatType::F16,
-            (_, ScaleRule::Search, FloatType::F32) => FloatType::Bf16,
-            _ => source,
-        }
-    }
 
     /// Takes stored bytes, laid out as [`codes`](Self::codes) and [`ends`](Self::ends) are.
     pub fn from_parts(

@@ -1,7 +1,7 @@
 //! Number formats: how values are encoded, decoded and packed.
 
 pub(crate) mod bits;
-mod blockwise;
+pub(crate) mod blockwise;
 pub(crate) mod e2m1;
 pub(crate) mod e4m3;
 pub(crate) mod e8m0;
@@ -30,7 +30,7 @@ use crate::{Error, Result};
 pub(crate) const TASK_VALUES: usize = 1 << 15;
 
 /// The number of blocks in a row.
-fn blocks_per_row(format: &str, columns: usize, block: usize) -> Result<usize> {
+pub(crate) fn blocks_per_row(format: &str, columns: usize, block: usize) -> Result<usize> {
     if columns.is_multiple_of(block) {
         return Ok(columns / block);
     }

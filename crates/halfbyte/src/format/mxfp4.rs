@@ -1,12 +1,10 @@
 //! MXFP4: E2M1 values under a power of two for each block of 32.
 
-use super::float::with_floats;
-use super::{Matrix, TASK_VALUES, blocks_per_row, e2m1, e8m0};
+use super::{TASK_VALUES, blocks_per_row, e2m1, e8m0};
 use crate::cpu::dispatch;
 use crate::cpu::simd::{FloatVector, LANES, Simd};
 use crate::error::check_len;
-use crate::quantize::mxfp4::encode_blocks;
-use crate::{Cpu, Error, Result, ScaleRule};
+use crate::{Cpu, Error, Result};
 
 pub(crate) const BLOCK: usize = 32;
 /// The codes of one block. Even columns are in the low nibbles.
@@ -31,32 +29,15 @@ pub(crate) type BlockCodes = [u8; BLOCK / 2];
 /// ```
 #[derive(Debug, Clone, PartialEq)]
 pub struct Mxfp4 {
-    rows: usize,
-    columns: usize,
-    codes: Vec<u8>,
-    scales: Vec<u8>,
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+    pub(crate) codes: Vec<u8>,
+    pub(crate) scales: Vec<u8>,
 }
 
 impl Mxfp4 {
     /// The columns that share a scale. A matrix's width must divide by this.
     pub const BLOCK: usize = BLOCK;
-
-    /// Encodes `matrix`. The bytes are the same for every instruction set and thread count.
-    /// [`ScaleRule::Max`] gives llama.cpp's codes and scales.
-    pub fn encode(cpu: &Cpu, matrix: Matrix, rule: ScaleRule) -> Result<Self> {
-        let Matrix { values, rows, columns } = matrix;
-        let blocks = rows * blocks_per_row("MXFP4", columns, BLOCK)?;
-        matrix.max_magnitude(cpu)?;
-        let (mut codes, mut scales) = (vec![0; blocks * BLOCK / 2], vec![0; blocks]);
-        let outputs = codes.chunks_mut(TASK_VALUES / 2).zip(scales.chunks_mut(TASK_VALUES / BLOCK));
-        with_floats!(values, |values| {
-            cpu.pool.map(values.chunks(TASK_VALUES).zip(outputs), |(values, (codes, scales))| {
-                let (blocks, codes) = (values.as_chunks().0, codes.as_chunks_mut().0);
-                encode_blocks(cpu.kernels(), blocks, rule, codes, scales);
-            })
-        });
-        Ok(Self { rows, columns, codes, scales })
-    }
 
     /// Takes stored bytes, laid out as [`codes`](Self::codes) and [`scales`](Self::scales) are.
     /// The scale 255, which is NaN, is refused.

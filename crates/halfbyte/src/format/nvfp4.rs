@@ -1,12 +1,10 @@
 //! NVFP4: E2M1 values, an E4M3 scale per block of 16, and one `f32` scale per tensor.
 
-use super::float::with_floats;
-use super::{Matrix, TASK_VALUES, blocks_per_row, e2m1, e4m3};
+use super::{TASK_VALUES, blocks_per_row, e2m1, e4m3};
 use crate::cpu::dispatch;
 use crate::cpu::simd::{FloatVector, Simd};
 use crate::error::check_len;
-use crate::quantize::nvfp4::encode_blocks;
-use crate::{Cpu, Error, Result, ScaleRule};
+use crate::{Cpu, Error, Result};
 use std::ops::Range;
 
 pub(crate) const BLOCK: usize = 16;
@@ -31,63 +29,16 @@ pub(crate) type BlockCodes = [u8; BLOCK / 2];
 /// ```
 #[derive(Debug, Clone, PartialEq)]
 pub struct Nvfp4 {
-    rows: usize,
-    columns: usize,
-    codes: Vec<u8>,
-    scales: Vec<u8>,
-    global_scale: f32,
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+    pub(crate) codes: Vec<u8>,
+    pub(crate) scales: Vec<u8>,
+    pub(crate) global_scale: f32,
 }
 
 impl Nvfp4 {
     /// The columns that share a scale. A matrix's width must divide by this.
     pub const BLOCK: usize = BLOCK;
-
-    /// Encodes `matrix`. The bytes are the same for every instruction set and thread count.
-    pub fn encode(cpu: &Cpu, matrix: Matrix, rule: ScaleRule) -> Result<Self> {
-        Self::encode_in_group(cpu, matrix, rule, 0.0)
-    }
-
-    /// Encodes one of several matrices that must share a global scale, as serving engines require
-    /// of the projections they fuse. `group_max` is the largest [`Matrix::max_magnitude`] of them.
-    pub fn encode_in_group(
-        cpu: &Cpu,
-        matrix: Matrix,
-        rule: ScaleRule,
-        group_max: f32,
-    ) -> Result<Self> {
-        if !group_max.is_finite() {
-            return Err(Error::Scale(format!("group_max is {group_max}, but must be finite")));
-        }
-        let global_scale = global_scale(matrix.max_magnitude(cpu)?.max(group_max));
-        Self::encode_finite(cpu, matrix, rule, global_scale)
-    }
-
-    /// Encodes activations for W4A4: by the standard rule, under a global scale chosen in advance.
-    /// Values beyond 2688 times that scale saturate.
-    pub fn encode_input(cpu: &Cpu, matrix: Matrix, global_scale: f32) -> Result<Self> {
-        Self::check_global_scale(global_scale)?;
-        matrix.max_magnitude(cpu)?;
-        Self::encode_finite(cpu, matrix, ScaleRule::Max, global_scale)
-    }
-
-    fn encode_finite(
-        cpu: &Cpu,
-        matrix: Matrix,
-        rule: ScaleRule,
-        global_scale: f32,
-    ) -> Result<Self> {
-        let Matrix { values, rows, columns } = matrix;
-        let blocks = rows * blocks_per_row("NVFP4", columns, BLOCK)?;
-        let (mut codes, mut scales) = (vec![0; blocks * BLOCK / 2], vec![0; blocks]);
-        let outputs = codes.chunks_mut(TASK_VALUES / 2).zip(scales.chunks_mut(TASK_VALUES / BLOCK));
-        with_floats!(values, |values| {
-            cpu.pool.map(values.chunks(TASK_VALUES).zip(outputs), |(values, (codes, scales))| {
-                let (blocks, codes) = (values.as_chunks().0, codes.as_chunks_mut().0);
-                encode_blocks(cpu.kernels(), blocks, global_scale, rule, codes, scales);
-            })
-        });
-        Ok(Self { rows, columns, codes, scales, global_scale })
-    }
 
     /// Takes stored bytes, laid out as [`codes`](Self::codes) and [`scales`](Self::scales) are.
     /// NaN and negative scales are refused.

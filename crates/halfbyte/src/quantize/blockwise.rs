@@ -1,15 +1,73 @@
 //! The blockwise encoder. It fuses no operations, so every instruction set gives the same bytes.
 
-use super::ScaleRule;
 use super::clip::Threshold;
-use crate::Kernels;
+use super::{Clip, ScaleRule};
 use crate::cpu::dispatch;
 use crate::cpu::simd::{FloatVector, IntVector, LANES, Simd};
+use crate::format::blockwise::{LARGEST, Q4_0_BLOCK};
+use crate::format::float::with_floats;
 use crate::format::levels::Codebook;
-use crate::format::{Blocks, FloatType, Floats, Levels, Range, bits};
+use crate::format::{Blocks, Blockwise, FloatType, Floats, Levels, Matrix, Range};
+use crate::format::{TASK_VALUES, bits, blocks_per_row};
+use crate::{Cpu, Error, Kernels, Result};
 
 /// Beyond this length, a block's extremes may lie far out in its tails.
 const LONG_BLOCK: usize = 256;
+
+impl Blockwise {
+    /// Encodes `matrix`, and counts the values that were clipped. The bytes are the same for every
+    /// instruction set and thread count.
+    pub fn encode(
+        cpu: &Cpu,
+        matrix: Matrix,
+        blocks: Blocks,
+        rule: ScaleRule,
+        clip: Option<Clip>,
+    ) -> Result<(Self, usize)> {
+        let Matrix { values, rows, columns } = matrix;
+        blocks.check()?;
+        clip.map(Clip::check).transpose()?;
+        let is_q4_0 = blocks.levels == Levels::Q4_0;
+        blocks_per_row("Q4_0", columns, if is_q4_0 { Q4_0_BLOCK } else { 1 })?;
+        let largest = matrix.max_magnitude(cpu)?;
+        if largest > if is_q4_0 { 8.0 * 65504.0 } else { LARGEST } {
+            return Err(Error::Scale(format!("{largest:e} is too large for the format's ranges")));
+        }
+        let end_type = Self::end_type_for(blocks, rule, values.kind());
+        let block_len = blocks.block_len(values.len());
+        let encoder = Encoder::new(
+            blocks,
+            rule,
+            end_type,
+            clip.map(|clip| clip.prepare(values, blocks.size)),
+        );
+        // Every task starts on a block and on a byte.
+        let (task_len, bits) =
+            (TASK_VALUES.next_multiple_of(8 * block_len), blocks.bits() as usize);
+        let mut codes = vec![0; (values.len() * bits).div_ceil(8)];
+        let parts = with_floats!(values, |values| {
+            cpu.pool.map(
+                values.chunks(task_len).zip(codes.chunks_mut(task_len / 8 * bits)),
+                |(values, stream)| encoder.encode(cpu.kernels(), values.into(), block_len, stream),
+            )
+        });
+        let mut encoded =
+            Self { blocks, rows, columns, codes, end_type, lows: vec![], highs: vec![] };
+        parts.iter().flat_map(|(ends, _)| ends).for_each(|&ends| encoded.push_ends(ends));
+        Ok((encoded, parts.iter().map(|(_, outliers)| outliers).sum()))
+    }
+
+    /// The type of the ranges' ends. Extremes keep the source's type, in which they are exact, and
+    /// searched ends take 16 bits.
+    #[doc(hidden)]
+    pub fn end_type_for(blocks: Blocks, rule: ScaleRule, source: FloatType) -> FloatType {
+        match (blocks.levels, rule, source) {
+            (Levels::Q4_0, ..) => FloatType::F16,
+            (_, ScaleRule::Search, FloatType::F32) => FloatType::Bf16,
+            _ => source,
+        }
+    }
+}
 
 pub(crate) struct Encoder {
     blocks: Blocks,

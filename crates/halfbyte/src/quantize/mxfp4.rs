@@ -1,12 +1,12 @@
 //! The MXFP4 encoder: a scalar reference, and a vector form that gives the same bytes.
 
 use super::ScaleRule;
-use crate::Kernels;
 use crate::cpu::simd::{FloatVector, IntVector, LANES, Simd};
 use crate::cpu::{InstructionSet, dispatch};
-use crate::format::float::Float;
+use crate::format::float::{Float, with_floats};
 use crate::format::mxfp4::{BLOCK, BlockCodes};
-use crate::format::{e2m1, e8m0};
+use crate::format::{Matrix, Mxfp4, TASK_VALUES, blocks_per_row, e2m1, e8m0};
+use crate::{Cpu, Kernels, Result};
 
 /// The search's candidates, as distances from the standard exponent, which comes first and so wins
 /// ties. That one puts the largest magnitude between 4 and 8, and clips it at 6.
@@ -16,7 +16,26 @@ const MAX_SCALE: i32 = 252;
 /// Halfway between each two magnitudes of E2M1.
 const MIDPOINTS: [f32; 7] = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0];
 
-pub(crate) fn encode_blocks<T: Float>(
+impl Mxfp4 {
+    /// Encodes `matrix`. The bytes are the same for every instruction set and thread count.
+    /// [`ScaleRule::Max`] gives llama.cpp's codes and scales.
+    pub fn encode(cpu: &Cpu, matrix: Matrix, rule: ScaleRule) -> Result<Self> {
+        let Matrix { values, rows, columns } = matrix;
+        let blocks = rows * blocks_per_row("MXFP4", columns, BLOCK)?;
+        matrix.max_magnitude(cpu)?;
+        let (mut codes, mut scales) = (vec![0; blocks * BLOCK / 2], vec![0; blocks]);
+        let outputs = codes.chunks_mut(TASK_VALUES / 2).zip(scales.chunks_mut(TASK_VALUES / BLOCK));
+        with_floats!(values, |values| {
+            cpu.pool.map(values.chunks(TASK_VALUES).zip(outputs), |(values, (codes, scales))| {
+                let (blocks, codes) = (values.as_chunks().0, codes.as_chunks_mut().0);
+                encode_blocks(cpu.kernels(), blocks, rule, codes, scales);
+            })
+        });
+        Ok(Self { rows, columns, codes, scales })
+    }
+}
+
+fn encode_blocks<T: Float>(
     kernels: Kernels,
     blocks: &[[T; BLOCK]],
     rule: ScaleRule,

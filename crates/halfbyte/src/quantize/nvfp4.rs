@@ -1,19 +1,68 @@
 //! The NVFP4 encoder: a scalar reference, and a vector form that gives the same bytes.
 
 use super::ScaleRule;
-use crate::Kernels;
 use crate::cpu::simd::{FloatVector, IntVector, LANES, Simd};
 use crate::cpu::{InstructionSet, dispatch};
-use crate::format::float::Float;
-use crate::format::nvfp4::{BLOCK, BlockCodes};
-use crate::format::{e2m1, e4m3};
+use crate::format::float::{Float, with_floats};
+use crate::format::nvfp4::{BLOCK, BlockCodes, global_scale};
+use crate::format::{Matrix, Nvfp4, TASK_VALUES, blocks_per_row, e2m1, e4m3};
+use crate::{Cpu, Error, Kernels, Result};
 
 /// The search's candidates, as distances in E4M3 codes from the standard scale, which comes first
 /// and so wins ties. Eight codes up the scale doubles, and its grid holds nothing that the
 /// standard one lacks. More than three codes down, clipping the maximum costs too much.
 pub(crate) const CANDIDATES: [i32; 11] = [0, -1, -2, -3, 1, 2, 3, 4, 5, 6, 7];
 
-pub(crate) fn encode_blocks<T: Float>(
+impl Nvfp4 {
+    /// Encodes `matrix`. The bytes are the same for every instruction set and thread count.
+    pub fn encode(cpu: &Cpu, matrix: Matrix, rule: ScaleRule) -> Result<Self> {
+        Self::encode_in_group(cpu, matrix, rule, 0.0)
+    }
+
+    /// Encodes one of several matrices that must share a global scale, as serving engines require
+    /// of the projections they fuse. `group_max` is the largest [`Matrix::max_magnitude`] of them.
+    pub fn encode_in_group(
+        cpu: &Cpu,
+        matrix: Matrix,
+        rule: ScaleRule,
+        group_max: f32,
+    ) -> Result<Self> {
+        if !group_max.is_finite() {
+            return Err(Error::Scale(format!("group_max is {group_max}, but must be finite")));
+        }
+        let global_scale = global_scale(matrix.max_magnitude(cpu)?.max(group_max));
+        Self::encode_finite(cpu, matrix, rule, global_scale)
+    }
+
+    /// Encodes activations for W4A4: by the standard rule, under a global scale chosen in advance.
+    /// Values beyond 2688 times that scale saturate.
+    pub fn encode_input(cpu: &Cpu, matrix: Matrix, global_scale: f32) -> Result<Self> {
+        Self::check_global_scale(global_scale)?;
+        matrix.max_magnitude(cpu)?;
+        Self::encode_finite(cpu, matrix, ScaleRule::Max, global_scale)
+    }
+
+    fn encode_finite(
+        cpu: &Cpu,
+        matrix: Matrix,
+        rule: ScaleRule,
+        global_scale: f32,
+    ) -> Result<Self> {
+        let Matrix { values, rows, columns } = matrix;
+        let blocks = rows * blocks_per_row("NVFP4", columns, BLOCK)?;
+        let (mut codes, mut scales) = (vec![0; blocks * BLOCK / 2], vec![0; blocks]);
+        let outputs = codes.chunks_mut(TASK_VALUES / 2).zip(scales.chunks_mut(TASK_VALUES / BLOCK));
+        with_floats!(values, |values| {
+            cpu.pool.map(values.chunks(TASK_VALUES).zip(outputs), |(values, (codes, scales))| {
+                let (blocks, codes) = (values.as_chunks().0, codes.as_chunks_mut().0);
+                encode_blocks(cpu.kernels(), blocks, global_scale, rule, codes, scales);
+            })
+        });
+        Ok(Self { rows, columns, codes, scales, global_scale })
+    }
+}
+
+fn encode_blocks<T: Float>(
     kernels: Kernels,
     blocks: &[[T; BLOCK]],
     global: f32,

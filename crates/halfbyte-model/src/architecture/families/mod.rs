@@ -14,6 +14,9 @@ mod qwen2;
 mod qwen3_5;
 mod qwen3_moe;
 mod smollm3;
+mod tokenizers;
+
+pub(crate) use tokenizers::tokenizer_class;
 
 use super::Spec;
 use super::builder::Builder;
@@ -69,14 +72,20 @@ const WRAPPERS: &[Wrapper] = &[
     Wrapper { model_type: "qwen3_5_moe", families: &["qwen3_5_moe_text"], ties_by_default: false },
 ];
 
+/// Whether the config is of a known family or wrapper.
+pub(crate) fn is_known(config: &Settings) -> bool {
+    let wrappers = WRAPPERS.iter().map(|wrapper| wrapper.model_type);
+    let mut known = wrappers.chain(FAMILIES.iter().map(|family| family.model_type));
+    config.raw(KEY).is_some_and(|model_type| known.any(|known| model_type == known))
+}
+
 /// Refuses a model of an unknown family. `ability` is what needs a known one.
 pub(super) fn require_known(config: &Settings, ability: &str, remedy: &str) -> Result<()> {
-    let model_type = config.require::<String>(KEY)?;
-    let wrappers = WRAPPERS.iter().map(|wrapper| wrapper.model_type);
-    let families = FAMILIES.iter().map(|family| family.model_type);
-    if wrappers.chain(families.clone()).any(|known| known == model_type) {
+    config.require::<String>(KEY)?;
+    if is_known(config) {
         return Ok(());
     }
+    let families = FAMILIES.iter().map(|family| family.model_type);
     let names = Vec::from_iter(families.map(|name| name.trim_end_matches("_text"))).join(", ");
     Err(config.unsupported(KEY, format!("{ability} only {names}; {remedy}")))
 }
