@@ -171,6 +171,10 @@ def test_a_gguf_has_only_tensors_that_llama_cpp_names_and_drops_none_silently(na
         if text == reader.fields["general.architecture"].contents()
     ]
     known = {gguf.TENSOR_NAMES[kind] for kind in gguf.MODEL_TENSORS[architecture]}
+    # llama.cpp reads these too, though the gguf package does not list them for the architecture.
+    known |= {name for name in gguf.TENSOR_NAMES.values() if ".nextn." in name}
+    if architecture == gguf.MODEL_ARCH.GEMMA4:
+        known |= {"blk.{bid}.ffn_gate_exps", "blk.{bid}.ffn_up_exps"}
     for tensor in reader.tensors:
         parts = ["{bid}" if part.isdigit() else part for part in tensor.name.split(".")]
         assert {".".join(parts), ".".join(parts[:-1])} & known, tensor.name

@@ -90,8 +90,8 @@ def test_compressed_tensors_holds_a_mix_with_fused_layers_alike(model, out):
     found = formats(out)
     layers = ["self_attn.v_proj", "self_attn.o_proj", "mlp.down_proj"]
     assert [found[f"model.layers.0.{layer}"] for layer in layers] == ["int4", "nvfp4", "mxfp4"]
-    expected = their_logits(load(decoded(out), dtype=torch.float32), TOKENS)
-    assert kl(expected, their_logits(load_decoded(out), TOKENS)).mean() < 1e-3
+    expected = their_logits(load(decoded(out)), TOKENS)
+    assert kl(expected, their_logits(load(out), TOKENS)).mean() < 1e-3
 
 
 def test_gguf_holds_a_mix(model, tmp_path):

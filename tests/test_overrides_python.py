@@ -233,14 +233,14 @@ def test_fused_layers_share_their_scales_under_adapters(llama):
 
 def test_a_mix_is_calibrated_and_only_nvfp4_layers_get_input_scales(llama, out):
     overrides = {"k_proj": "int3", "mlp": "mxfp4", "embed_tokens": "nvfp4", "lm_head": "nvfp4"}
-    tokens, dense = english_tokens(llama, 2000).view(4, 1, 500), load(llama)
+    tokens, dense = english_tokens(llama, 2000).view(4, 500), load(llama)
     plain, calibrated, w4a4 = (copy.deepcopy(dense) for _ in range(3))
     quantize_model(plain, overrides=overrides)
     quantize_model(calibrated, overrides=overrides, calibration=tokens)
-    expected = their_logits(dense, tokens[0, 0])
-    damage = [kl(expected, their_logits(m, tokens[0, 0])).mean() for m in [plain, calibrated]]
+    expected = their_logits(dense, tokens[0])
+    damage = [kl(expected, their_logits(m, tokens[0])).mean() for m in [plain, calibrated]]
     assert damage[1] < 0.9 * damage[0]
-    quantize_model(w4a4, overrides=overrides, calibration=tokens[0], activations=True)
+    quantize_model(w4a4, overrides=overrides, calibration=tokens[:1], activations=True)
     w4a4.save_pretrained(out)
     scaled = {key.split(".")[-2] for key in stored(out)[1] if key.endswith("input_scale")}
     assert scaled == {"q_proj", "v_proj", "o_proj"}

@@ -35,6 +35,8 @@ fn every_fixture_gives_its_logits() {
         ("halfbyte-v1-nf4", Format::Blockwise(Levels::Nf4)),
         ("halfbyte-v1-int3", Format::Blockwise(Levels::Int(3))),
         ("halfbyte-v1-int5", Format::Blockwise(Levels::Int(5))),
+        ("halfbyte-v1-mxfp4", Format::Mxfp4),
+        ("halfbyte-v2-mix", Format::Nvfp4),
     ] {
         let model = load(&cpu, &fixture(name)).unwrap();
         assert_eq!(model.format(), format);
@@ -43,9 +45,10 @@ fn every_fixture_gives_its_logits() {
         let mut session = Session::new(&cpu, &model).unwrap();
         let logits = session.feed_all(&TOKENS).unwrap();
         assert_eq!(logits.len(), expected.len());
-        // Rounding the activations moves these logits, which spread over ±2, by up to 0.06.
+        // Rounding the activations moves the logits by up to 0.09, and those of the deeper mix by 0.2.
+        let tolerance = if name == "halfbyte-v2-mix" { 0.3 } else { 0.1 };
         for (logit, expected) in logits.iter().zip(expected) {
-            assert!((logit - expected).abs() < 0.1, "{name}: {logit} is not {expected}");
+            assert!((logit - expected).abs() < tolerance, "{name}: {logit} is not {expected}");
         }
     }
 }
