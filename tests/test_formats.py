@@ -195,7 +195,7 @@ def test_awkward_tensors_round_trip_and_are_left_alone(format):
 @pytest.mark.parametrize(
     ("format", "options", "message"),
     [
-        ("int9", {}, "nvfp4, nf4, nf3, int2"),
+        ("int9", {}, "nvfp4, mxfp4, nf4, nf3"),
         ("nvfp4", {"block_size": 32}, "block_size has no effect.*nf4, nf3, int2"),
         ("q4_0", {"clip": ("iqr", 1)}, "clip has no effect"),
         ("q8_0", {"scale": "max"}, "scale has no effect"),

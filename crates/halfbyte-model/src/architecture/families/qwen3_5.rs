@@ -77,7 +77,7 @@ fn add_layers(
         let layer = layer(&mut model, recurs);
         model.layers.push(layer);
     }
-    let drafts = draft_layers(&mut model, |model| drop(layer(model, false)));
+    let drafts = draft_layers(&mut model, |model| _ = layer(model, false));
 
     recurs.resize(model.layer_count + drafts, false);
     let mut spec = model.finish()?;
