@@ -40,10 +40,10 @@ def test_missing_models_and_files(llama, refused_by_all):
     refused_by_all(llama / "config.json", "is not a model")
     (llama / "model.gguf").touch()
     refused_by_all(llama / "model.gguf", "does not read", "llama.cpp")
-    (llama / "tokenizer.json").unlink()
-    refused("run", llama, "Hi", naming=["has no tokenizer.json"])
     (llama / "model.safetensors").unlink()
     refused_by_all(llama, "has no model.safetensors")
+    (llama / "tokenizer.json").unlink()
+    refused("run", llama, "Hi", naming=["has no tokenizer.json"])
     (llama / "config.json").write_text('{"model_type": ')
     refused_by_all(llama, "config.json", "line 1")
     (llama / "config.json").unlink()
@@ -77,8 +77,6 @@ def test_faulty_shards(tmp_path, refused_by_all):
     for outside in [f"../model/{shard}", str(model / shard), f"..\\{shard}"]:
         edit_json(index, weight_map=homes | {f"{UP}.weight": outside})
         refused_by_all(model, index, "outside the folder")
-    edit_json(index, weight_map=homes | {"ghost": shard})
-    refused_by_all(model, "`ghost`", shard)
     edit_json(index, weight_map=homes)
     refused_by_all(model / shard, "only one shard")
     (model / shard).unlink()
@@ -89,9 +87,7 @@ def test_faulty_shards(tmp_path, refused_by_all):
     ("change", "words"),
     [
         ({"intermediate_size": 128}, "[96, 64], not [128, 64]"),
-        ({"num_hidden_layers": 3}, "layers.2.input_layernorm.weight` is missing"),
-        ({"num_hidden_layers": 1}, "layers.1.input_layernorm.weight` is left over"),
-        ({"attention_bias": True}, "q_proj.bias` is missing"),
+        ({"num_hidden_layers": 3}, "layers.2.self_attn.q_proj.weight` is missing"),
         ({"vocab_size": 16_000_000}, "embed_tokens"),
         ({"vocab_size": 10**15}, "`vocab_size`"),
         ({"num_hidden_layers": 10**9}, "`num_hidden_layers`"),
@@ -112,7 +108,7 @@ def test_a_config_that_disagrees(change, words, llama, refused_by_all):
         ("config.json", {"model_type": "mamba"}, "mamba"),
         ("config.json", {"hidden_act": "relu"}, "`hidden_act`"),
         ("config.json", {"rope_scaling": {"type": "yarn", "factor": -4}}, "factor"),
-        ("config.json", {"rope_parameters": {"rope_type": "dynamic"}}, "dynamic"),
+        ("config.json", {"rope_parameters": {"rope_type": "xpos"}}, "xpos"),
         ("config.json", {"partial_rotary_factor": 0.5}, "`partial_rotary_factor`"),
         ("config.json", {"sliding_window": 8}, "`sliding_window`"),
         ("config.json", {"layer_types": ["linear_attention"] * 2}, "linear_attention"),
@@ -135,8 +131,8 @@ def test_weights_that_are_not_finite(module, value, llama, refused_by_all):
 
 
 def test_a_missing_tensor(llama, refused_by_all):
-    edit_tensors(llama, lambda tensors: tensors.pop("model.norm.weight"))
-    refused_by_all(llama, "`model.norm.weight` is missing")
+    edit_tensors(llama, lambda tensors: tensors.pop(f"{UP}.weight"))
+    refused_by_all(llama, f"`{UP}.weight` is missing")
 
 
 def test_activations_that_overflow(llama):

@@ -97,14 +97,12 @@ def test_json_lines_as_users_save_them(llama, tmp_path, chat):
 @pytest.mark.parametrize(
     ("name", "data", "line"),
     [
-        ("a.txt", b"", 1),
-        ("a.txt", b" \n\n", 1),
         ("a.txt", b"one\ntwo\n\x89PNG", 3),
         ("a.txt", b"one\n\x01\x02", 2),
         ("a.txt", b'{"text": "a"}\n\n{"text": "b"', 3),
-        ("a.jsonl", b'{"text": "a"}\n{"prompt": "b"}', 2),
+        ("a.jsonl", b'{"text": "a"}\n{"text": b}', 2),
         ("a.jsonl", b'{"text": ""}\n{"messages": [{"role": "user", "content": ""}]}', 1),
-        ("a.jsonl", b'{"text": "a"}\r\r\n{"text": "b"}\r\r\n[]', 3),
+        ("a.jsonl", b'{"text": "a"}\r\r\n{"text": "b"}\r\r\n]', 3),
         ("a.jsonl", b'{"text": "a"}\n{"messages": [{"role": "user"}]}', 2),
     ],
 )

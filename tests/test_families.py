@@ -105,7 +105,7 @@ def test_eval_and_bench_take_them(name, tmp_path):
     ("name", "setting"),
     [
         ("smollm3", {"hidden_act": "relu"}),
-        ("granitemoe", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}),
+        ("granitemoe", {"rope_scaling": {"rope_type": "xpos", "factor": 2.0}}),
         ("gemma3", {"attn_logit_softcapping": 50.0}),
         ("gemma3", {"use_bidirectional_attention": True}),
         ("gemma4 small", {"hidden_activation": "relu"}),

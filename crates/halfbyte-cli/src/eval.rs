@@ -6,8 +6,7 @@ use crate::plot::{self, Point};
 use anyhow::{Context, bail};
 use halfbyte::Cpu;
 use halfbyte_model::{
-    Format, Model, Observer, Quality, Recipe, Source, Tokenizer, Windows, evaluate, read_text,
-    write_whole,
+    Format, Model, Observer, Quality, Recipe, Source, Tokenizer, Windows, evaluate, write_whole,
 };
 use serde_json::json;
 use std::path::PathBuf;
@@ -15,7 +14,7 @@ use std::sync::Arc;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// The text to predict
+    /// The text to predict: plain text, JSON or JSON Lines, also in gzip
     #[arg(long, value_name = "FILE")]
     text: PathBuf,
     /// The unquantized model to compare with, when MODEL is quantized already
@@ -54,15 +53,17 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
         }
         _ => {}
     }
-    let text = read_text(&arguments.text)?;
     let (cpu, source) = arguments.common.open(console)?;
     let original = arguments.against.as_ref().map(|name| Source::open(name, None, console.clone()));
     let original = original.transpose()?;
-    let windows = cut_windows(arguments, &source, &text)?;
+    let tokenizer = Tokenizer::load(&source)?;
+    let tokens = arguments.context.saturating_mul(arguments.windows);
+    let text = Windows::read_start(&arguments.text, &tokenizer, tokens, &**console)?;
+    let windows = cut_windows(arguments, &tokenizer, &text)?;
     if let Some(original) = &original {
         if !original.is_original() {
             bail!("--against {} is quantized; name the unquantized model", original.name());
-        } else if cut_windows(arguments, original, &text)? != windows {
+        } else if cut_windows(arguments, &Tokenizer::load(original)?, &text)? != windows {
             bail!("--against {} has another tokenizer; name the original model", original.name());
         }
     }
@@ -102,8 +103,12 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
     Ok(())
 }
 
-fn cut_windows(arguments: &Arguments, source: &Source, text: &str) -> anyhow::Result<Windows> {
-    Windows::new(&Tokenizer::load(source)?, text, arguments.context, arguments.windows)
+fn cut_windows(
+    arguments: &Arguments,
+    tokenizer: &Tokenizer,
+    text: &str,
+) -> anyhow::Result<Windows> {
+    Windows::new(tokenizer, text, arguments.context, arguments.windows)
         .with_context(|| arguments.text.display().to_string())
 }
 

@@ -7,6 +7,7 @@ mod eval;
 mod inspect;
 mod options;
 mod plot;
+mod prompt;
 mod quantize;
 mod run;
 mod signals;

@@ -2,16 +2,17 @@
 
 use crate::console::{Console, print, print_line};
 use crate::options::{Cache, Common, Method, OneFormat, at_least, report_widening, usage_error};
+use crate::prompt;
 use crate::signals::CtrlC;
 use anyhow::{Context, bail};
 use halfbyte_model::{
     Error, Finish, GenerationConfig, Generator, Message, Model, Observer, Prompt, Session, Source,
-    Tokenizer, decode_text,
+    Tokenizer, check_prompt,
 };
 use serde_json::json;
-use std::io::{IsTerminal, Read, Write, stderr, stdin};
+use std::io::{Write, stderr, stdin};
 use std::ops::ControlFlow;
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 #[derive(clap::Args)]
@@ -20,6 +21,9 @@ pub(crate) struct Arguments {
     common: Common,
     /// Read from a pipe if absent; at a terminal, a chat starts instead
     prompt: Option<String>,
+    /// Add a file's text to the prompt; `-` is standard input. May be repeated
+    #[arg(long, value_name = "FILE")]
+    file: Vec<PathBuf>,
     /// Continue the prompt as plain text, without the chat template
     #[arg(long)]
     raw: bool,
@@ -48,51 +52,43 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
         return Err(usage_error("--top-p has no effect with --temperature 0; drop one"));
     }
     let (cpu, source) = arguments.common.open(console)?;
-    let prompt = read_prompt(arguments)?;
-    let model = Model::load(
-        &cpu,
-        &source,
-        &arguments.method.recipe_beside_sampling(arguments.format.format),
-    )?;
+    let prompt = prompt::read(arguments.prompt.as_deref(), &arguments.file)?;
+    // What is quick to refuse is refused before the weights are read.
     let tokenizer = Tokenizer::load(&source)?;
-    let config = generation_config(arguments, &source, &tokenizer, console)?;
     let is_chat = !arguments.raw && tokenizer.has_chat_template();
     if !is_chat && arguments.system.is_some() {
         bail!("{} has no chat template, so drop --system", source.name());
-    } else if !is_chat && !arguments.raw {
-        console.notice("the model has no chat template, so the prompt is continued as plain text");
     }
     let system = arguments.system.iter().map(|text| Message::new("system", text));
-    let session = Session::with_cache(&cpu, &model, &arguments.cache.options(4))?;
-    let mut talk = Conversation {
-        generator: Generator::new(session, &tokenizer, config)?,
-        history: is_chat.then(|| system.collect()),
-        arguments,
-        console,
-    };
-    match prompt {
-        Some(prompt) => talk.reply(&prompt, None),
-        None => talk.chat(),
+    let history = is_chat.then(|| system.collect());
+    if let Some(text) = &prompt {
+        let messages = with_user_turn(&history, text);
+        let prompt = messages.as_deref().map_or(Prompt::Text(text), Prompt::Chat);
+        check_prompt(&source, &tokenizer, prompt)?;
     }
+    let config = generation_config(arguments, &source, &tokenizer, console)?;
+
+    let recipe = arguments.method.recipe_beside_sampling(arguments.format.format);
+    let model = Model::load(&cpu, &source, &recipe)?;
+    if !is_chat && !arguments.raw {
+        console.notice("the model has no chat template, so the prompt is continued as plain text");
+    }
+    let session = Session::with_cache(&cpu, &model, &arguments.cache.options(4))?;
+    let generator = Generator::new(session, &tokenizer, config)?;
+    let mut talk = Conversation { generator, history, arguments, console };
+    let Some(prompt) = prompt else { return talk.chat() };
+    talk.reply(&prompt, None)?;
+    // By now even a slow program before us in a pipe has written something.
+    if prompt::has_unread_input() {
+        console.notice("standard input was not read; pass `--file -` to add it to the prompt");
+    }
+    Ok(())
 }
 
-/// The one prompt to answer, or none for a chat.
-fn read_prompt(arguments: &Arguments) -> anyhow::Result<Option<String>> {
-    let prompt = match &arguments.prompt {
-        Some(prompt) => prompt.clone(),
-        None if stdin().is_terminal() => return Ok(None),
-        None => {
-            let mut bytes = Vec::new();
-            stdin().read_to_end(&mut bytes).context("cannot read standard input")?;
-            let text = decode_text(bytes, Path::new("standard input"))?;
-            // `echo` and editors end the text with a line break that is not part of it.
-            text.strip_suffix('\n').unwrap_or(&text).into()
-        }
-    };
-    if prompt.is_empty() {
-        bail!("the prompt is empty; give one as an argument or through a pipe");
-    }
-    Ok(Some(prompt))
+fn with_user_turn(history: &Option<Vec<Message>>, text: &str) -> Option<Vec<Message>> {
+    let mut messages = history.clone()?;
+    messages.push(Message::new("user", text));
+    Some(messages)
 }
 
 fn generation_config(
@@ -151,8 +147,7 @@ impl Conversation<'_> {
     }
 
     fn reply(&mut self, text: &str, ctrl_c: Option<CtrlC>) -> anyhow::Result<()> {
-        let mut messages = self.history.clone();
-        messages.iter_mut().for_each(|messages| messages.push(Message::new("user", text)));
+        let mut messages = with_user_turn(&self.history, text);
         let prompt = messages.as_deref().map_or(Prompt::Text(text), Prompt::Chat);
         let (json, mut printed) = (self.arguments.common.json, Ok(()));
         let widened_before = self.generator.session().widened_layers();

@@ -1,9 +1,10 @@
 //! Tokenizes: `tokens MODEL` reads a JSON list and prints the tokens of each item, as JSON.
 //!
-//! An item is a text, or a conversation as a list of `[role, content]`.
+//! An item is a text, or a conversation as a list of `[role, content]`. An object holds a chat
+//! template's variables, and gives the rendered text or the error instead.
 
 use halfbyte_model::{Message, Source, Tokenizer};
-use serde_json::Value;
+use serde_json::{Value, json};
 use std::sync::Arc;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -13,11 +14,15 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut results = Vec::new();
     for item in serde_json::from_reader::<_, Vec<Value>>(std::io::stdin())? {
         results.push(match item {
-            Value::String(text) => tokenizer.encode(&text, true)?,
+            Value::String(text) => json!(tokenizer.encode(&text, true)?),
+            Value::Object(_) => match tokenizer.render_variables(item) {
+                Ok(text) => json!({"text": text}),
+                Err(error) => json!({"error": error.to_string()}),
+            },
             turns => {
                 let turns = serde_json::from_value::<Vec<(String, String)>>(turns)?.into_iter();
                 let messages: Vec<_> = turns.map(|(role, text)| Message::new(role, text)).collect();
-                tokenizer.encode_chat(&messages)?
+                json!(tokenizer.encode_chat(&messages)?)
             }
         });
     }

@@ -33,7 +33,7 @@ pub fn convert(cpu: &Cpu, source: &Source, output: &Output) -> Result<Report> {
         check_family(source, storage.scheme)?;
     }
     output.resolve(source)?;
-    let inventory = Survey::new(source, layout == Layout::Gguf)?.into_result()?;
+    let inventory = Survey::new(source, layout == Layout::Gguf)?.into_result(&*source.observer)?;
     // Some layouts leave the block size to each layer's tensors.
     let schemes = || inventory.packed().map(|(_, matrix)| matrix.header.scheme);
     let scheme = schemes().find(|scheme| scheme.format() == storage.scheme.format());

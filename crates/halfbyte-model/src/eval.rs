@@ -1,13 +1,20 @@
 //! Perplexity, and the distance from a reference model.
 
+use crate::dataset::Dataset;
 use crate::generate::likeliest;
 use crate::observer::Task;
 use crate::{Error, Model, Observer, Result, Session, Tokenizer};
 use halfbyte::ops::softmax;
 use halfbyte::{Cpu, kv};
+use std::ops::ControlFlow;
+use std::path::Path;
 
 /// Positions whose logits are held at once.
 const STEP_TOKENS: usize = 128;
+/// Cutting a text can change the tokens near the cut, so those are never used.
+const MARGIN: usize = 256;
+/// Enough for most text. More is tokenized only if it falls short.
+const BYTES_PER_TOKEN: usize = 8;
 
 /// Consecutive runs of a text's tokens, each read from an empty cache.
 ///
@@ -29,13 +36,11 @@ impl Windows {
     /// The first `count` windows of `context` tokens, or as many as `text` fills. No special tokens
     /// are added.
     pub fn new(tokenizer: &Tokenizer, text: &str, context: usize, count: usize) -> Result<Self> {
-        // Cutting the text can change the tokens near the cut, so those are never used.
-        const MARGIN: usize = 256;
         if context < 2 || count == 0 {
             return Err(Error::Input("at least one window of two tokens is needed".into()));
         }
         let wanted = context.saturating_mul(count);
-        let mut bytes = wanted.saturating_add(MARGIN).saturating_mul(8);
+        let mut bytes = wanted.saturating_add(MARGIN).saturating_mul(BYTES_PER_TOKEN);
         let mut tokens = loop {
             let tokens = tokenizer.encode(&text[..text.floor_char_boundary(bytes)], false)?;
             if bytes >= text.len() || tokens.len() >= wanted + MARGIN {
@@ -52,6 +57,48 @@ impl Windows {
         }
         tokens.truncate(wanted.min(tokens.len() / context * context));
         Ok(Self { tokens, context })
+    }
+
+    /// As much of a text file or a data set as holds `tokens` tokens. Rows are joined by a blank
+    /// line.
+    #[doc(hidden)]
+    pub fn read_start(
+        path: &Path,
+        tokenizer: &Tokenizer,
+        tokens: usize,
+        observer: &dyn Observer,
+    ) -> Result<String> {
+        let wanted = tokens.saturating_add(MARGIN);
+        let mut bytes = wanted.saturating_mul(BYTES_PER_TOKEN);
+        let mut text = String::new();
+        let mut append = |separator: &str, piece: &str| {
+            if !text.is_empty() {
+                text.push_str(separator);
+            }
+            text.push_str(piece);
+            while text.len() >= bytes {
+                let start = &text[..text.floor_char_boundary(bytes)];
+                if tokenizer.encode(start, false)?.len() >= wanted {
+                    return Ok(ControlFlow::Break(()));
+                }
+                bytes *= 2;
+            }
+            Ok(ControlFlow::Continue(()))
+        };
+        match Dataset::open(path)? {
+            Dataset::Text(mut chunks) => {
+                while let Some(chunk) = chunks.next().transpose()?
+                    && append("", &chunk)?.is_continue()
+                {}
+            }
+            Dataset::Rows(rows) => {
+                rows.visit(tokenizer, observer, |row| match row.document()? {
+                    Some(document) => append("\n\n", &document.text),
+                    None => Ok(ControlFlow::Continue(())),
+                })?;
+            }
+        }
+        Ok(text)
     }
 
     /// The number of windows.

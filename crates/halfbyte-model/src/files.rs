@@ -6,6 +6,8 @@ use serde_json::{Value, json};
 use std::path::{Component, Path};
 
 pub(crate) const CONFIG: &str = "config.json";
+/// The config key that names the file of weights, or their index.
+pub(crate) const WEIGHTS_KEY: &str = "transformers_weights";
 /// Where ModelOpt describes its quantization, beside or instead of the config.
 pub(crate) const SIDE_FILE: &str = "hf_quant_config.json";
 

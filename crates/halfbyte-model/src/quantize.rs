@@ -44,7 +44,7 @@ pub fn quantize(cpu: &Cpu, source: &Source, recipe: &Recipe, output: &Output) ->
     if survey.inventory.dense().any(|(weight, _)| is_quantized_part(&weight.name)) {
         return already_quantized();
     }
-    let inventory = survey.into_result()?;
+    let inventory = survey.into_result(&*source.observer)?;
     let plan = plan(source, &inventory, recipe, scheme, asked)?;
 
     let mut export = Export::start(source, output, &plan, scheme)?;

@@ -3,7 +3,7 @@
 use crate::files::{CONFIG, SIDE_FILE, adopt_side_file, stays_inside};
 use crate::hub::Repository;
 use crate::settings::Settings;
-use crate::{Error, Observer, Result};
+use crate::{Error, Observer, Result, quantization_config};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -67,6 +67,7 @@ impl Source {
         let mut source =
             Self { name: model.into(), place, weights, config: Settings::default(), observer };
         source.config = Settings::read(&source.require(CONFIG, "is it a transformers model?")?)?;
+        quantization_config::normalize(&mut source.config, &*source.observer);
         if !source.is_quantized()
             && let Some(file) = source.settings(SIDE_FILE)?
         {

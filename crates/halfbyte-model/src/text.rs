@@ -2,6 +2,9 @@
 
 use crate::error::IoContext;
 use crate::{Error, Result};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 /// Reads UTF-8, or UTF-16 with a byte-order mark. The mark is dropped and CRLF becomes LF.
@@ -15,34 +18,37 @@ use std::path::Path;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub fn read_text(path: &Path) -> Result<String> {
-    decode_text(std::fs::read(path).reading(path)?, path)
+    read_all(File::open(path).reading(path)?, path)
 }
 
 /// [`read_text`] for bytes that are already in memory. `origin` names them in errors.
 #[doc(hidden)]
 pub fn decode_text(bytes: Vec<u8>, origin: &Path) -> Result<String> {
-    // Whatever cannot be decoded becomes NUL, which no text holds.
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, rest) = bytes.as_chunks();
-        let units = pairs.iter().copied().map(unit).chain(rest.iter().map(|_| 0));
-        char::decode_utf16(units).map(|one| one.unwrap_or('\0')).collect()
+    read_all(&bytes[..], origin)
+}
+
+fn read_all(reader: impl Read, origin: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    as_utf8(reader).read_to_end(&mut bytes).reading(origin)?;
+    Ok(check_utf8(&bytes, origin, 1)?.replace("\r\n", "\n"))
+}
+
+/// A stream without its byte-order mark, and transcoded if that is UTF-16's.
+pub(crate) fn as_utf8(reader: impl Read) -> impl Read {
+    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(reader)
+}
+
+/// Refuses what is not UTF-8, and NUL, which no text holds. `bytes` start on line `first_line`.
+pub(crate) fn check_utf8<'a>(bytes: &'a [u8], origin: &Path, first_line: usize) -> Result<&'a str> {
+    let fault = match str::from_utf8(bytes) {
+        Ok(text) => match text.find('\0') {
+            None => return Ok(text),
+            Some(position) => position,
+        },
+        Err(error) => error.valid_up_to(),
     };
-    let text = match bytes[..] {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8(bytes).unwrap_or_else(|error| {
-            let sound = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-            format!("{}\0", String::from_utf8_lossy(sound))
-        }),
-    };
-    if let Some((before, _)) = text.split_once('\0') {
-        let line = before.matches('\n').count() + 1;
-        return Err(Error::malformed(
-            origin,
-            format!("line {line} is not UTF-8 text; save it as UTF-8"),
-        ));
-    }
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    let line = first_line + bytes[..fault].iter().filter(|&&byte| byte == b'\n').count();
+    Err(Error::malformed(origin, format!("line {line} is not UTF-8 text; save it as UTF-8")))
 }
 
 #[cfg(test)]
@@ -61,7 +67,7 @@ mod tests {
 
     #[test]
     fn other_encodings_are_refused_by_name() {
-        for bytes in [&b"na\xefve"[..], b"a\0b\0", b"\xff\xfea"] {
+        for bytes in [&b"na\xefve"[..], b"a\0b\0"] {
             let error = decode_text(bytes.into(), Path::new("a.txt")).unwrap_err();
             assert_eq!(error.to_string(), "a.txt: line 1 is not UTF-8 text; save it as UTF-8");
         }

@@ -133,8 +133,9 @@ impl Builder<'_> {
 
     /// Refuses a window that the family would ignore, since the config must mean another family.
     pub(super) fn refuse_window(&self) -> Result<()> {
+        let is_switched_off = self.config.get("use_sliding_window")? == Some(false);
         match self.config.get::<usize>(WINDOW)? {
-            Some(size) if size < self.context => {
+            Some(size) if size < self.context && !is_switched_off => {
                 let remedy = "this family has none; is `model_type` mistral?";
                 Err(self.config.unsupported(WINDOW, remedy))
             }

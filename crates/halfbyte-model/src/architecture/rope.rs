@@ -100,7 +100,8 @@ impl Rope {
             long_frequencies: None,
         };
         match kind.as_str() {
-            "default" => {}
+            // Dynamic scaling sets in only beyond the context.
+            "default" | "dynamic" => {}
             "linear" => result.scale_linearly(rope.positive("factor", None)?),
             "llama3" => result.scale_as_llama3(rope, context)?,
             "yarn" => result.scale_as_yarn(rope, context)?,
@@ -111,8 +112,7 @@ impl Rope {
                 result.scaling = Scaling::PerPair;
             }
             _ => {
-                let remedy =
-                    "only default, linear, llama3, yarn, longrope and proportional are implemented";
+                let remedy = "only default, dynamic, linear, llama3, yarn, longrope and proportional are implemented";
                 return Err(rope.unsupported(type_key(rope), remedy));
             }
         }

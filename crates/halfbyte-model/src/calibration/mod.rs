@@ -3,6 +3,7 @@
 mod driver;
 mod experts;
 mod file;
+mod reservoir;
 mod sample;
 mod writing;
 

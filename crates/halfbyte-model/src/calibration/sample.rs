@@ -35,7 +35,7 @@ impl Sample {
         let spec = Spec::require(&source.config, "calibration here takes", remedy)?;
         let size = SampleSize { windows, len: WINDOW_TOKENS.min(spec.context), seed };
         let Some(path) = file else { return Ok(Some(Self::Unwritten(size))) };
-        let found = file::windows(path, &Tokenizer::load(source)?, size)?;
+        let found = file::windows(path, &Tokenizer::load(source)?, size, &*source.observer)?;
         if found.len() < windows {
             let (path, tokens) = (path.display(), found.iter().map(Vec::len).sum::<usize>());
             source.observer.notice(&format!(

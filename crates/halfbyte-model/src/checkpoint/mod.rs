@@ -2,6 +2,7 @@
 
 mod bitsandbytes;
 mod compressed;
+mod contents;
 mod fp8;
 mod fused;
 mod header;
@@ -9,6 +10,8 @@ mod ignore;
 mod inventory;
 mod modelopt;
 mod reader;
+mod repair;
+mod shard;
 mod stack;
 mod storage;
 mod stored;
@@ -19,6 +22,7 @@ pub(crate) use header::{Entry, InputScales, MatrixHeader};
 pub(crate) use ignore::{Exclusions, Modules};
 pub(crate) use inventory::{Inventory, Item, Survey};
 pub(crate) use modelopt::side_file;
+pub(crate) use repair::Repair;
 pub(crate) use stack::stacked_entry;
 pub(crate) use storage::{Quantized, Storage};
 pub(crate) use stored::StoredMatrix;

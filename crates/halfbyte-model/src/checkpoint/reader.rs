@@ -1,20 +1,13 @@
-//! Finds a checkpoint's shards and checks their headers.
+//! Finds a checkpoint's shards, as transformers does.
 
-use super::tensor::{Shard, Tensor};
+use super::shard::read_header;
 use super::{INDEX_FILE, SINGLE_FILE, Tensors};
-use crate::error::IoContext;
-use crate::files::stays_inside;
+use crate::files::{WEIGHTS_KEY, stays_inside};
+use crate::observer::summarize;
 use crate::settings::Settings;
 use crate::{Error, Result, Source};
-use safetensors::tensor::Metadata;
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
-
-/// The limit that the format's own library sets.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 /// The tensors of a model. Their values stay on disk until they are read.
 pub(crate) struct Checkpoint {
@@ -27,99 +20,84 @@ impl Checkpoint {
     pub(crate) fn open(source: &Source) -> Result<Self> {
         if let Some(path) = &source.weights {
             refuse_lone_shard(source, path)?;
+            return Self::single(path.clone());
         }
-        let named = source.weights.clone().map(Ok);
-        if let Some(path) = named.or_else(|| source.file(SINGLE_FILE).transpose()).transpose()? {
-            return Ok(Self { tensors: read_header(&path)?, path });
+        if let Some(name) = source.config.get::<String>(WEIGHTS_KEY)? {
+            let remedy = format!("correct `{WEIGHTS_KEY}` in config.json");
+            let path = source.require(without_dot(&name), &remedy)?;
+            return match name.ends_with(".index.json") {
+                true => Self::sharded(source, Settings::read(&path)?),
+                false => Self::single(path),
+            };
         }
-        let Some(index) = source.settings(INDEX_FILE)? else {
-            let remedy = "name its .safetensors file, or save it again with transformers";
-            return Err(source.lacks(SINGLE_FILE, remedy));
-        };
-        let tensors = read_shards(source, &index)?;
-        Ok(Self { path: index.path, tensors })
+        if let Some(path) = source.file(SINGLE_FILE)? {
+            return Self::single(path);
+        }
+        let remedy = "name its .safetensors file, or save it again with transformers";
+        let index = source.settings(INDEX_FILE)?;
+        Self::sharded(source, index.ok_or_else(|| source.lacks(SINGLE_FILE, remedy))?)
     }
 
     pub(crate) fn bytes(&self) -> u64 {
         self.tensors.values().map(|tensor| tensor.bytes as u64).sum()
     }
+
+    fn single(path: PathBuf) -> Result<Self> {
+        Ok(Self { tensors: read_header(&path)?, path })
+    }
+
+    /// Takes every tensor in the shards that the index names, whether it lists that tensor or not.
+    fn sharded(source: &Source, index: Settings) -> Result<Self> {
+        let mut homes: BTreeMap<String, String> = index.require("weight_map")?;
+        homes.values_mut().for_each(|shard| *shard = without_dot(shard).into());
+        let shards: BTreeSet<_> = homes.values().collect();
+        if let Some(shard) = shards.iter().find(|shard| !stays_inside(shard)) {
+            let problem =
+                format!("the shard {shard:?} is outside the folder; do not trust this model");
+            return Err(Error::malformed(&index.path, problem));
+        }
+        let mut tensors = Tensors::new();
+        let mut at_home = BTreeSet::new();
+        let mut remarks = BTreeMap::new();
+        for shard in shards {
+            let path = source.require(shard, "its index lists that shard, so download it again")?;
+            for (name, tensor) in read_header(&path)? {
+                if at_home.contains(&name) {
+                    remarks.insert(name, STORED_TWICE);
+                    continue;
+                }
+                let is_at_home = homes.get(&name) == Some(shard);
+                if is_at_home {
+                    at_home.insert(name.clone());
+                }
+                if tensors.insert(name.clone(), tensor).is_some() {
+                    remarks.insert(name, if is_at_home { STORED_TWICE } else { UNDECIDED });
+                }
+            }
+        }
+        let absent = homes.into_keys().filter(|name| !tensors.contains_key(name));
+        remarks.extend(absent.map(|name| (name, ONLY_LISTED)));
+        let remarks = remarks.into_iter().map(|(name, remark)| (name, remark.into()));
+        summarize(&*source.observer, "", remarks);
+        Ok(Self { path: index.path, tensors })
+    }
+}
+
+const STORED_TWICE: &str = "it is in several shards, so the index decides";
+const UNDECIDED: &str = "it is in several shards and the index names none, so the last counts";
+const ONLY_LISTED: &str = "the index lists it, but no shard holds it";
+
+fn without_dot(name: &str) -> &str {
+    name.trim_start_matches("./")
 }
 
 fn refuse_lone_shard(source: &Source, path: &Path) -> Result<()> {
     let index = source.settings(INDEX_FILE)?.unwrap_or_default();
     let homes: BTreeMap<String, String> = index.get("weight_map")?.unwrap_or_default();
-    let shards: BTreeSet<_> = homes.values().collect();
+    let shards: BTreeSet<_> = homes.values().map(|shard| without_dot(shard)).collect();
     if shards.len() > 1 && shards.iter().any(|shard| path.ends_with(shard)) {
         let path = path.display();
         return Err(Error::Input(format!("{path} is only one shard of a model; name its folder")));
     }
     Ok(())
-}
-
-fn read_shards(source: &Source, index: &Settings) -> Result<BTreeMap<String, Tensor>> {
-    let homes: BTreeMap<String, String> = index.require("weight_map")?;
-    let shards: BTreeSet<_> = homes.values().collect();
-    if let Some(shard) = shards.iter().find(|shard| !stays_inside(shard)) {
-        let problem = format!("the shard {shard:?} is outside the folder; do not trust this model");
-        return Err(Error::malformed(&index.path, problem));
-    }
-    let mut tensors = BTreeMap::new();
-    for shard in shards {
-        let path = source.require(shard, "its index lists that shard, so download it again")?;
-        for (name, tensor) in read_header(&path)? {
-            if homes.get(&name) != Some(shard) {
-                return Err(Error::damaged(&path, format!("the index does not put `{name}` here")));
-            }
-            tensors.insert(name, tensor);
-        }
-    }
-    match homes.iter().find(|(name, _)| !tensors.contains_key(*name)) {
-        Some((name, shard)) => {
-            Err(Error::damaged(&index.path, format!("`{name}` is listed, but is not in {shard}")))
-        }
-        None => Ok(tensors),
-    }
-}
-
-fn read_header(path: &Path) -> Result<BTreeMap<String, Tensor>> {
-    let mut file = File::open(path).reading(path)?;
-    let size = file.metadata().reading(path)?.len();
-    if size < 8 {
-        return Err(Error::damaged(path, format!("the file is truncated to {size} bytes")));
-    }
-    let mut prefix = [0; 8];
-    file.read_exact(&mut prefix).reading(path)?;
-    if &prefix == b"version " {
-        return Err(Error::malformed(path, "this is a Git LFS pointer; run `git lfs pull`"));
-    }
-    let length = u64::from_le_bytes(prefix);
-    if length > MAX_HEADER_BYTES.min(size - 8) {
-        return Err(Error::damaged(path, "the file is truncated, or is not safetensors"));
-    }
-    let mut header = vec![0; length as usize];
-    file.read_exact(&mut header).reading(path)?;
-    // Parsing checks that the offsets fit the shapes and leave no gap or overlap.
-    let header: Metadata = serde_json::from_slice(&header)
-        .map_err(|error| Error::damaged(path, format!("the header is inconsistent ({error})")))?;
-    let start = 8 + length;
-    let expected = start.saturating_add(header.data_len() as u64);
-    if size != expected {
-        let fault = if size < expected { "truncated" } else { "too long" };
-        let problem = format!("the file is {fault}: {size} bytes, but its header says {expected}");
-        return Err(Error::damaged(path, problem));
-    }
-    let shard = Arc::new(Shard { path: path.into(), file: Mutex::new(file) });
-    let tensors = header.tensors().into_iter().map(|(name, info)| {
-        let (from, to) = info.data_offsets;
-        let tensor = Tensor {
-            name: name.clone(),
-            dtype: info.dtype,
-            shape: info.shape.clone(),
-            bytes: to - from,
-            data: shard.clone(),
-            offset: start + from as u64,
-        };
-        (name, tensor)
-    });
-    Ok(tensors.collect())
 }

@@ -1,8 +1,6 @@
-//! Reads stored tensors. Files are read rather than mapped, so that the source never counts toward
-//! the process's memory and a file that shrinks gives an error instead of a crash.
+//! Stored tensors, whose values are read on demand.
 
 use crate::architecture::guess::{is_derived_buffer, is_quantized_part};
-use crate::error::IoContext;
 use crate::{Error, Result};
 use bytemuck::Pod;
 use half::{bf16, f16};
@@ -10,11 +8,9 @@ use halfbyte::Cpu;
 use halfbyte::format::{Floats, Matrix};
 use safetensors::Dtype;
 use std::fmt::Display;
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::path::Path;
+use std::sync::Arc;
 
 /// How much of a tensor is held at once when it need not be whole. It fits the L2 cache.
 const PIECE_BYTES: usize = 1 << 19;
@@ -27,22 +23,6 @@ pub(super) trait Data: Send + Sync {
     /// The one-byte type in the file, if the values are widened as they are read.
     fn narrow_type(&self) -> Option<Dtype> {
         None
-    }
-}
-
-pub(super) struct Shard {
-    pub(super) path: PathBuf,
-    pub(super) file: Mutex<File>,
-}
-
-impl Data for Shard {
-    fn path(&self) -> &Path {
-        &self.path
-    }
-
-    fn fill(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
-        file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(buffer)).reading(&self.path)
     }
 }
 
@@ -69,9 +49,8 @@ impl Tensor {
         matches!(self.dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16)
     }
 
-    /// The name without its last part.
     pub(crate) fn module(&self) -> &str {
-        self.name.rsplit_once('.').map_or("", |(module, _)| module)
+        module_of(&self.name)
     }
 
     /// Its type and size in the file.
@@ -236,6 +215,11 @@ impl Values {
             Self::Bf16(values) => Self::Bf16(transpose(values, columns)),
         }
     }
+}
+
+/// A tensor's name without its last part.
+pub(super) fn module_of(name: &str) -> &str {
+    name.rsplit_once('.').map_or("", |(module, _)| module)
 }
 
 fn transpose<T: Pod>(values: &[T], columns: usize) -> Vec<T> {

@@ -15,7 +15,9 @@ pub(crate) struct Writer {
     folder: PathBuf,
     /// Where the folder will end up, which is the place that errors name.
     destination: PathBuf,
-    shards: Vec<File>,
+    shards: Vec<PathBuf>,
+    /// The shard that was written last. There may be more shards than a process has handles.
+    open: Option<(usize, File)>,
     /// Each tensor's shard, and its place there.
     places: HashMap<String, (usize, Range<u64>)>,
     written: u64,
@@ -34,6 +36,7 @@ impl Writer {
             folder,
             destination: destination.into(),
             shards: vec![],
+            open: None,
             places: HashMap::new(),
             written: 0,
         };
@@ -67,7 +70,14 @@ impl Writer {
         file.write_all(header).and_then(|()| file.set_len(size)).writing(destination)?;
         let places = places.map(|(name, range)| (name, (0, range))).collect();
         let (folder, destination) = (PathBuf::new(), destination.into());
-        Ok(Self { folder, destination, shards: vec![file], places, written: 0 })
+        Ok(Self {
+            folder,
+            destination,
+            shards: vec![path.into()],
+            open: Some((0, file)),
+            places,
+            written: 0,
+        })
     }
 
     fn start_shard(&mut self, name: &str, mut entries: Vec<Entry>) -> Result<()> {
@@ -88,8 +98,8 @@ impl Writer {
         for (entry, [from, to]) in entries.into_iter().zip(ranges) {
             self.places.insert(entry.name, (self.shards.len(), start + from..start + to));
         }
-        let file = self.create_file(name, &[&(start - 8).to_le_bytes(), &*header].concat())?;
-        self.shards.push(file);
+        self.create_file(name, &[&(start - 8).to_le_bytes(), &*header].concat())?;
+        self.shards.push(self.folder.join(name));
         Ok(())
     }
 
@@ -98,7 +108,13 @@ impl Writer {
         let (shard, place) = self.places.get(name).expect("the tensor was declared");
         let start = place.start + offset as u64;
         assert!(start + bytes.len() as u64 <= place.end, "`{name}` is too short");
-        let file = &mut self.shards[*shard];
+        let file = match &mut self.open {
+            Some((open, file)) if open == shard => file,
+            other => {
+                let file = reopen(&self.shards[*shard]).writing(&self.destination)?;
+                &mut other.insert((*shard, file)).1
+            }
+        };
         self.written += bytes.len() as u64;
         let written = file.seek(SeekFrom::Start(start)).and_then(|_| file.write_all(bytes));
         written.writing(&self.destination)
@@ -123,9 +139,14 @@ impl Writer {
     pub(crate) fn finish(self) -> Result<u64> {
         let declared: u64 = self.places.values().map(|(_, place)| place.end - place.start).sum();
         assert_eq!(self.written, declared, "a tensor is unwritten");
-        self.shards.iter().try_for_each(File::sync_all).writing(&self.destination)?;
+        let sync = |shard: &PathBuf| reopen(shard)?.sync_all();
+        self.shards.iter().try_for_each(sync).writing(&self.destination)?;
         Ok(self.written)
     }
+}
+
+fn reopen(path: &Path) -> std::io::Result<File> {
+    File::options().write(true).open(path)
 }
 
 fn divide(bundles: Vec<Vec<Entry>>, shard_bytes: u64) -> Vec<Vec<Entry>> {

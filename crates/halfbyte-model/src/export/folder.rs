@@ -8,7 +8,7 @@ use crate::architecture::{Role, WeightId};
 use crate::checkpoint::{
     Entry, MatrixHeader, Modules, Quantized, Storage, Values, Writer, side_file, stacked_entry,
 };
-use crate::files::{CONFIG, SIDE_FILE};
+use crate::files::{CONFIG, SIDE_FILE, WEIGHTS_KEY};
 use crate::observer::summarize;
 use crate::plan::Plan;
 use crate::{Layout, Result, Scheme, Source};
@@ -190,6 +190,7 @@ impl Contents<'_> {
     fn config(self, source: &Source) -> Value {
         let mut config = source.config.values.clone();
         config.shift_remove("quantization_config");
+        config.shift_remove(WEIGHTS_KEY);
         let Some(storage) = self.storage else { return config.into() };
         let headers = Vec::from_iter(self.plan.quantized().flat_map(|id| self.headers(id)));
         let has_floats =

@@ -1,7 +1,9 @@
 //! Text generation.
 
+mod prompt;
 mod sampling;
 
+pub use prompt::{Prompt, check_prompt};
 pub use sampling::Sampling;
 pub(crate) use sampling::{Sampler, likeliest};
 
@@ -40,8 +42,14 @@ impl GenerationConfig {
         let own = source.settings("generation_config.json")?;
         let config = own.as_ref().unwrap_or(&source.config);
         refuse_unimplemented(config)?;
+        let sampling = Sampling::from_config(config)?;
+        match refuse_unimplemented_filters(config) {
+            Err(error) if sampling.temperature > 0.0 => return Err(error),
+            Err(error) => source.observer.notice(&format!("{error}; greedy decoding is the same")),
+            Ok(()) => {}
+        }
         Ok(Self {
-            sampling: Sampling::from_config(config)?,
+            sampling,
             stop_tokens: stop_tokens(source, tokenizer)?,
             max_tokens: config.count("max_new_tokens", Some(DEFAULT_MAX_TOKENS), usize::MAX)?,
         })
@@ -71,17 +79,10 @@ fn end_tokens(config: &Settings) -> Result<Option<Vec<u32>>> {
 }
 
 fn refuse_unimplemented(config: &Settings) -> Result<()> {
-    for key in ["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"] {
+    for key in ["num_beams", "guidance_scale", "encoder_repetition_penalty"] {
         config.allow_only(key, &[json!(1)])?;
     }
-    for key in [
-        "min_length",
-        "min_new_tokens",
-        "no_repeat_ngram_size",
-        "epsilon_cutoff",
-        "eta_cutoff",
-        "penalty_alpha",
-    ] {
+    for key in ["min_length", "min_new_tokens", "no_repeat_ngram_size", "penalty_alpha"] {
         config.allow_only(key, &[json!(0)])?;
     }
     for key in [
@@ -92,28 +93,18 @@ fn refuse_unimplemented(config: &Settings) -> Result<()> {
         "stop_strings",
         "forced_bos_token_id",
         "forced_eos_token_id",
-        "top_h",
     ] {
         config.allow_only(key, &[])?;
     }
     Ok(())
 }
 
-/// What a generator is asked to continue.
-///
-/// ```
-/// # use halfbyte_model::{Message, Prompt};
-/// let continued = Prompt::Text("The capital of France is");
-/// let answered = Prompt::Chat(&[Message::new("user", "What is the capital of France?")]);
-/// # Ok::<(), Box<dyn std::error::Error>>(())
-/// ```
-#[derive(Debug, Clone, Copy)]
-#[non_exhaustive]
-pub enum Prompt<'a> {
-    /// Plain text.
-    Text(&'a str),
-    /// A conversation, to which the answer is the assistant's next turn.
-    Chat(&'a [Message]),
+/// These only narrow the tokens that sampling draws from.
+fn refuse_unimplemented_filters(config: &Settings) -> Result<()> {
+    config.allow_only("typical_p", &[json!(1)])?;
+    config.allow_only("epsilon_cutoff", &[json!(0)])?;
+    config.allow_only("eta_cutoff", &[json!(0)])?;
+    config.allow_only("top_h", &[])
 }
 
 /// Why an answer ended.
@@ -222,13 +213,11 @@ impl<'a> Generator<'a> {
         prompt: Prompt,
         mut stream: impl FnMut(&str) -> ControlFlow<()>,
     ) -> Result<Answer> {
-        let (mut sequence, continues) = match prompt {
-            Prompt::Text(text) => (self.tokenizer.encode(text, true)?, true),
-            Prompt::Chat(messages) => (self.tokenizer.encode_chat(messages)?, false),
-        };
+        let (cpu, context) = (self.session.cpu, self.session.model.context());
+        let mut sequence = prompt.encode(self.tokenizer, context)?;
+        let prompt_len = sequence.len();
+        let continues = matches!(prompt, Prompt::Text(_));
         let mut pieces = TextStream::new(self.tokenizer, if continues { &sequence } else { &[] })?;
-        let (cpu, context, prompt_len) =
-            (self.session.cpu, self.session.model.context(), sequence.len());
         // The last token is always fed, since its logits are needed.
         let shared = self.session.tokens().iter().zip(&sequence).take_while(|(a, b)| a == b);
         self.session.truncate(shared.count().min(prompt_len.saturating_sub(1)));
@@ -268,8 +257,7 @@ impl<'a> Generator<'a> {
     /// The next turn may render this answer and its opening differently. A recurrent state cannot
     /// be cropped, so the messages are fed on their own, which leaves a snapshot at their end.
     fn feed_history(&mut self, messages: &[Message], prompt: &[u32]) -> Result<()> {
-        let model = self.session.model;
-        if !model.spec.is_recurrent() || prompt.len() > model.context() {
+        if !self.session.model.spec.is_recurrent() {
             return Ok(());
         }
         let history = self.tokenizer.encode(&self.tokenizer.render(messages, false)?, false)?;

@@ -8,7 +8,7 @@ mod shapes;
 pub use memory::MemoryNeeds;
 
 use crate::architecture::{Role, Weight};
-use crate::checkpoint::{Inventory, Survey};
+use crate::checkpoint::{Inventory, Repair, Survey};
 use crate::observer::Task;
 use crate::{Error, Format, Layout, Result, Source};
 use comparison::Original;
@@ -99,6 +99,7 @@ pub fn inspect(cpu: &Cpu, source: &Source, original: Option<&Source>) -> Result<
     let mut task = Task::start(&*source.observer, "inspecting", inventory.bytes);
     let is_whole = broken.is_empty();
     let mut faults = broken.into_iter().map(faults::describe).collect::<Result<Vec<_>>>()?;
+    faults.extend(inventory.repairs.iter().map(Repair::fault));
     for item in &inventory.items {
         if let Some(tensor) = item.dense() {
             faults.extend(tensor.scan(cpu, |_| Ok(())).err().map(faults::describe).transpose()?);

@@ -1,18 +1,25 @@
-//! Text to tokens and back, exactly as transformers does it.
+//! Text to tokens and back.
 
+mod contain;
+mod jinja;
 mod pipeline;
+mod python_json;
 mod stream;
 mod template;
 
 pub(crate) use pipeline::{QWEN_WORDS, QWEN3_5_WORDS};
 pub(crate) use stream::TextStream;
 pub use template::Message;
+pub(crate) use template::{Template, TemplateFailure};
 
 use crate::settings::Settings;
 use crate::{Error, Result, Source, read_text};
-use serde_json::{Map, Value};
+use contain::contain;
+use serde_json::{Map, Value, json};
 use std::path::PathBuf;
-use template::Template;
+
+/// Far above any real vocabulary. Listing one takes a step for each id up to its highest.
+const MAX_TOKEN_ID: u32 = 1 << 22;
 
 /// A model's tokenizer and chat template.
 ///
@@ -36,22 +43,26 @@ impl Tokenizer {
     pub fn load(source: &Source) -> Result<Self> {
         let remedy = "save its tokenizer with transformers to get one";
         let path = source.require("tokenizer.json", remedy)?;
-        let mut inner: tokenizers::Tokenizer =
-            read_text(&path)?.parse().map_err(|error| Error::damaged(&path, error))?;
+        let text = read_text(&path)?;
+        let mut inner = contain(|| text.parse()).map_err(|error| Error::damaged(&path, error))?;
         let config = tokenizer_config(source)?;
-        let special_tokens = pipeline::adjust(&mut inner, &config, &source.config)?;
-        Ok(Self { inner, path, special_tokens, template: Template::find(source, &config)? })
+        let special_tokens = pipeline::adjust(&mut inner, &path, &config, &source.config)?;
+        let template = Template::find(source, &config, &special_tokens)?;
+        Ok(Self { inner, path, special_tokens, template })
     }
 
     /// The tokens of `text`. With `special`, those that the model expects around it are added.
     pub fn encode(&self, text: &str, special: bool) -> Result<Vec<u32>> {
-        let encoding = self.inner.encode_fast(text, special);
-        Ok(encoding.map_err(|error| Error::damaged(&self.path, error))?.get_ids().into())
+        self.attempt(|| Ok(self.inner.encode_fast(text, special)?.get_ids().into()))
     }
 
     /// The text of `tokens`, without the special ones.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.inner.decode(tokens, true).map_err(|error| Error::damaged(&self.path, error))
+        self.attempt(|| self.inner.decode(tokens, true))
+    }
+
+    fn attempt<T>(&self, work: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
+        contain(work).map_err(|error| Error::damaged(&self.path, error))
     }
 
     /// Whether [`encode_chat`](Self::encode_chat) can work.
@@ -66,10 +77,25 @@ impl Tokenizer {
 
     /// The text of a conversation. With `prompts`, the assistant's next turn is opened.
     pub(crate) fn render(&self, messages: &[Message], prompts: bool) -> Result<String> {
+        self.render_variables(json!({"messages": messages, "add_generation_prompt": prompts}))
+    }
+
+    /// Renders the chat template with an object of its variables, such as `messages` and `tools`.
+    #[doc(hidden)]
+    pub fn render_variables(&self, variables: Value) -> Result<String> {
         let Some(template) = &self.template else {
             return Err(Error::Input("the model has no chat template; give a plain prompt".into()));
         };
-        template.render(messages, &self.special_tokens, prompts)
+        template.render(variables).map_err(|failure| template.blame(&failure, "use --raw"))
+    }
+
+    pub(crate) fn template(&self) -> Option<&Template> {
+        self.template.as_ref()
+    }
+
+    /// The most bytes of text that a token stands for.
+    pub(crate) fn longest_token(&self) -> usize {
+        self.inner.get_vocab(true).keys().map(String::len).max().unwrap_or(1)
     }
 
     pub(crate) fn chat_template(&self) -> Option<&str> {
@@ -94,7 +120,10 @@ impl Tokenizer {
 
     /// `tokenizer.json` with all adjustments.
     pub(crate) fn describe(&self) -> Result<Value> {
-        serde_json::to_value(&self.inner).map_err(|error| Error::damaged(&self.path, error))
+        self.attempt(|| match self.inner.get_vocab(true).into_values().max() {
+            Some(id) if id > MAX_TOKEN_ID => Err(format!("a token has the id {id}").into()),
+            _ => Ok(serde_json::to_value(&self.inner)?),
+        })
     }
 }
 

@@ -1,11 +1,14 @@
 //! transformers 5 takes only the vocabulary and merges from `tokenizer.json` for the tokenizer
-//! classes that it knows, and builds the other stages itself. These are the same changes.
+//! classes that it knows, and builds the other stages itself. These are the same changes, unless
+//! they would drop a step of the file's, with which the model was trained.
 
+use super::contain::contain;
 use crate::architecture::tokenizer_class;
 use crate::settings::Settings;
 use crate::{Error, Result};
 use serde_json::{Map, Value, json};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
 use tokenizers::normalizers::NormalizerWrapper;
 use tokenizers::pre_tokenizers::PreTokenizerWrapper;
 use tokenizers::{AddedToken, DecoderWrapper, Tokenizer};
@@ -28,14 +31,48 @@ enum Class {
 /// Adjusts `tokenizer` to its config and model, and returns the special tokens by name.
 pub(super) fn adjust(
     tokenizer: &mut Tokenizer,
+    path: &Path,
     config: &Settings,
     model: &Settings,
 ) -> Result<Map<String, Value>> {
     let class = class(tokenizer, config, model)?;
-    let (stages, special) = (stages(class, config)?, special_tokens(class, config));
+    let stages =
+        stages(class, config)?.filter(|stages| keeps_every_step(stages, tokenizer, config));
+    let special = special_tokens(class, config);
     let added = added_tokens(config, &special)?;
-    apply(tokenizer, stages, added).map_err(|error| Error::damaged(&config.path, error))?;
+    contain(|| apply(tokenizer, stages, added)).map_err(|error| Error::damaged(path, error))?;
     Ok(special)
+}
+
+/// Whether a class's stages do all that the file's normalizer and pre-tokenizer do.
+fn keeps_every_step(stages: &[Value; 3], tokenizer: &Tokenizer, config: &Settings) -> bool {
+    let mut kept = Vec::from_iter(stages[..2].iter().flat_map(steps));
+    // Older files spell Metaspace as two normalizers.
+    if kept.iter().any(|step| step["type"] == "Metaspace") {
+        kept.push(json!({"type": "Prepend", "prepend": "▁"}));
+        kept.push(json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"}));
+    }
+    // Offsets change no token, and the config has the last word on a leading space.
+    let is_optional = |key: &str| match key {
+        "trim_offsets" | "prepend_scheme" => true,
+        "add_prefix_space" => config.raw(key).is_some(),
+        _ => false,
+    };
+    let is_kept = |step: Value| {
+        let settings = || step.as_object().into_iter().flatten();
+        kept.iter().any(|own| settings().all(|(key, value)| is_optional(key) || own[key] == *value))
+    };
+    let stored = [json!(tokenizer.get_normalizer()), json!(tokenizer.get_pre_tokenizer())];
+    stored.iter().flat_map(steps).all(is_kept)
+}
+
+/// A stage's steps, with sequences flattened.
+fn steps(stage: &Value) -> Vec<Value> {
+    match stage["normalizers"].as_array().or(stage["pretokenizers"].as_array()) {
+        Some(members) => members.iter().flat_map(steps).collect(),
+        None if stage.is_null() => vec![],
+        None => vec![stage.clone()],
+    }
 }
 
 fn apply(
@@ -52,13 +89,9 @@ fn apply(
         tokenizer.with_pre_tokenizer(Some(serde_json::from_str::<PreTokenizerWrapper>(&splitter)?));
         tokenizer.with_decoder(Some(serde_json::from_str::<DecoderWrapper>(&decoder)?));
     }
-    let mut known: Vec<_> =
+    let mut known: HashSet<_> =
         tokenizer.get_added_tokens_decoder().into_values().map(|t| t.content).collect();
-    let new = added.into_iter().filter(|token| {
-        let is_new = !known.contains(&token.content);
-        known.push(token.content.clone());
-        is_new
-    });
+    let new = added.into_iter().filter(|token| known.insert(token.content.clone()));
     tokenizer.add_tokens(new.collect::<Vec<_>>())?;
     tokenizer.with_padding(None).with_truncation(None)?;
     Ok(())

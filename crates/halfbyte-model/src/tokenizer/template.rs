@@ -1,15 +1,16 @@
-//! Chat templates, rendered with the settings and helpers that transformers gives Jinja.
+//! Chat templates: where a model keeps its own, and how it is rendered within limits.
 
+use super::jinja::{self, TEMPLATE_NAME};
 use crate::settings::Settings;
 use crate::{Error, Result, Source, read_text};
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde};
+use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde::Serialize;
-use serde_json::ser::{PrettyFormatter, Serializer};
 use serde_json::{Map, Value, json};
-use std::fmt::Write;
 use std::path::PathBuf;
+
+/// A unit of fuel is one instruction, or 64 bytes of text. Real templates spend a few thousand.
+const BASE_FUEL: usize = 1_000_000;
 
 /// One turn of a conversation.
 ///
@@ -33,116 +34,103 @@ impl Message {
         Self { role: role.into(), content: content.into() }
     }
 
-    pub(crate) fn is_blank(&self) -> bool {
-        self.content.trim().is_empty()
+    pub(crate) fn content(&self) -> &str {
+        &self.content
     }
 }
 
-pub(super) struct Template {
+pub(crate) struct Template {
     pub(super) text: String,
     path: PathBuf,
+    /// A template that does not compile is a fault only for those who need it.
+    compiled: std::result::Result<Environment<'static>, String>,
+    /// What the template sees unless the caller says otherwise.
+    defaults: Map<String, Value>,
+}
+
+pub(crate) enum TemplateFailure {
+    /// The template raised an error on this conversation.
+    Refused(String),
+    Invalid(String),
+    Endless,
 }
 
 impl Template {
-    pub(super) fn find(source: &Source, config: &Settings) -> Result<Option<Self>> {
-        if let Some(path) = source.file("chat_template.jinja")? {
-            return Ok(Some(Self { text: read_text(&path)?, path }));
-        }
-        if config.raw("chat_template").is_some() {
-            return Self::from_config(config);
-        }
-        // Some vision models give only their processor a template.
-        source.settings("chat_template.json")?.map_or(Ok(None), |file| Self::from_config(&file))
-    }
-
-    fn from_config(config: &Settings) -> Result<Option<Self>> {
-        let text = match config.raw("chat_template") {
-            None => return Ok(None),
-            Some(Value::Array(named)) => named
-                .iter()
-                .find(|entry| entry["name"] == "default")
-                .and_then(|entry| entry["template"].as_str()),
-            Some(text) => text.as_str(),
-        };
-        let text =
-            text.ok_or_else(|| config.invalid("chat_template", "it has no default template"))?;
-        Ok(Some(Self { text: text.into(), path: config.path.clone() }))
-    }
-
-    pub(super) fn render(
-        &self,
-        messages: &[Message],
+    /// `special` holds `bos_token` and its like.
+    pub(super) fn find(
+        source: &Source,
+        config: &Settings,
         special: &Map<String, Value>,
-        prompts: bool,
-    ) -> Result<String> {
-        let mut context = json!({
-            "messages": messages,
-            "add_generation_prompt": prompts,
-            "tools": null,
-            "documents": null,
-        });
-        for (name, token) in special {
-            context[name] = token.clone();
+    ) -> Result<Option<Self>> {
+        let found = if let Some(path) = source.file("chat_template.jinja")? {
+            Some((read_text(&path)?, path))
+        } else if config.raw("chat_template").is_some() {
+            from_config(config)?
+        } else {
+            // Some vision models give only their processor a template.
+            from_config(&source.settings("chat_template.json")?.unwrap_or_default())?
+        };
+        let Some((text, path)) = found else { return Ok(None) };
+        let mut defaults = special.clone();
+        defaults.insert("add_generation_prompt".into(), json!(false));
+        defaults.extend(["tools", "documents"].map(|name| (name.into(), Value::Null)));
+        let compiled = jinja::compile(&text).map_err(|error| describe(&error));
+        Ok(Some(Self { text, path, compiled, defaults }))
+    }
+
+    /// `variables` is an object with `messages`, and with any other variable of the template's.
+    pub(crate) fn render(&self, variables: Value) -> std::result::Result<String, TemplateFailure> {
+        let mut jinja = self.compiled.clone().map_err(TemplateFailure::Invalid)?;
+        jinja.set_fuel(Some(fuel_for(&variables) as u64));
+        let mut context = self.defaults.clone();
+        if let Value::Object(variables) = variables {
+            context.extend(variables);
         }
-        render(&self.text, &context).map_err(|error| {
-            let why = error.detail().map_or(error.kind().to_string(), str::to_owned);
-            let problem =
-                format!("the chat template fails ({why}); change the prompt, or use --raw");
-            Error::malformed(&self.path, problem)
+        let rendered =
+            jinja.get_template(TEMPLATE_NAME).and_then(|template| template.render(Serde(&context)));
+        rendered.map_err(|error| match is_out_of_fuel(&error) {
+            true => TemplateFailure::Endless,
+            false => TemplateFailure::Refused(describe(&error)),
         })
     }
-}
 
-fn render(template: &str, context: &Value) -> std::result::Result<String, minijinja::Error> {
-    let mut jinja = Environment::new();
-    jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    jinja.add_function("raise_exception", |message: String| Err::<String, _>(failure(message)));
-    jinja.add_function("strftime_now", |format: &str| {
-        let mut text = String::new();
-        write!(text, "{}", chrono::Local::now().format(format)).map(|()| text).map_err(failure)
-    });
-    jinja.add_filter("tojson", to_json);
-    // minijinja iterates over none. Python does not, and templates test `tools` that way.
-    jinja.add_test("iterable", |value: minijinja::Value| {
-        !value.is_none() && value.try_iter().is_ok()
-    });
-    jinja.render_str(&without_generation_tags(template), Serde(context))
-}
-
-fn failure(why: impl ToString) -> minijinja::Error {
-    minijinja::Error::new(ErrorKind::InvalidOperation, why.to_string())
-}
-
-/// `{% generation %}` only marks text for training. A condition that always holds keeps the tag's
-/// effect on whitespace.
-fn without_generation_tags(template: &str) -> String {
-    let pieces = template.split("{%").map(|piece| {
-        let tag = piece.split_once("%}").map_or("", |(tag, _)| tag);
-        match tag.trim_matches(['-', '+', ' ']) {
-            "generation" => piece.replacen("generation", "if true", 1),
-            "endgeneration" => piece.replacen("endgeneration", "endif", 1),
-            _ => piece.into(),
-        }
-    });
-    pieces.collect::<Vec<_>>().join("{%")
-}
-
-/// Python's `json.dumps`: spaces after separators, and no escapes for HTML.
-fn to_json(
-    value: minijinja::Value,
-    options: Kwargs,
-) -> std::result::Result<String, minijinja::Error> {
-    let indent: Option<usize> = options.get("indent")?;
-    if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
-        return Err(failure("tojson does not implement ensure_ascii"));
+    /// `alternative` is a way to do without the template.
+    pub(crate) fn blame(&self, failure: &TemplateFailure, alternative: &str) -> Error {
+        let problem = match failure {
+            TemplateFailure::Refused(why) => format!("fails ({why}); change the prompt"),
+            TemplateFailure::Invalid(why) => format!("is not valid Jinja ({why}); correct it"),
+            TemplateFailure::Endless => "runs or grows without end; correct it".into(),
+        };
+        Error::malformed(&self.path, format!("the chat template {problem}, or {alternative}"))
     }
-    options.assert_all_used()?;
-    let (mut bytes, spaces) = (Vec::new(), vec![b' '; indent.unwrap_or(0).min(64)]);
-    let mut serializer =
-        Serializer::with_formatter(&mut bytes, PrettyFormatter::with_indent(&spaces));
-    value.serialize(&mut serializer).map_err(failure)?;
-    let text = String::from_utf8(bytes).map_err(failure)?;
-    // Strings hold no raw line breaks, so these are all the formatter's.
-    Ok(if indent.is_some() { text } else { text.replace(",\n", ", ").replace('\n', "") })
+}
+
+fn from_config(config: &Settings) -> Result<Option<(String, PathBuf)>> {
+    let text = match config.raw("chat_template") {
+        None => return Ok(None),
+        Some(Value::Array(named)) => named
+            .iter()
+            .find(|entry| entry["name"] == "default")
+            .and_then(|entry| entry["template"].as_str()),
+        Some(Value::Object(named)) => named.get("default").and_then(Value::as_str),
+        Some(text) => text.as_str(),
+    };
+    let text = text.ok_or_else(|| config.invalid("chat_template", "it has no default template"))?;
+    Ok(Some((text.into(), config.path.clone())))
+}
+
+/// For each message, some templates copy the whole conversation or look at every other message.
+fn fuel_for(variables: &Value) -> usize {
+    let messages = variables["messages"].as_array().map_or(0, Vec::len);
+    let per_message = 32 * messages + variables.to_string().len() / 8;
+    BASE_FUEL.saturating_add(per_message.saturating_mul(messages + 8))
+}
+
+fn is_out_of_fuel(error: &minijinja::Error) -> bool {
+    let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref());
+    error.kind() == ErrorKind::OutOfFuel || cause.is_some_and(is_out_of_fuel)
+}
+
+fn describe(error: &minijinja::Error) -> String {
+    error.detail().map_or(error.kind().to_string(), |detail| format!("{detail:.300}"))
 }

@@ -1,0 +1,46 @@
+//! Jinja with the settings and helpers that transformers gives it.
+
+use super::python_json::to_json;
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{Environment, Error, ErrorKind, Value};
+use std::fmt::Write;
+
+pub(super) const TEMPLATE_NAME: &str = "chat";
+
+/// An environment that holds `template` as [`TEMPLATE_NAME`].
+pub(super) fn compile(template: &str) -> Result<Environment<'static>, Error> {
+    let mut jinja = Environment::new();
+    jinja.set_debug(false);
+    jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    jinja.add_function("raise_exception", |message: String| Err::<String, _>(failure(message)));
+    jinja.add_function("strftime_now", |format: &str| {
+        let mut text = String::new();
+        write!(text, "{}", chrono::Local::now().format(format)).map(|()| text).map_err(failure)
+    });
+    jinja.add_filter("tojson", to_json);
+    // minijinja iterates over none. Python does not, and templates test `tools` that way.
+    jinja.add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
+    // Jinja reads every kind of line end as LF.
+    let template = template.replace("\r\n", "\n").replace('\r', "\n");
+    jinja.add_template_owned(TEMPLATE_NAME, without_generation_tags(&template))?;
+    Ok(jinja)
+}
+
+fn failure(why: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, why.to_string())
+}
+
+/// `{% generation %}` only marks text for training. A condition that always holds keeps the tag's
+/// effect on whitespace.
+fn without_generation_tags(template: &str) -> String {
+    let pieces = template.split("{%").map(|piece| {
+        let tag = piece.split_once("%}").map_or("", |(tag, _)| tag);
+        match tag.trim_matches(['-', '+', ' ']) {
+            "generation" => piece.replacen("generation", "if true", 1),
+            "endgeneration" => piece.replacen("endgeneration", "endif", 1),
+            _ => piece.into(),
+        }
+    });
+    pieces.collect::<Vec<_>>().join("{%")
+}
