@@ -1,7 +1,7 @@
 //! The statistics of a layer's inputs, for calibration.
 
 use crate::cpu::Cpu;
-use crate::tensor::{Capsule, input};
+use crate::tensor::{Borrows, Capsule};
 use crate::to_python;
 use halfbyte::calibrate;
 use pyo3::prelude::*;
@@ -17,7 +17,7 @@ impl Moments {
     }
 
     fn add(&mut self, py: Python, cpu: &Cpu, inputs: Capsule) -> PyResult<()> {
-        let inputs = input(&inputs)?;
+        let inputs = Borrows::default().input(&inputs)?;
         py.detach(|| self.0.add(&cpu.0, inputs)).map_err(to_python)
     }
 

@@ -1,7 +1,7 @@
 //! The key-value cache on borrowed tensors, which are contiguous `f32` unless they are masks.
 
 use crate::cpu::Cpu;
-use crate::tensor::{Capsule, input, output};
+use crate::tensor::{Borrows, Capsule};
 use crate::to_python;
 use halfbyte::format::Matrix;
 use halfbyte::kv::{self, Per, Scales, Shape};
@@ -51,8 +51,8 @@ impl Quantized {
         columns: usize,
         scheme: Scheme,
     ) -> PyResult<Self> {
-        let (matrix, scheme) =
-            (Matrix::new(input::<f32>(&values)?, rows, columns), scheme.build()?);
+        let matrix = Matrix::new(Borrows::default().input::<f32>(&values)?, rows, columns);
+        let scheme = scheme.build()?;
         py.detach(|| kv::Quantized::encode(&cpu.0, matrix?, &scheme)).map(Self).map_err(to_python)
     }
 
@@ -69,11 +69,11 @@ impl Quantized {
     }
 
     fn codes(&self, codes: Capsule) -> PyResult<()> {
-        self.0.codes(output(&codes)?).map_err(to_python)
+        self.0.codes(Borrows::default().output(&codes)?).map_err(to_python)
     }
 
     fn decode(&self, py: Python, cpu: &Cpu, values: Capsule) -> PyResult<()> {
-        let values = output(&values)?;
+        let values = Borrows::default().output(&values)?;
         py.detach(|| self.0.decode(&cpu.0, values)).map_err(to_python)
     }
 }
@@ -145,7 +145,8 @@ impl LayerCache {
     }
 
     fn append(&mut self, py: Python, cpu: &Cpu, keys: Capsule, values: Capsule) -> PyResult<View> {
-        let (keys, values) = (input(&keys)?, input(&values)?);
+        let mut borrows = Borrows::default();
+        let (keys, values) = (borrows.input(&keys)?, borrows.input(&values)?);
         py.detach(|| self.0.append(&cpu.0, keys, values)).map(View).map_err(to_python)
     }
 
@@ -157,7 +158,8 @@ impl LayerCache {
         keys: Capsule,
         values: Capsule,
     ) -> PyResult<()> {
-        let (keys, values) = (input(&keys)?, input(&values)?);
+        let mut borrows = Borrows::default();
+        let (keys, values) = (borrows.input(&keys)?, borrows.input(&values)?);
         py.detach(|| self.0.overwrite(&cpu.0, start, keys, values)).map_err(to_python)
     }
 
@@ -203,8 +205,9 @@ impl View {
         keys: Capsule,
         values: Capsule,
     ) -> PyResult<()> {
-        let (positions, keys, values) =
-            (start..self.0.positions().end, output(&keys)?, output(&values)?);
+        let mut borrows = Borrows::default();
+        let (keys, values) = (borrows.output(&keys)?, borrows.output(&values)?);
+        let positions = start..self.0.positions().end;
         py.detach(|| self.0.read(&cpu.0, positions, keys, values)).map_err(to_python)
     }
 
@@ -219,8 +222,9 @@ impl View {
         let Attention(heads, scale, softcap, sink_scores, mask) = &given;
         let mut attention = kv::Attention::new(*heads, *scale);
         (attention.softcap, attention.sink_scores) = (*softcap, sink_scores.as_deref());
-        attention.mask = mask.as_ref().map(input).transpose()?;
-        let (queries, result) = (input(&queries)?, output(&result)?);
+        let mut borrows = Borrows::default();
+        attention.mask = mask.as_ref().map(|mask| borrows.input(mask)).transpose()?;
+        let (queries, result) = (borrows.input(&queries)?, borrows.output(&result)?);
         py.detach(|| self.0.attend(&cpu.0, &attention, queries, result)).map_err(to_python)
     }
 }

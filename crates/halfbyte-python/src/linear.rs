@@ -1,7 +1,7 @@
 //! Products with packed weights.
 
 use crate::cpu::Cpu;
-use crate::tensor::{Capsule, input, output};
+use crate::tensor::{Borrows, Capsule};
 use crate::to_python;
 use crate::weights::Packed;
 use halfbyte::linear::{self, Compute, Inputs, Scratch, forward_stacked, forward_swiglu};
@@ -48,12 +48,13 @@ impl Linear {
         end: usize,
         rows: Capsule,
     ) -> PyResult<()> {
-        let rows = output(&rows)?;
+        let rows = Borrows::default().output(&rows)?;
         py.detach(|| self.0.read_rows(&cpu.0, start..end, rows)).map_err(to_python)
     }
 
     fn gather_rows(&self, py: Python, indices: Capsule, rows: Capsule) -> PyResult<()> {
-        let (indices, rows) = (input::<u64>(&indices)?, output::<f32>(&rows)?);
+        let mut borrows = Borrows::default();
+        let (indices, rows) = (borrows.input::<u64>(&indices)?, borrows.output::<f32>(&rows)?);
         let mut pairs = indices.iter().zip(rows.chunks_mut(self.0.shape().1));
         py.detach(|| pairs.try_for_each(|(&index, row)| self.0.read_row(index as usize, row)))
             .map_err(to_python)
@@ -76,12 +77,13 @@ pub(crate) fn forward(
     result: Capsule,
     swiglu: bool,
 ) -> PyResult<()> {
+    let mut borrows = Borrows::default();
     let inputs = match &given {
-        Given::Floats(capsule) => Inputs::Floats(input(capsule)?),
+        Given::Floats(capsule) => Inputs::Floats(borrows.input(capsule)?),
         Given::Encoded(encoded) => Inputs::Encoded(encoded.get().nvfp4()?),
     };
-    let (layers, result) =
-        (Vec::from_iter(layers.iter().map(|layer| &layer.get().0)), output(&result)?);
+    let result = borrows.output(&result)?;
+    let layers = Vec::from_iter(layers.iter().map(|layer| &layer.get().0));
     let run = |scratch: &mut Scratch| match layers[..] {
         [gate, up] if swiglu => forward_swiglu(&cpu.0, gate, up, inputs, result, scratch),
         _ => forward_stacked(&cpu.0, &layers, inputs, result, scratch),

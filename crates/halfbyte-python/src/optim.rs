@@ -3,7 +3,7 @@
 
 use crate::cpu::Cpu;
 use crate::method::{Method, coefficients, shape};
-use crate::tensor::{Tensor, are_separate};
+use crate::tensor::{Borrows, Tensor, are_separate};
 use crate::to_python;
 use halfbyte::optim::{self, Outcome, Parameter, Shape, StateMut, Update};
 use halfbyte::{Error, Result};
@@ -66,9 +66,7 @@ pub(crate) fn newton_schulz(
     steps: usize,
     #[pyo3(from_py_with = coefficients)] coefficients: optim::Coefficients,
 ) -> PyResult<()> {
-    // SAFETY: the caller passes a copy that nothing else can reach.
-    let values = Tensor::new(&matrices).and_then(|tensor| unsafe { tensor.slice_mut() });
-    let values = values.map_err(to_python)?;
+    let values = Borrows::default().output(&matrices)?;
     py.detach(|| optim::newton_schulz(&cpu.0, values, shape, steps, coefficients))
         .map_err(to_python)
 }
@@ -117,7 +115,7 @@ impl<'a> Borrowed<'a> {
             .keys
             .iter()
             .zip(&request.buffers)
-            .map(|(key, capsule)| Ok((key.as_str(), Tensor::new(capsule)?)));
+            .map(|(key, capsule)| Ok((key.as_str(), Tensor::new(capsule)?.contiguous()?)));
         let (weights, gradient) = (Tensor::new(&request.weights)?, Tensor::new(&request.gradient)?);
         if weights.sizes != gradient.sizes {
             return Err(Error::Shape(format!("its gradient has shape {:?}", gradient.sizes)));

@@ -1,7 +1,7 @@
 //! Borrows tensors from DLPack capsules, without copies.
 //!
-//! As with torch's own operations, Python code must not write a tensor from another thread during a
-//! call. Outputs are fresh tensors that nothing else can reach yet.
+//! Type, alignment, contiguity and overlap are checked here. One rule is left to Python code, as with
+//! torch's own operations: no other thread may write a call's tensors, or read those that it writes.
 #![allow(unsafe_code)]
 
 use crate::to_python;
@@ -76,13 +76,14 @@ impl<'a> Tensor<'a> {
         let (Some(sizes), Some(strides)) = (numbers(header.shape), numbers(header.strides)) else {
             return Err(refuse("has missing or negative strides"));
         };
-        let last = sizes.iter().zip(&strides).map(|(size, stride)| size.saturating_sub(1) * stride);
-        let extent = if sizes.contains(&0) { 0 } else { last.sum::<usize>() + 1 };
+        let element_bytes = usize::from(header.bits / 8);
+        let extent = extent(&sizes, &strides)
+            .filter(|extent| isize::try_from(extent.saturating_mul(element_bytes)).is_ok())
+            .ok_or_else(|| refuse("is larger than memory"))?;
         if header.device_type != CPU || header.lanes != 1 || extent > 0 && header.data.is_null() {
             return Err(refuse("is not plain data on the CPU"));
         }
-        let (start, element_bytes) =
-            (header.data.wrapping_add(header.byte_offset as usize), usize::from(header.bits / 8));
+        let start = header.data.wrapping_add(header.byte_offset as usize);
         Ok(Self {
             start,
             kind: header.kind,
@@ -96,6 +97,22 @@ impl<'a> Tensor<'a> {
 
     pub(crate) fn addresses(&self) -> Range<usize> {
         self.start.addr()..self.start.addr() + self.extent * self.element_bytes
+    }
+
+    /// Refuses a tensor whose elements do not follow each other in row-major order.
+    pub(crate) fn contiguous(self) -> Result<Self> {
+        let mut next_stride = 1;
+        let mut axes = self.sizes.iter().zip(&self.strides).rev().filter(|&(&size, _)| size != 1);
+        let is_packed = |(&size, &stride): (&usize, &usize)| {
+            std::mem::replace(&mut next_stride, size.saturating_mul(stride)) == stride
+        };
+        if self.extent == 0 || axes.all(is_packed) {
+            return Ok(self);
+        }
+        let Self { sizes, strides, .. } = self;
+        Err(Error::Shape(format!(
+            "a tensor of shape {sizes:?} has the strides {strides:?}; make it contiguous"
+        )))
     }
 
     fn holds<T: Element>(&self) -> bool {
@@ -154,22 +171,53 @@ impl<'a> Tensor<'a> {
 
 pub(crate) type Capsule<'py> = Bound<'py, PyCapsule>;
 
-/// A contiguous tensor to read.
-pub(crate) fn input<'a, T: Element>(capsule: &'a Capsule) -> PyResult<&'a [T]> {
-    // SAFETY: no call writes its inputs, and see the module's rule.
-    Tensor::new(capsule).and_then(|tensor| unsafe { tensor.slice() }).map_err(to_python)
+/// The elements from the first to the last, unless their count overflows.
+fn extent(sizes: &[usize], strides: &[usize]) -> Option<usize> {
+    if sizes.contains(&0) {
+        return Some(0);
+    }
+    let mut axes = sizes.iter().zip(strides);
+    axes.try_fold(1, |extent, (size, &stride)| (size - 1).checked_mul(stride)?.checked_add(extent))
 }
 
-pub(crate) fn input_floats<'a>(capsule: &'a Capsule) -> PyResult<Floats<'a>> {
-    // SAFETY: as in `input`.
-    Tensor::new(capsule).and_then(|tensor| unsafe { tensor.floats() }).map_err(to_python)
+/// The contiguous tensors of one call. An output shares memory with none of the others.
+#[derive(Default)]
+pub(crate) struct Borrows {
+    read: Vec<Range<usize>>,
+    written: Vec<Range<usize>>,
 }
 
-/// A contiguous tensor to fill.
-#[allow(clippy::mut_from_ref, reason = "the capsule only keeps the memory alive")]
-pub(crate) fn output<'a, T: Element>(capsule: &'a Capsule) -> PyResult<&'a mut [T]> {
-    // SAFETY: by the module's rule nothing else uses an output, and each is borrowed once.
-    Tensor::new(capsule).and_then(|tensor| unsafe { tensor.slice_mut() }).map_err(to_python)
+impl Borrows {
+    pub(crate) fn input<'a, T: Element>(&mut self, capsule: &'a Capsule) -> PyResult<&'a [T]> {
+        // SAFETY: no output of this call overlaps the tensor, and see the module's rule.
+        self.claim(capsule, false).and_then(|tensor| unsafe { tensor.slice() }).map_err(to_python)
+    }
+
+    pub(crate) fn input_floats<'a>(&mut self, capsule: &'a Capsule) -> PyResult<Floats<'a>> {
+        // SAFETY: as in `input`.
+        self.claim(capsule, false).and_then(|tensor| unsafe { tensor.floats() }).map_err(to_python)
+    }
+
+    #[allow(clippy::mut_from_ref, reason = "the capsule only keeps the memory alive")]
+    pub(crate) fn output<'a, T: Element>(&mut self, capsule: &'a Capsule) -> PyResult<&'a mut [T]> {
+        let tensor = self.claim(capsule, true);
+        // SAFETY: no other tensor of this call overlaps this one, and see the module's rule.
+        tensor.and_then(|tensor| unsafe { tensor.slice_mut() }).map_err(to_python)
+    }
+
+    fn claim<'a>(&mut self, capsule: &'a Capsule, writes: bool) -> Result<Tensor<'a>> {
+        let tensor = Tensor::new(capsule)?.contiguous()?;
+        let range = tensor.addresses();
+        let overlaps =
+            |other: &Range<usize>| range.start.max(other.start) < range.end.min(other.end);
+        if self.written.iter().any(overlaps) || writes && self.read.iter().any(overlaps) {
+            return Err(Error::Shape(
+                "an output shares memory with another tensor; clone it".into(),
+            ));
+        }
+        if writes { &mut self.written } else { &mut self.read }.push(range);
+        Ok(tensor)
+    }
 }
 
 /// Whether each of `written` is clear of the others, and of all that is `read`.

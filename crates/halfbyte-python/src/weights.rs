@@ -2,7 +2,7 @@
 
 use crate::calibrate::{Feedback, Moments};
 use crate::cpu::Cpu;
-use crate::tensor::{Capsule, input, input_floats, output};
+use crate::tensor::{Borrows, Capsule};
 use crate::{to_python, with_keywords};
 use halfbyte::format::{self, BlockSize, FloatType, Matrix, NibbleOrder, Range, serving};
 use halfbyte::{Clip, ScaleRule};
@@ -114,7 +114,7 @@ impl Encoding {
         feedback: Option<&Feedback>,
     ) -> PyResult<(Packed, usize)> {
         let feedback = feedback.map(|own| &own.0);
-        let matrix = Matrix::new(input_floats(&values)?, shape.0, shape.1);
+        let matrix = Matrix::new(Borrows::default().input_floats(&values)?, shape.0, shape.1);
         let (packed, outliers) =
             py.detach(|| self.0.encode(&cpu.0, matrix?, group_max, feedback)).map_err(to_python)?;
         Ok((Packed(packed), outliers))
@@ -134,8 +134,8 @@ impl Encoding {
     }
 
     fn join(&self, shape: (usize, usize), end_type: &str, parts: Vec<Capsule>) -> PyResult<Packed> {
-        let data =
-            parts.iter().map(|part| input::<u8>(part).map(Vec::from)).collect::<PyResult<_>>()?;
+        let copy = |part| Borrows::default().input::<u8>(part).map(Vec::from);
+        let data = parts.iter().map(copy).collect::<PyResult<_>>()?;
         self.0.scheme().join(shape, float_type(end_type)?, data).map(Packed).map_err(to_python)
     }
 }
@@ -161,7 +161,8 @@ impl Packed {
         shape: (usize, usize),
         input_scale: f32,
     ) -> PyResult<Self> {
-        let matrix = Matrix::new(input_floats(&values)?, shape.0, shape.1).map_err(to_python)?;
+        let matrix = Matrix::new(Borrows::default().input_floats(&values)?, shape.0, shape.1)
+            .map_err(to_python)?;
         let encoded =
             format::Nvfp4::encode_input(&cpu.0, matrix, input_scale).map_err(to_python)?;
         Ok(Self(format::Packed::Nvfp4(encoded)))
@@ -185,8 +186,8 @@ impl Packed {
     }
 }
 
-fn fill(target: &Capsule, bytes: halfbyte::Result<Vec<u8>>) -> PyResult<()> {
-    let (bytes, target) = (bytes.map_err(to_python)?, output(target)?);
+fn fill(target: &mut [u8], bytes: halfbyte::Result<Vec<u8>>) -> PyResult<()> {
+    let bytes = bytes.map_err(to_python)?;
     if bytes.len() != target.len() {
         return Err(PyValueError::new_err("the output has the wrong size"));
     }
@@ -208,7 +209,8 @@ pub(crate) fn pack(
         &[("low-first", NibbleOrder::LowFirst), ("high-first", NibbleOrder::HighFirst)],
     )?;
     let convert = if inverse { NibbleOrder::unpack } else { NibbleOrder::pack };
-    fill(&target, convert(order, input(&source)?, columns))
+    let mut borrows = Borrows::default();
+    fill(borrows.output(&target)?, convert(order, borrows.input(&source)?, columns))
 }
 
 #[pyfunction]
@@ -219,7 +221,8 @@ pub(crate) fn swizzle(
     inverse: bool,
 ) -> PyResult<()> {
     let convert = if inverse { serving::unswizzle_scales } else { serving::swizzle_scales };
-    fill(&target, convert(input(&source)?, shape.0, shape.1))
+    let mut borrows = Borrows::default();
+    fill(borrows.output(&target)?, convert(borrows.input(&source)?, shape.0, shape.1))
 }
 
 #[pyfunction]

@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -46,6 +46,20 @@ struct Job<'a> {
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
+impl Job<'_> {
+    /// Runs `work` and keeps the job's first panic for later. This never unwinds, which would free
+    /// the job under the other threads, or leave its caller waiting for ever.
+    #[inline]
+    fn contain(&self, work: impl FnOnce()) {
+        let Err(payload) = catch_unwind(AssertUnwindSafe(work)) else { return };
+        match &mut *self.panic.lock().unwrap_or_else(PoisonError::into_inner) {
+            first @ None => *first = Some(payload),
+            // Dropping a payload runs its code, which may panic in turn.
+            Some(_) => std::mem::forget(payload),
+        }
+    }
+}
+
 /// A range of unclaimed tasks, its start in the low half and its end in the high half.
 #[derive(Debug, Default)]
 #[repr(align(128))]
@@ -71,11 +85,7 @@ impl Shared {
                 // SAFETY: `run` stores the pointer before it fills the queues and keeps the job
                 // alive until `unfinished` is zero, which waits for this thread's `done`.
                 let job = unsafe { &*self.job.load(Acquire).cast::<Job>() };
-                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (job.task)(index)))
-                    && let Ok(mut slot) = job.panic.lock()
-                {
-                    *slot = Some(panic);
-                }
+                job.contain(|| (job.task)(index));
                 done += 1;
             }
         }
@@ -161,7 +171,8 @@ impl Pool {
 
         if let Some(team) = self.team {
             let arrived = AtomicUsize::new(0);
-            team(self.threads(), &|| shared.work(arrived.fetch_add(1, Relaxed) % self.threads()));
+            let work = || shared.work(arrived.fetch_add(1, Relaxed) % self.threads());
+            job.contain(|| team(self.threads(), &work));
         }
         shared.work(0);
         while !poll_briefly(|| shared.unfinished.load(Acquire) == 0) {}
@@ -342,5 +353,26 @@ mod tests {
         let failing = || pool.map(0..64, |i| assert_ne!(i, 63));
         assert!(catch_unwind(AssertUnwindSafe(failing)).is_err());
         assert_eq!(pool.map(0..3, |i| i * 2), [0, 2, 4]);
+    }
+
+    #[test]
+    fn a_job_ends_before_any_panic_leaves_it() {
+        struct PanicsWhenDropped;
+        impl Drop for PanicsWhenDropped {
+            fn drop(&mut self) {
+                panic!("a payload was dropped");
+            }
+        }
+        let own = || Pool::new(3).unwrap();
+        for pool in [own().on_team(|_, _| ()), own().on_team(|_, _| panic!("no threads")), own()] {
+            let started = AtomicUsize::new(0);
+            let task = |_| {
+                started.fetch_add(1, Relaxed);
+                resume_unwind(Box::new(PanicsWhenDropped))
+            };
+            std::mem::forget(catch_unwind(AssertUnwindSafe(|| pool.run(64, &task))).unwrap_err());
+            assert_eq!(started.into_inner(), 64);
+            assert!(!pool.busy.load(Relaxed));
+        }
     }
 }
