@@ -88,10 +88,9 @@ fn any_shape_matches_the_references() {
             if matches!(kind, Kind::Nvfp4 | Kind::Mxfp4 | Kind::Q8_0) { 0.04 } else { 1e-5 };
         let size = (columns as f64).sqrt();
         assert_close(&reference, &product(&weights, &input, &bias), rounding * size, &name);
-        let reference: Vec<_> = reference.into_iter().map(f64::from).collect();
         for pair in cpus.chunks(2) {
             let output = forward(&pair[0], &layer, &input);
-            assert_close(&output, &reference, 1e-5 * size, &name);
+            assert_eq!(output, reference, "{name}: kernels");
             assert_eq!(output, forward(&pair[1], &layer, &input), "{name}: threads");
             let alone = input.chunks(columns).take(3).flat_map(|x| forward(&pair[0], &layer, x));
             assert!(alone.zip(&output).all(|(a, &b)| a == b), "{name}: batching");

@@ -71,10 +71,10 @@ fn gating_matches() {
                     .unwrap();
                 values
             };
-            for pair in cpus.chunks(2) {
-                let (values, name) = (run(&pair[0]), format!("{activation:?}, width {width}"));
+            for cpu in &cpus {
+                let (values, name) = (run(cpu), format!("{activation:?}, width {width}"));
                 assert_close(&values, &expected, 1e-5, &name);
-                assert_eq!(values, run(&pair[1]), "{name}: threads");
+                assert_eq!(values, run(&cpus[0]), "{name}: threads and kernels");
             }
         }
     }

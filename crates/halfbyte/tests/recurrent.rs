@@ -50,11 +50,9 @@ fn the_convolution_matches() {
             }
             output
         };
-        for pair in cpus.chunks(2) {
-            let output = run(&pair[0]);
-            assert_close(&output, &expected, 1e-5, &format!("{taps} taps, {channels} channels"));
-            assert_eq!(output, run(&pair[1]));
-        }
+        let scalar = run(&cpus[0]);
+        assert_close(&scalar, &expected, 1e-5, &format!("{taps} taps, {channels} channels"));
+        assert!(cpus[1..].iter().all(|cpu| run(cpu) == scalar));
     }
 }
 
@@ -132,12 +130,11 @@ fn the_delta_rule_matches() {
         let expected = sequence.reference();
         let whole = Vec::from_iter(std::iter::once(0..tokens));
         for parts in [whole, random_parts(&mut rng, tokens)] {
-            for pair in cpus.chunks(2) {
-                let (output, state) = sequence.run(&pair[0], &parts);
-                assert_close(&output, &expected, 5e-6, &format!("{rule:?} in {parts:?}"));
-                assert!(!output.iter().chain(&state).any(|value| value.is_subnormal()));
-                assert_eq!((output, state), sequence.run(&pair[1], &parts));
-            }
+            let scalar = sequence.run(&cpus[0], &parts);
+            let (output, state) = &scalar;
+            assert_close(output, &expected, 5e-6, &format!("{rule:?} in {parts:?}"));
+            assert!(!output.iter().chain(state).any(|value| value.is_subnormal()));
+            assert!(cpus[1..].iter().all(|cpu| sequence.run(cpu, &parts) == scalar));
         }
     }
 }

@@ -76,10 +76,6 @@ impl FloatVector for Lanes<f32> {
     type Ints = Lanes<i32>;
 
     fn mul_add(self, factor: Self, addend: Self) -> Self {
-        // Without hardware support a fused operation would be a library call.
-        self * factor + addend
-    }
-    fn fused_mul_add(self, factor: Self, addend: Self) -> Self {
         Lanes(from_fn(|i| self.0[i].mul_add(factor.0[i], addend.0[i])))
     }
     fn min(self, other: Self) -> Self {

@@ -31,7 +31,7 @@ pub(crate) trait Simd: Copy {
     #[inline(always)]
     fn load_levels(self, bytes: &[u8; LANES / 2], scale: Self::F32) -> Self::F32 {
         let codes = self.load_nibbles(u64::from_le_bytes(*bytes)).to_floats();
-        codes.fused_mul_add(scale, scale * self.splat(-8.0))
+        codes.mul_add(scale, scale * self.splat(-8.0))
     }
     /// Asks for the cache line at `address`, which need not be valid.
     fn prefetch(self, address: usize);
@@ -44,13 +44,8 @@ pub(crate) trait FloatVector:
 {
     type Ints;
 
-    /// `self * factor + addend`, rounded once or twice as the instruction set prefers.
+    /// `self * factor + addend`, rounded once.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
-    /// Always rounded once, which is slow without hardware for it.
-    #[inline(always)]
-    fn fused_mul_add(self, factor: Self, addend: Self) -> Self {
-        self.mul_add(factor, addend)
-    }
     /// The smaller value, or `other` if either is NaN.
     fn min(self, other: Self) -> Self;
     /// The larger value, or `other` if either is NaN.
@@ -99,7 +94,7 @@ impl<V: FloatVector> Number for V {
     }
     #[inline(always)]
     fn fma(self, factor: Self, addend: Self) -> Self {
-        self.fused_mul_add(factor, addend)
+        self.mul_add(factor, addend)
     }
 }
 

@@ -9,7 +9,6 @@ use super::staggered::{self, Stages};
 use super::tiles::PerRow;
 use super::{Group, Sums};
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
-use crate::format::Range;
 
 /// What the bytes of a run hold: numbers of at most 2^`bits`, which count 2^`shift` times.
 #[derive(Clone, Copy)]
@@ -49,10 +48,9 @@ pub(super) fn multiply<S: Bytes>(
     sums: &mut Sums,
 ) {
     let (bits, has_table) = (weights.blocks.bits(), weights.book.table.is_some());
-    let is_centered = weights.blocks.range == Range::Absmax && bits == 4;
     macro_rules! choose {
         ($($bits:literal $table:literal $centered:literal),+) => {
-            match (bits, has_table, is_centered) {
+            match (bits, has_table, weights.is_centered()) {
                 $(($bits, $table, $centered) => simd.apart(
                     #[inline(always)]
                     |simd| Decoder::<S, $bits, $table, $centered>::new(simd, weights, tile)

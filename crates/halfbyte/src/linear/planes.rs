@@ -107,6 +107,12 @@ pub(super) fn load_run<S: Simd>(simd: S, unit: &[PerRow<i32>], bits: u32, run: u
 }
 
 impl PlaneTiles {
+    /// Whether the kernels count from the level that stands for zero, and so need no offset.
+    #[inline(always)]
+    pub(super) fn is_centered(&self) -> bool {
+        self.blocks.range == Range::Absmax && self.blocks.bits() == 4
+    }
+
     /// Nothing if some range ends inside a block of 16 columns.
     pub(super) fn new(cpu: &Cpu, matrix: &Blockwise) -> Result<Option<Self>> {
         let &Blockwise { blocks, rows, columns, end_type, .. } = matrix;

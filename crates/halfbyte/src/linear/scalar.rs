@@ -1,6 +1,6 @@
-//! The reference kernels.
+//! The reference kernels. They round where the vector kernels do, and so give the same bits.
 
-use super::activations::{ActivationBlock, BLOCK, COLUMN_ORDER, Rounding, scale_for};
+use super::activations::{ActivationBlock, BLOCK, COLUMN_ORDER, LEVEL_OFFSET, Rounding, scale_for};
 use super::nibbles::{E4m3, E8m0, NibbleTiles};
 use super::planes::PlaneTiles;
 use super::tiles::{ByteTiles, IntegerTiles, TILE_ROWS};
@@ -43,11 +43,12 @@ impl IntegerKernels for Portable {
     }
 
     fn multiply_planes(self, weights: &PlaneTiles, tile: usize, group: &Group, sums: &mut Sums) {
-        let whole = &weights.whole;
-        let level = |code: u8| {
-            let number =
-                if weights.book.table.is_some() { whole.table[usize::from(code)] } else { code };
-            whole.first + whole.spacing * f32::from(number)
+        let (whole, has_table) = (&weights.whole, weights.book.table.is_some());
+        // The number that stands for zero, where the vector kernels count from it.
+        let center = weights.is_centered().then_some(if has_table { LEVEL_OFFSET } else { 8 });
+        let number = |code: u8| {
+            let number = if has_table { whole.table[usize::from(code)] } else { code };
+            i32::from(number) - center.map_or(0, i32::from)
         };
         let rows: [_; TILE_ROWS] =
             std::array::from_fn(|lane| weights.row_codes(tile * TILE_ROWS + lane));
@@ -55,13 +56,13 @@ impl IntegerKernels for Portable {
             let ends = weights.group_ends(weights.ends.tile(tile), block * BLOCK / weights.group);
             let [steps, offsets] = weights.grid(self, ends).map(FloatVector::to_array);
             for (lane, codes) in rows.iter().enumerate() {
-                let values = COLUMN_ORDER.map(|column| {
-                    level(codes[block * BLOCK + column]) * steps[lane] + offsets[lane]
-                });
+                let numbers = COLUMN_ORDER.map(|column| number(codes[block * BLOCK + column]));
+                let lowest = steps[lane].mul_add(whole.first, offsets[lane]);
                 for (input, sums) in inputs.iter().zip(&mut *sums) {
-                    let dot: f32 =
-                        values.iter().zip(input.codes).map(|(w, x)| w * f32::from(x)).sum();
-                    sums[lane] += dot * input.scale;
+                    if center.is_none() {
+                        add_product(&[1; BLOCK], lowest, input, &mut sums[lane]);
+                    }
+                    add_product(&numbers, steps[lane] * whole.spacing, input, &mut sums[lane]);
                 }
             }
         }
@@ -74,9 +75,13 @@ fn multiply(weights: &impl IntegerTiles, tile: usize, group: &Group, sums: &mut 
             let (levels, scale) = weights.block(tile * TILE_ROWS + lane, block);
             let levels = COLUMN_ORDER.map(|column| i32::from(levels[column]));
             for (input, sums) in inputs.iter().zip(&mut *sums) {
-                let dot: i32 = levels.iter().zip(input.codes).map(|(w, x)| w * i32::from(x)).sum();
-                sums[lane] += dot as f32 * input.scale * scale;
+                add_product(&levels, scale, input, &mut sums[lane]);
             }
         }
     }
+}
+
+fn add_product(levels: &[i32; BLOCK], scale: f32, input: &ActivationBlock, sum: &mut f32) {
+    let dot: i32 = levels.iter().zip(input.codes).map(|(w, x)| w * i32::from(x)).sum();
+    *sum = (dot as f32 * input.scale).mul_add(scale, *sum);
 }
