@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 # Triton reads this when it is first imported.
 os.environ["TRITON_INTERPRET"] = "1"
@@ -7,6 +8,12 @@ os.environ["TRITON_INTERPRET"] = "1"
 import pytest
 import torch
 from support import SMOL, halfbyte, save_model
+
+# Under `nohup` or a script's `&`, programs would inherit the ignoring of signals that tests send.
+# They inherit no handler.
+for number in [signal.SIGINT, signal.SIGHUP]:
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

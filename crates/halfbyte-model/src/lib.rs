@@ -36,6 +36,7 @@ mod generate;
 mod hub;
 mod inspect;
 mod layout;
+mod listing;
 mod load;
 mod observer;
 mod plan;

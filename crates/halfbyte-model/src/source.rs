@@ -1,12 +1,12 @@
 //! Where a model's files come from.
 
-use crate::files::{CONFIG, SIDE_FILE, adopt_side_file, stays_inside};
+use crate::files::{CONFIG, SIDE_FILE, adopt_side_file, holds_tensors, stays_inside};
 use crate::hub::Repository;
 use crate::settings::Settings;
 use crate::{Error, Observer, Result, quantization_config};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 /// A model's files, on disk or on the Hugging Face hub. Each is downloaded when first needed.
 ///
@@ -25,6 +25,8 @@ pub struct Source {
     pub(crate) weights: Option<PathBuf>,
     pub(crate) config: Settings,
     pub(crate) observer: Arc<dyn Observer>,
+    /// The files that the observer knows to be missing from the cache.
+    uncached: Mutex<BTreeSet<String>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -35,7 +37,7 @@ pub(crate) enum Precision {
 
 enum Place {
     Folder(PathBuf),
-    Hub(Repository),
+    Hub(Box<Repository>),
 }
 
 impl Source {
@@ -46,7 +48,7 @@ impl Source {
     pub fn open(model: &str, revision: Option<&str>, observer: Arc<dyn Observer>) -> Result<Self> {
         let path = Path::new(model);
         let (place, weights) = if !path.exists() {
-            (Place::Hub(Repository::open(model, revision, &*observer)?), None)
+            (Place::Hub(Repository::open(model, revision, &*observer)?.into()), None)
         } else if revision.is_some() {
             return Err(Error::Input(format!("{model} is not on the hub, so drop --revision")));
         } else if path.is_dir() {
@@ -64,8 +66,14 @@ impl Source {
                 "{model} is not a model; name a folder, a .safetensors file or a hub id"
             )));
         };
-        let mut source =
-            Self { name: model.into(), place, weights, config: Settings::default(), observer };
+        let mut source = Self {
+            name: model.into(),
+            place,
+            weights,
+            config: Settings::default(),
+            observer,
+            uncached: Mutex::default(),
+        };
         source.config = Settings::read(&source.require(CONFIG, "is it a transformers model?")?)?;
         quantization_config::normalize(&mut source.config, &*source.observer);
         if !source.is_quantized()
@@ -118,8 +126,33 @@ impl Source {
         names.filter(|name| !name.starts_with('.')).collect()
     }
 
-    /// The path of one of the model's files, if it has that file.
+    /// The size of each file of a hub model, or why they cannot be listed. A folder has no such list.
+    pub(crate) fn hub_listing(&self) -> Option<std::result::Result<BTreeMap<String, u64>, String>> {
+        self.repository().map(|repository| repository.list(&*self.observer))
+    }
+
+    /// To be called once every shard is at hand. Offline, a hub model then means this commit.
+    pub(crate) fn confirm_weights(&self) {
+        self.repository().inspect(|repository| repository.adopt(&*self.observer));
+    }
+
+    /// The path of one of the model's files, if it has that file. A note tells if that is unknown.
     pub(crate) fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+        let path = self.fetch(name)?;
+        // Without these the weights would fail to load, and Python's caches rarely know of them.
+        let is_telling = name == SIDE_FILE || holds_tensors(name);
+        let mut uncached = self.uncached.lock().unwrap_or_else(PoisonError::into_inner);
+        if !is_telling && self.is_uncached(name) && uncached.insert(name.into()) {
+            self.observer.notice(&format!(
+                "going on without {name}, which is not in the cache; go online in case {} has it",
+                self.name
+            ));
+        }
+        Ok(path)
+    }
+
+    /// [`file`](Self::file), for a caller that reports what is missing.
+    pub(crate) fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
         if !stays_inside(name) {
             return Err(Error::Input(format!(
                 "{} refers to {name:?}, which is outside its folder; do not trust this model",
@@ -133,16 +166,32 @@ impl Source {
     }
 
     pub(crate) fn require(&self, name: &str, remedy: &str) -> Result<PathBuf> {
-        self.file(name)?.ok_or_else(|| self.lacks(name, remedy))
+        self.fetch(name)?.ok_or_else(|| self.lacks(name, remedy))
     }
 
     pub(crate) fn lacks(&self, name: &str, remedy: &str) -> Error {
-        Error::Unavailable(match &self.place {
-            Place::Hub(repository) if !repository.is_online() => {
-                format!("{name} of {} is not in the cache; go online to download it", self.name)
+        let model = &self.name;
+        // Where one file of weights is absent, an index of shards may stand in for it.
+        let index = format!("{name}.index.json");
+        let candidates = [Some(name), holds_tensors(name).then_some(&*index)];
+        Error::Unavailable(match candidates.into_iter().flatten().find(|x| self.is_uncached(x)) {
+            Some(name) => {
+                format!("{name} of {model} is not in the cache; go online to download it")
             }
-            _ => format!("{} has no {name}; {remedy}", self.name),
+            None => format!("{model} has no {name}; {remedy}"),
         })
+    }
+
+    /// Whether the hub may have a file that is not in the cache, and cannot be asked.
+    pub(crate) fn is_uncached(&self, name: &str) -> bool {
+        self.repository().is_some_and(|repository| repository.is_uncached(name))
+    }
+
+    fn repository(&self) -> Option<&Repository> {
+        match &self.place {
+            Place::Folder(_) => None,
+            Place::Hub(repository) => Some(repository),
+        }
     }
 
     pub(crate) fn settings(&self, name: &str) -> Result<Option<Settings>> {

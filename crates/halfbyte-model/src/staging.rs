@@ -6,6 +6,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+/// How the name of every staging folder starts.
+pub(crate) const PREFIX: &str = ".halfbyte-";
+
 static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 fn unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
@@ -47,11 +50,16 @@ impl Staging {
     pub(crate) fn new(target: &Path) -> Result<Self> {
         let target = std::path::absolute(target).writing(target)?;
         let parent = target.ancestors().skip(1).find(|path| path.exists()).unwrap_or(&target);
-        let folder = parent.join(format!(".halfbyte-{:08x}.partial", fastrand::u32(..)));
+        Self::inside(parent, &target)
+    }
+
+    /// Stages in `parent`, which must be on the target's file system.
+    pub(crate) fn inside(parent: &Path, target: &Path) -> Result<Self> {
+        let folder = parent.join(format!("{PREFIX}{:08x}.partial", fastrand::u32(..)));
         let mut paths = unfinished();
-        fs::create_dir(&folder).writing(&target)?;
+        fs::create_dir(&folder).writing(target)?;
         paths.push(folder.clone());
-        Ok(Self { folder, target })
+        Ok(Self { folder, target: target.into() })
     }
 
     /// Where to create the file or folder that will become the target.

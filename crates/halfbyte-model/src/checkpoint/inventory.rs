@@ -119,6 +119,7 @@ impl Survey {
     pub(crate) fn new(source: &Source, insists: bool) -> Result<Self> {
         let storage = Storage::of(source)?;
         let checkpoint = Checkpoint::open(source)?;
+        source.confirm_weights();
         let (bytes, Checkpoint { path, mut tensors }) = (checkpoint.bytes(), checkpoint);
         match source.precision() {
             Some(Precision::Fp8) => fp8::widen(source, &mut tensors)?,

@@ -29,7 +29,7 @@ pub(crate) use stored::StoredMatrix;
 pub(crate) use tensor::{Tensor, Values};
 pub(crate) use writer::Writer;
 
-const SINGLE_FILE: &str = "model.safetensors";
-const INDEX_FILE: &str = "model.safetensors.index.json";
+pub(crate) const SINGLE_FILE: &str = "model.safetensors";
+pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
 
 type Tensors = std::collections::BTreeMap<String, Tensor>;

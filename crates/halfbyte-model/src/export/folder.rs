@@ -53,13 +53,13 @@ impl<'a> Folder<'a> {
         bundles.sort_by(|a, b| a[0].name.cmp(&b[0].name));
         // Experts that are stacked again have all declared their stack.
         bundles.dedup_by(|a, b| a[0].name == b[0].name);
-        let writer = Writer::create(path, &output.path, bundles, output.shard_bytes)?;
+        let writer = Writer::create(path.clone(), &output.path, bundles, output.shard_bytes)?;
         let config = contents.config(source);
         writer.add_json(CONFIG, &config)?;
         if layout == Layout::ModelOpt {
             writer.add_json(SIDE_FILE, &side_file(&config["quantization_config"]))?;
         }
-        companions::copy(source, &writer)?;
+        companions::copy(source, &path, &output.path, plan.inventory.bytes)?;
         Ok(Self { contents, writer })
     }
 

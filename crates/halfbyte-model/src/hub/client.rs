@@ -1,241 +1,149 @@
-//! The hub's HTTP protocol.
+//! The questions that the hub answers about one model.
 
-use super::{home, is_commit, path_variable, variable};
-use crate::error::IoContext;
+use super::http::{Http, Response, header, join};
+use super::is_commit;
+use super::retry::{Attempt, Backoff, Failure};
+use super::tree::{ListedEntry, Tree};
 use crate::files::CONFIG;
-use crate::observer::Task;
-use crate::{Error, Observer, Result};
-use ring::digest::{Context, SHA256};
-use std::fs::File;
-use std::io::{Read, Write};
-use std::path::Path;
-use std::time::Duration;
-use ureq::config::RedirectAuthHeaders;
-use ureq::http::Response;
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::typestate::WithoutBody;
-use ureq::{Agent, Body, RequestBuilder};
+use crate::{Observer, Result};
+use std::collections::BTreeSet;
 
-const ATTEMPTS: u32 = 3;
-const MAX_REDIRECTS: u32 = 10;
+/// A page lists a thousand files, in under 1 MB.
+const MAX_PAGE_BYTES: u64 = 100_000_000;
 
 pub(super) struct Client {
-    agent: Agent,
-    endpoint: String,
+    pub(super) http: Http,
     id: String,
-    token: Option<String>,
 }
 
-/// What the hub says of a file before it is downloaded.
+/// What the hub says of a name.
+pub(super) enum Lookup {
+    Found(RemoteFile),
+    /// The hub vouches that the commit has no such file.
+    Absent,
+    /// A bare 404, as from a proxy or from a mirror that holds only some files.
+    NotServed,
+}
+
+/// A file before it is downloaded.
 pub(super) struct RemoteFile {
-    name: String,
-    url: String,
-    size: Option<u64>,
+    pub(super) name: String,
+    pub(super) url: String,
+    pub(super) size: Option<u64>,
     /// Safe to use as a file name.
     pub(super) etag: Option<String>,
-    sha256: Option<String>,
+    pub(super) sha256: Option<String>,
 }
-
-pub(super) enum Failure {
-    /// Trying again may help.
-    Transient(String),
-    Refused(String),
-    Local(Error),
-}
-
-impl Failure {
-    pub(super) fn into_error(self, what: &str) -> Error {
-        match self {
-            Self::Transient(why) | Self::Refused(why) => {
-                Error::Unavailable(format!("cannot get {what}: {why}"))
-            }
-            Self::Local(error) => error,
-        }
-    }
-}
-
-type Attempt<T> = std::result::Result<T, Failure>;
 
 impl Client {
     pub(super) fn new(id: &str) -> Self {
-        #[allow(deprecated, reason = "the alternative, AWS-LC, is a large C build for every user")]
-        let provider = rustls::crypto::ring::default_provider();
-        let tls = TlsConfig::builder()
-            .unversioned_rustls_crypto_provider(provider.into())
-            .root_certs(RootCerts::PlatformVerifier);
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .http_status_as_error(false)
-            .max_redirects(MAX_REDIRECTS)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .user_agent(concat!("halfbyte/", env!("CARGO_PKG_VERSION")))
-            .timeout_connect(Some(Duration::from_secs(10)))
-            .timeout_recv_response(Some(Duration::from_secs(60)))
-            .timeout_per_read(Some(Duration::from_secs(60)));
-        let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
-        let token_file = path_variable("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")));
-        let token = variable("HF_TOKEN").or_else(|| std::fs::read_to_string(token_file?).ok());
-        Self {
-            agent: config.build().into(),
-            endpoint: endpoint.trim_end_matches('/').into(),
-            id: id.into(),
-            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
-        }
+        Self { http: Http::new(), id: id.into() }
     }
 
     /// The commit that `revision` stands for.
     pub(super) fn commit(&self, revision: &str) -> Attempt<String> {
-        let response = retry(|| self.check(self.head(&self.url(revision, CONFIG))?))?;
-        let commit = header(&response, "x-repo-commit").filter(|commit| is_commit(commit));
-        commit.map(str::to_owned).ok_or_else(|| {
-            Failure::Refused(format!(
-                "{} did not answer as a hub; check HF_ENDPOINT",
-                self.endpoint
-            ))
-        })
-    }
-
-    pub(super) fn describe(&self, commit: &str, name: &str) -> Result<Option<RemoteFile>> {
-        let url = self.url(commit, name);
-        let response = retry(|| match self.head(&url)? {
-            response if response.status() == 404 => Ok(None),
-            response => self.check(response).map(Some),
-        });
-        let response = response.map_err(|failure| failure.into_error(&self.label(name)))?;
-        let Some(response) = response else { return Ok(None) };
-        let tag = |key| {
-            let tag = header(&response, key)?.trim_start_matches("W/").trim_matches('"');
-            let plain = tag.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
-            (plain && (1..=128).contains(&tag.len())).then(|| tag.to_owned())
-        };
-        // A redirect's own length is not the file's.
-        let length = header(&response, "content-length").filter(|_| response.status() == 200);
-        Ok(Some(RemoteFile {
-            name: name.into(),
-            url,
-            size: header(&response, "x-linked-size").or(length).and_then(|size| size.parse().ok()),
-            etag: tag("x-linked-etag").or_else(|| tag("etag")),
-            sha256: tag("x-linked-etag").filter(|tag| tag.len() == 64),
-        }))
-    }
-
-    /// Downloads and verifies a file. A broken transfer resumes where it stopped.
-    pub(super) fn download(
-        &self,
-        remote: &RemoteFile,
-        target: &Path,
-        observer: &dyn Observer,
-    ) -> Result<()> {
-        let mut file = File::create(target).writing(target)?;
-        let name = format!("downloading {}", remote.name);
-        let mut task = Task::start(observer, name, remote.size.unwrap_or(0));
-        let (mut digest, mut done, mut buffer) = (Context::new(&SHA256), 0, vec![0; 1 << 18]);
-        let mut transfer = || {
-            let mut request = self.agent.get(&remote.url);
-            if done > 0 {
-                request = request.header("range", format!("bytes={done}-"));
-            }
-            let response = self.check(self.send(request)?)?;
-            let repeated = if response.status() == 206 { 0 } else { done };
-            let mut body = response.into_body().into_reader();
-            let broken = |error| self.unreachable(error);
-            std::io::copy(&mut (&mut body).take(repeated), &mut std::io::sink()).map_err(broken)?;
-            while let len @ 1.. = body.read(&mut buffer).map_err(broken)? {
-                file.write_all(&buffer[..len]).writing(target).map_err(Failure::Local)?;
-                digest.update(&buffer[..len]);
-                done += len as u64;
-                task.set(done);
-            }
-            match remote.size {
-                Some(size) if size != done => {
-                    Err(Failure::Transient(format!("{done} of {size} bytes arrived; try again")))
-                }
-                _ => Ok(()),
-            }
-        };
-        let label = self.label(&remote.name);
-        retry(&mut transfer).map_err(|failure| failure.into_error(&label))?;
-        let sha256: String = digest.finish().as_ref().iter().map(|b| format!("{b:02x}")).collect();
-        if remote.sha256.as_ref().is_some_and(|expected| !expected.eq_ignore_ascii_case(&sha256)) {
-            return Err(Error::Unavailable(format!("{label} has a wrong checksum; try again")));
+        let response = self.http.head(&self.url(revision, CONFIG))?;
+        if header(&response, "x-error-code") == Some("EntryNotFound") {
+            return Err(Failure::Absent(
+                "it has no config.json; is it a transformers model?".into(),
+            ));
         }
-        file.sync_all().writing(target)
+        let response = self.http.check(response)?;
+        let commit = header(&response, "x-repo-commit").filter(|commit| is_commit(commit));
+        commit.map(str::to_owned).ok_or_else(|| self.is_no_hub())
     }
 
-    fn label(&self, name: &str) -> String {
+    pub(super) fn look_up(
+        &self,
+        commit: &str,
+        name: &str,
+        observer: &dyn Observer,
+    ) -> Result<Lookup> {
+        let url = self.url(commit, name);
+        let attempt = || {
+            let response = self.http.head(&url)?;
+            let is_vouched = header(&response, "x-repo-commit") == Some(commit);
+            match (response.status().as_u16(), header(&response, "x-error-code")) {
+                (404, Some("EntryNotFound")) if is_vouched => Ok(Lookup::Absent),
+                (404, Some("EntryNotFound") | None) => Ok(Lookup::NotServed),
+                _ => Ok(Lookup::Found(RemoteFile::new(name, &url, &self.http.check(response)?))),
+            }
+        };
+        let lookup = Backoff::new(observer).retry(attempt);
+        lookup.map_err(|failure| failure.into_error(&self.label(name)))
+    }
+
+    /// Every file of a commit. The hub sends them in pages.
+    pub(super) fn tree(&self, commit: &str, observer: &dyn Observer) -> Attempt<Tree> {
+        let Self { http, id } = self;
+        let first = format!("{}/api/models/{id}/tree/{commit}?recursive=true", http.endpoint);
+        let (mut next, mut visited, mut entries) = (Some(first), BTreeSet::new(), Vec::new());
+        while let Some(url) = next {
+            if !visited.insert(url.clone()) {
+                return Err(self.is_no_hub());
+            }
+            let page;
+            (page, next) = Backoff::new(observer).retry(|| self.page(&url))?;
+            entries.extend(page);
+        }
+        let tree = Tree::new(entries);
+        // The config is known to exist, so a list without it proves nothing about other files.
+        if tree.files.contains_key(CONFIG) { Ok(tree) } else { Err(self.is_no_hub()) }
+    }
+
+    /// A page's entries, and the address of the next.
+    fn page(&self, url: &str) -> Attempt<(Vec<ListedEntry>, Option<String>)> {
+        let response = self.http.get(url, 0)?;
+        let status = response.status().as_u16();
+        let response = self.http.check(response).map_err(|failure| match failure {
+            Failure::Transient { .. } => failure,
+            _ => Failure::Refused(format!("{} answered with status {status}", self.http.endpoint)),
+        })?;
+        let next = header(&response, "link").and_then(next_link).map(|next| join(url, next));
+        let body = response.into_body().into_with_config().limit(MAX_PAGE_BYTES).read_to_vec();
+        let body = body.map_err(|error| self.http.failure(error))?;
+        Ok((serde_json::from_slice(&body).map_err(|_| self.is_no_hub())?, next))
+    }
+
+    pub(super) fn label(&self, name: &str) -> String {
         format!("{name} of {}", self.id)
     }
 
     fn url(&self, revision: &str, name: &str) -> String {
-        let name: Vec<_> = name.split('/').map(escape).collect();
-        format!("{}/{}/resolve/{}/{}", self.endpoint, self.id, escape(revision), name.join("/"))
+        let name = Vec::from_iter(name.split('/').map(escape)).join("/");
+        format!("{}/{}/resolve/{}/{name}", self.http.endpoint, self.id, escape(revision))
     }
 
-    /// Follows redirects within the hub, but not to its storage, which lacks the hub's headers.
-    fn head(&self, url: &str) -> Attempt<Response<Body>> {
-        let origin = self.endpoint.splitn(4, '/').take(3).collect::<Vec<_>>().join("/");
-        let mut url = url.to_owned();
-        for _ in 0..MAX_REDIRECTS {
-            let request = self.agent.head(&url).config().max_redirects(0).build();
-            let response = self.send(request)?;
-            match header(&response, "location").map(|to| to.strip_prefix(&origin).unwrap_or(to)) {
-                Some(path)
-                    if path.starts_with('/') && header(&response, "x-repo-commit").is_none() =>
-                {
-                    url = format!("{origin}{path}");
-                }
-                _ => return Ok(response),
-            }
-        }
-        Err(Failure::Refused(format!("{} redirects in a loop; check HF_ENDPOINT", self.endpoint)))
+    fn is_no_hub(&self) -> Failure {
+        let endpoint = &self.http.endpoint;
+        Failure::Refused(format!("{endpoint} did not answer as a hub; check HF_ENDPOINT"))
     }
+}
 
-    fn send(&self, request: RequestBuilder<WithoutBody>) -> Attempt<Response<Body>> {
-        let mut request = request.header("accept-encoding", "identity");
-        if let Some(token) = &self.token {
-            request = request.header("authorization", format!("Bearer {token}"));
-        }
-        request.call().map_err(|error| self.unreachable(error.into_io()))
-    }
-
-    fn unreachable(&self, error: std::io::Error) -> Failure {
-        let endpoint = &self.endpoint;
-        Failure::Transient(format!("no answer from {endpoint} ({error}); check the connection"))
-    }
-
-    fn check(&self, response: Response<Body>) -> Attempt<Response<Body>> {
-        let why = match (response.status().as_u16(), header(&response, "x-error-code")) {
-            (200..=399, _) => return Ok(response),
-            (_, Some("GatedRepo")) => {
-                "it is gated; accept its terms on the hub and set HF_TOKEN to your access token"
-            }
-            (_, Some("RevisionNotFound")) => "it has no such revision; check --revision",
-            (_, Some("EntryNotFound")) => "it has no config.json; is it a transformers model?",
-            (401 | 403 | 404, _) => {
-                "not found as a folder or on the hub; check the name, or set HF_TOKEN if it is \
-                 private or gated"
-            }
-            (status, _) => {
-                let why = format!("{} answered with status {status}; try later", self.endpoint);
-                return Err(Failure::Transient(why));
-            }
+impl RemoteFile {
+    fn new(name: &str, url: &str, response: &Response) -> Self {
+        let tag = |key| {
+            let tag = header(response, key)?.trim_start_matches("W/").trim_matches('"');
+            let plain = tag.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+            (plain && (1..=128).contains(&tag.len())).then(|| tag.to_owned())
         };
-        Err(Failure::Refused(why.into()))
-    }
-}
-
-fn retry<T>(mut attempt: impl FnMut() -> Attempt<T>) -> Attempt<T> {
-    for failures in 1..ATTEMPTS {
-        match attempt() {
-            Err(Failure::Transient(_)) => std::thread::sleep(Duration::from_millis(250) * failures),
-            result => return result,
+        // A redirect's own length is not the file's.
+        let length = header(response, "content-length").filter(|_| response.status() == 200);
+        Self {
+            name: name.into(),
+            url: url.into(),
+            size: header(response, "x-linked-size").or(length).and_then(|size| size.parse().ok()),
+            etag: tag("x-linked-etag").or_else(|| tag("etag")),
+            sha256: tag("x-linked-etag").filter(|tag| tag.len() == 64),
         }
     }
-    attempt()
 }
 
-fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
-    response.headers().get(name)?.to_str().ok()
+/// The address in `<ADDRESS>; rel="next"`.
+fn next_link(links: &str) -> Option<&str> {
+    let mut links = links.split('<').filter_map(|link| link.split_once('>'));
+    let is_next = |parameter: &str| parameter.replace(['"', ' '], "") == "rel=next";
+    links.find(|(_, parameters)| parameters.split([';', ',']).any(is_next)).map(|(url, _)| url)
 }
 
 fn escape(part: &str) -> String {
