@@ -17,7 +17,7 @@ import numpy
 import torch
 from harness import ROOT, SMALL, WORK, halfbyte, output, print_table
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, TokenizersBackend
 
 sys.path.insert(0, str(ROOT / "tests"))
 import support
@@ -55,7 +55,8 @@ def gguf(model: object, format: str, *flags: object) -> Path:
 def same_tokens(tools: Path, file: Path, model: object, text: str) -> bool:
     (prompt := WORK / "prompt.txt").write_text(text)
     ids = output(tools / "llama-tokenize", "-m", file, "-f", prompt, "--ids", "--no-escape")
-    return bool(ast.literal_eval(ids) == AutoTokenizer.from_pretrained(model)(text).input_ids)
+    # This class keeps every step of tokenizer.json, where the model's own may drop one.
+    return bool(ast.literal_eval(ids) == TokenizersBackend.from_pretrained(model)(text).input_ids)
 
 
 def perplexity(tools: Path, file: Path, text: Path, chunks: int, *flags: object) -> str:

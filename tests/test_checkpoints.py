@@ -186,7 +186,6 @@ def test_many_shards_need_few_open_files(tmp_path, out):
 @pytest.mark.parametrize(
     "change",
     [
-        {"quantization_config": {}},
         {"quantization_config": {"quant_method": "from_a_fork"}},
         {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}},
         {"sliding_window": 512},
@@ -198,9 +197,11 @@ def test_settings_that_change_nothing(change, llama, out):
     assert_read_as_transformers_reads_it(llama, out)
 
 
-def test_a_compressed_tensors_config_that_compresses_nothing(llama):
+@pytest.mark.parametrize(
+    "block", [{}, {"quant_method": "compressed-tensors", "sparsity_config": {"format": "dense"}}]
+)
+def test_a_quantization_config_that_quantizes_nothing(block, llama):
     expected = our_logits(llama, TOKENS)
-    block = {"quant_method": "compressed-tensors", "sparsity_config": {"format": "dense"}}
     edit_json(llama / "config.json", quantization_config=block)
     assert torch.equal(our_logits(llama, TOKENS), expected)
 

@@ -137,8 +137,8 @@ def test_a_blank_file(data, pristine_llama, tmp_path, out):
 def test_a_file_may_be_larger_than_memory(name, pristine_llama, tmp_path, out):
     piece = ENGLISH.read_text() * 90 if "txt" in name else lines([{"text": " ".join(WORDS)}] * 99)
     megabyte = gzip.compress(piece.encode())
-    capped = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_DATA, (50 << 20,) * 2)}
-    (file := tmp_path / name).write_bytes(megabyte * 60)
+    capped = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_DATA, (120 << 20,) * 2)}
+    (file := tmp_path / name).write_bytes(megabyte * 130)
     halfbyte("eval", pristine_llama, "--text", file, *SCORE, "--threads", 1, **capped)
     flags = ["--calibrate", file, *SAMPLE, "--threads", 1]
     halfbyte("quantize", pristine_llama, "-o", out, *flags, **capped)

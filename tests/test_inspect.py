@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 import torch
+from families import save_family
 from safetensors.torch import load_file
 from support import ENGLISH, edit_json, edit_tensors, halfbyte, load, results, save_model
+from transformers import AutoConfig
 
 from halfbyte import HalfbyteConfig, kv, optim
 
@@ -82,6 +84,40 @@ def test_errors_and_memory_are_those_of_the_real_things(pristine_llama, w4a4, ou
     text = halfbyte("inspect", w4a4, *flags).stdout
     assert text.count("█\n") == found["layers"] == 13
     assert "Not quantized: model.layers.0.mlp.down_proj.weight" in text
+
+
+def assert_cache_is_as_estimated(folder):
+    [found] = results("inspect", folder, "--context", 3000, "--batch", 3)
+    config = AutoConfig.from_pretrained(folder)
+    for bits in [4, 8]:
+        expected = kv.estimate(config, 3000, batch=3, bits=bits)["nbytes"]
+        assert found["memory"]["cache"][str(bits)] == expected
+    return found["memory"]
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma3 vision", "gemma4 small", "gpt_oss", "phi3 sliding", "qwen3_5", "lfm2"]
+)
+def test_the_cache_of_sliding_and_hybrid_models(name, out):
+    memory = assert_cache_is_as_estimated(save_family(name, out))
+    assert (memory["recurrent_state"] > 0) == (name in ["qwen3_5", "lfm2"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "rule"),
+    [
+        ("gemma2", {"sliding_window": 200}),
+        ("cohere2", {"sliding_window": 200, "sliding_window_pattern": 3}),
+        ("starcoder2", {"sliding_window": 200}),
+        ("qwen3_next", {"full_attention_interval": 2, "num_experts": 2, "num_experts_per_tok": 1}),
+        ("jamba", {"attn_layer_period": 3, "attn_layer_offset": 1, "num_experts": 1}),
+    ],
+)
+def test_the_cache_of_other_families(kind, rule, out):
+    save_model(out, kind, num_hidden_layers=4, head_dim=32, **rule)
+    assert_cache_is_as_estimated(out)
+    edit_json(out / "config.json", remove=["layer_types", "layers_block_type"], **rule)
+    assert_cache_is_as_estimated(out)
 
 
 def test_mixtures_of_experts(tmp_path, out):

@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from support import ENGLISH, GPT2, SMOL, TEMPLATE, edit_json, programs, refused
 from tokenizers import Tokenizer, decoders, models, normalizers, processors, trainers
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TokenizersBackend
 
 TEXTS = [
     "Why is the sky blue?",
@@ -46,9 +46,9 @@ def our_tokens(model, items):
     return json.loads(subprocess.check_output(command, input=json.dumps(items), text=True))
 
 
-def assert_same_tokens(model, chats=()):
+def assert_same_tokens(model, chats=(), judge=AutoTokenizer):
     ours = our_tokens(model, [*TEXTS, *chats])
-    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer = judge.from_pretrained(model)
     theirs = [tokenizer(text).input_ids for text in TEXTS]
     for chat in chats:
         messages = [{"role": role, "content": content} for role, content in chat]
@@ -57,7 +57,8 @@ def assert_same_tokens(model, chats=()):
 
 
 def test_real_tokenizers():
-    assert_same_tokens(SMOL, CHATS)
+    # This class takes tokenizer.json as it is. SmolLM2's own drops the splitting of digits.
+    assert_same_tokens(SMOL, CHATS, TokenizersBackend)
     assert_same_tokens(GPT2)
 
 
@@ -68,6 +69,9 @@ def test_byte_level_classes(kind, name, llama):
         shutil.copyfile(hf_hub_download(SMOL, file), llama / file)
     edit_json(llama / "config.json", model_type=kind)
     edit_json(llama / "tokenizer_config.json", tokenizer_class=name)
+    assert_same_tokens(llama, CHATS, TokenizersBackend)
+    # A file that has no step of its own gets those of the class.
+    edit_json(llama / "tokenizer.json", pre_tokenizer=None)
     assert_same_tokens(llama, CHATS)
 
 
@@ -78,7 +82,7 @@ def test_the_model_type_may_overrule_the_class(kind, llama):
     letter_end, mark_start = "¸", "à"
     stored["model"]["vocab"][letter_end + mark_start] = len(stored["model"]["vocab"])
     stored["model"]["merges"].append([letter_end, mark_start])
-    stored["normalizer"] = {"type": "Lowercase"}
+    stored["pre_tokenizer"] = None
     (llama / "tokenizer.json").write_text(json.dumps(stored))
     (llama / "config.json").write_text(json.dumps({"model_type": kind}))
     for name in ["GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer", "TokenizersBackend"]:
@@ -87,6 +91,15 @@ def test_the_model_type_may_overrule_the_class(kind, llama):
     if not kind.startswith("gemma3"):
         edit_json(llama / "tokenizer_config.json", remove=["tokenizer_class"])
         assert_same_tokens(llama)
+
+
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "Qwen2Tokenizer"])
+def test_a_normalizer_that_the_class_would_drop_is_kept(name, llama):
+    edit_json(llama / "tokenizer.json", normalizer={"type": "Lowercase"})
+    edit_json(llama / "tokenizer_config.json", tokenizer_class=name)
+    upper, lower = our_tokens(llama, ["THE SKY", "the sky"])
+    assert upper == lower
+    assert_same_tokens(llama, judge=TokenizersBackend)
 
 
 def save_pieces(folder):

@@ -74,6 +74,7 @@ fn to_json(found: &Inspection, memory: Option<&MemoryNeeds>) -> Value {
         "memory": memory.map(|memory| json!({
             "weights": memory.weights,
             "cache": Map::from_iter(memory.cache.iter().map(|(bits, bytes)| (bits.to_string(), json!(bytes)))),
+            "recurrent_state": memory.recurrent_state,
             "optimizers": Map::from_iter(memory.optimizers.iter().map(|&(name, bytes)| (name.into(), json!(bytes)))),
         })),
         "faults": found.faults,
@@ -118,6 +119,9 @@ fn to_lines(found: &Inspection, memory: Option<&MemoryNeeds>) -> Vec<String> {
         lines.extend(
             memory.cache.iter().map(|&(bits, bytes)| line(format!("cache at {bits} bits"), bytes)),
         );
+        if memory.recurrent_state > 0 {
+            lines.push(line("recurrent state".into(), memory.recurrent_state));
+        }
         lines.extend(
             memory.optimizers.iter().map(|&(name, bytes)| line(format!("state of {name}"), bytes)),
         );

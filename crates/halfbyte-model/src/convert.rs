@@ -1,7 +1,7 @@
 //! Moves quantized weights to another layout, with the same codes.
 
 use crate::architecture::guess::is_cache_scale;
-use crate::checkpoint::{Inventory, Storage, Survey};
+use crate::checkpoint::{Inventory, MarlinFloors, Storage, Survey};
 use crate::export::{Export, check_family};
 use crate::observer::Task;
 use crate::plan::{Plan, Target};
@@ -9,6 +9,7 @@ use crate::{Error, Layout, Output, Report, Result, Source};
 use halfbyte::Cpu;
 
 /// Writes a quantized model in the layout that `output` asks for, or says why that would change it.
+/// For serving engines, NVFP4 blocks whose scales they would read as zero are rounded again.
 ///
 /// Memory holds one tensor at a time. The output appears whole or not at all.
 ///
@@ -30,7 +31,7 @@ pub fn convert(cpu: &Cpu, source: &Source, output: &Output) -> Result<Report> {
     })?;
     let layout = output.asked_layout()?.ok_or_else(|| Error::Input("give a --layout".into()))?;
     if layout == Layout::Gguf {
-        check_family(source, storage.scheme)?;
+        check_family(source)?;
     }
     output.resolve(source)?;
     let inventory = Survey::new(source, layout == Layout::Gguf)?.into_result(&*source.observer)?;
@@ -51,11 +52,29 @@ pub fn convert(cpu: &Cpu, source: &Source, output: &Output) -> Result<Report> {
     plan.announce(&*source.observer, model)?;
     let mut export = Export::start(source, output, &plan, scheme)?;
     let mut task = Task::start(&*source.observer, "converting", inventory.bytes);
+    let floors = layout.fuses().then(|| MarlinFloors::new(&inventory));
+    let mut raised = 0;
     for (id, item) in inventory.items.iter().enumerate() {
-        export.put_item(cpu, id, None)?;
+        let floor = floors.as_ref().and_then(|floors| floors.of(&item.weight));
+        match floor.filter(|_| item.dense().is_none()) {
+            Some(floor) => {
+                for (member, stored) in item.packed().iter().enumerate() {
+                    let mut matrix = stored.read()?;
+                    raised += matrix.raise_scales(floor);
+                    export.put_matrix(cpu, id, member, &matrix)?;
+                }
+            }
+            None => export.put_item(cpu, id, None)?,
+        }
         task.advance(item.bytes());
     }
     task.set(u64::MAX);
+    if raised > 0 {
+        source.observer.notice(&format!(
+            "rounding {raised} blocks of tiny weights again, since vLLM's Marlin kernels would read \
+             their scales as zero"
+        ));
+    }
     export.finish()
 }
 

@@ -36,7 +36,7 @@ pub fn quantize(cpu: &Cpu, source: &Source, recipe: &Recipe, output: &Output) ->
     let (scheme, asked) = (recipe.encoding()?.scheme(), output.asked_layout()?);
     check_scheme(asked.unwrap_or(Layout::usual(scheme)), scheme)?;
     if asked == Some(Layout::Gguf) {
-        check_family(source, scheme)?;
+        check_family(source)?;
     }
     output.resolve(source)?;
     let sample = Sample::read(source, recipe)?;

@@ -6,6 +6,7 @@ use super::rope::{Rope, Scaling, yarn_magnitude};
 #[derive(Debug, Clone)]
 pub(crate) enum Field {
     U32(usize),
+    I32(i32),
     F32(f32),
     Bool(bool),
     Text(String),
@@ -42,8 +43,8 @@ pub(crate) struct GgufModel {
     pub(crate) has_rope_tables: bool,
     /// Whether it rotates neighbouring channels, where transformers pairs the halves of a head.
     pub(crate) rotates_neighbours: bool,
-    /// Whether NVFP4 is refused for this architecture.
-    pub(crate) drops_scales: bool,
+    /// Whether its graph names no global scales, so that NVFP4 needs a llama.cpp that looks them up.
+    pub(crate) hides_scales: bool,
 }
 
 impl GgufModel {

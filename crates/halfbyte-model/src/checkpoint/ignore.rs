@@ -1,9 +1,11 @@
 //! The lists of unquantized modules in configs. A reader takes every `nn.Linear` that its list
 //! misses for a quantized one, and may fill it with garbage without an error.
 
+use super::patterns::Patterns;
 use crate::settings::Settings;
 use crate::{Layout, Result};
-use fancy_regex::{Regex, escape};
+use fancy_regex::escape;
+use std::collections::HashSet;
 
 /// Everything outside the numbered blocks. That takes in heads which the checkpoint lacks, because
 /// they are tied or are added on loading.
@@ -49,7 +51,9 @@ pub(super) fn ignore_list(modules: &Modules) -> Vec<String> {
     list.extend(modules.dense_mixtures.iter().map(|mixture| portable_pattern(mixture) + r"(\.|$)"));
     // Outside the plain decoders, transformers adds, drops and reorders prefixes as it loads.
     if !quantized.iter().all(|name| name.starts_with("model.layers.")) {
-        let endings = modules.dense.iter().filter_map(|name| distinctive_ending(name, quantized));
+        let taken = HashSet::<_>::from_iter(quantized.iter().flat_map(|name| endings(name)));
+        let distinctive = |name| endings(name).find(|ending| !taken.contains(ending));
+        let endings = modules.dense.iter().filter_map(|name| distinctive(name));
         list.extend(endings.map(|ending| format!(r"re:(.*\.)?{}$", ending.replace('.', r"\."))));
         let is_in_block = |name: &String| name.split('.').any(|part| part.parse::<usize>().is_ok());
         list.extend(quantized.iter().all(is_in_block).then(|| OUTSIDE_BLOCKS.into()));
@@ -71,8 +75,8 @@ pub(super) fn bitsandbytes_skips(modules: &Modules) -> Vec<String> {
 /// Which modules a config says are quantized.
 pub(crate) struct Exclusions {
     /// If there are none, every Linear layer is a target.
-    targets: Vec<Regex>,
-    ignored: Vec<Regex>,
+    targets: Patterns,
+    ignored: Patterns,
 }
 
 impl Exclusions {
@@ -84,16 +88,20 @@ impl Exclusions {
             Layout::Bitsandbytes => "llm_int8_skip_modules",
             _ => return Ok(None),
         };
-        let compile = |key: &str, entry: &str| {
-            let pattern = match (layout, entry.strip_prefix("re:")) {
-                (Layout::ModelOpt, _) => {
-                    format!(r"(.*\.)?{}(\.|$)", escape(entry).replace(r"\*", ".*"))
-                }
-                (Layout::Bitsandbytes, _) => format!("{entry}|.*{}$", escape(entry)),
-                (_, Some(pattern)) => pattern.into(),
-                (_, None) => format!("{}$", escape(entry)),
-            };
-            Regex::new(&format!("^(?:{pattern})")).map_err(|error| config.invalid(key, error))
+        let compile = |key: &str, entries: &[String]| {
+            let mut patterns = Patterns::default();
+            for entry in entries {
+                let pattern = match (layout, entry.strip_prefix("re:")) {
+                    (Layout::ModelOpt, _) => {
+                        format!(r"(.*\.)?{}(\.|$)", escape(entry).replace(r"\*", ".*"))
+                    }
+                    (Layout::Bitsandbytes, _) => format!("{entry}|.*{}$", escape(entry)),
+                    (_, Some(pattern)) => pattern.into(),
+                    (_, None) => format!("{}$", escape(entry)),
+                };
+                patterns.add(entry, &pattern).map_err(|error| config.invalid(key, error))?;
+            }
+            Result::Ok(patterns)
         };
         // Without a list, transformers spares the head from bitsandbytes.
         let usual = (layout == Layout::Bitsandbytes).then(|| vec!["lm_head".to_owned()]);
@@ -106,35 +114,20 @@ impl Exclusions {
         if targets.iter().any(|target| target == "Linear") {
             targets.clear();
         }
-        Ok(Some(Self {
-            targets: targets
-                .iter()
-                .map(|entry| compile("config_groups", entry))
-                .collect::<Result<_>>()?,
-            ignored: ignored.iter().map(|entry| compile(key, entry)).collect::<Result<_>>()?,
-        }))
-    }
-
-    fn ignores(&self, module: &str) -> bool {
-        any_matches(&self.ignored, module)
+        let targets = compile("config_groups", &targets)?;
+        Ok(Some(Self { targets, ignored: compile(key, &ignored)? }))
     }
 
     pub(crate) fn expects_quantized(&self, module: &str) -> bool {
-        (self.targets.is_empty() || any_matches(&self.targets, module)) && !self.ignores(module)
+        let is_target = self.targets.is_empty() || self.targets.matches(module);
+        is_target && !self.ignored.matches(module)
     }
 }
 
-fn any_matches(patterns: &[Regex], module: &str) -> bool {
-    patterns.iter().any(|pattern| pattern.is_match(module).unwrap_or(false))
-}
-
-/// The shortest run of final parts of `name` with which none of `others` ends.
-fn distinctive_ending<'a>(name: &'a str, others: &[String]) -> Option<&'a str> {
+/// The runs of final parts of `name`, the shortest first.
+fn endings(name: &str) -> impl Iterator<Item = &str> {
     let starts = name.rmatch_indices('.').map(|(dot, _)| dot + 1).chain([0]);
-    starts.map(|start| &name[start..]).find(|ending| {
-        let mut rests = others.iter().filter_map(|other| other.strip_suffix(ending));
-        !rests.any(|rest| rest.is_empty() || rest.ends_with('.'))
-    })
+    starts.map(|start| &name[start..])
 }
 
 #[cfg(test)]

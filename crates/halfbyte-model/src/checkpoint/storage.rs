@@ -18,6 +18,14 @@ pub(crate) struct Quantized {
     pub(crate) input_scale: Option<f32>,
 }
 
+impl Quantized {
+    /// Rounds NVFP4 blocks again whose scale's code is below `floor`, and counts them.
+    pub(crate) fn raise_scales(&mut self, floor: u8) -> usize {
+        let Packed::Nvfp4(matrix) = &mut self.packed else { return 0 };
+        matrix.raise_scales(floor)
+    }
+}
+
 /// What a config says of its quantized weights.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Storage {

@@ -106,6 +106,11 @@ impl StoredMatrix {
         self.tensors().map(|tensor| tensor.bytes).sum()
     }
 
+    /// NVFP4's block scales.
+    pub(super) fn nvfp4_scales(&self) -> Option<&Tensor> {
+        (self.header.scheme == Scheme::Nvfp4).then(|| &self.parts[1])
+    }
+
     /// NVFP4's global scales of the weights and of the input.
     pub(crate) fn global_scales(&self) -> Result<[Option<f32>; 2]> {
         let read = |tensor: &Tensor| {

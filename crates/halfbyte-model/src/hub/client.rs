@@ -1,6 +1,7 @@
 //! The questions that the hub answers about one model.
 
-use super::http::{Http, Response, header, join};
+use super::headers::{join, next_link};
+use super::http::{Http, Response, header};
 use super::is_commit;
 use super::retry::{Attempt, Backoff, Failure};
 use super::tree::{ListedEntry, Tree};
@@ -137,13 +138,6 @@ impl RemoteFile {
             sha256: tag("x-linked-etag").filter(|tag| tag.len() == 64),
         }
     }
-}
-
-/// The address in `<ADDRESS>; rel="next"`.
-fn next_link(links: &str) -> Option<&str> {
-    let mut links = links.split('<').filter_map(|link| link.split_once('>'));
-    let is_next = |parameter: &str| parameter.replace(['"', ' '], "") == "rel=next";
-    links.find(|(_, parameters)| parameters.split([';', ',']).any(is_next)).map(|(url, _)| url)
 }
 
 fn escape(part: &str) -> String {

@@ -1,6 +1,7 @@
 //! Downloads a file, through any number of breaks, and verifies it.
 
 use super::client::{Client, RemoteFile};
+use super::headers::range_start;
 use super::http::{Http, header};
 use super::retry::{Attempt, Backoff, Failure};
 use crate::error::IoContext;
@@ -136,9 +137,4 @@ impl<'a> Transfer<'a> {
         self.remote.size.is_none_or(|size| size == self.done)
             && self.remote.sha256.as_ref().is_none_or(|sum| sum.eq_ignore_ascii_case(&sha256))
     }
-}
-
-/// The 100 of `bytes 100-199/200`.
-fn range_start(range: &str) -> Option<u64> {
-    range.strip_prefix("bytes ")?.split_once('-')?.0.trim().parse().ok()
 }

@@ -1,6 +1,7 @@
 //! Single requests to the hub: the token, redirects, and what each status means.
 
 use super::environment::{self, HUB, NO_TOKEN};
+use super::headers::{join, rate_limit_pause};
 use super::retry::{Attempt, Failure};
 use std::io::ErrorKind;
 use std::time::Duration;
@@ -146,19 +147,10 @@ pub(super) fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> 
     response.headers().get(name)?.to_str().ok()
 }
 
-/// From `RateLimit: "api";r=0;t=55` if no request remains, or else from `Retry-After: 55`.
 fn asked_pause(response: &Response) -> Option<Duration> {
     let limits = header(response, "ratelimit").filter(|_| response.status() == 429);
-    let resets = limits.into_iter().flat_map(|limits| limits.split(',')).filter_map(|limit| {
-        let number = |key| {
-            let mut pairs = limit.split(';').filter_map(|pair| pair.split_once('='));
-            pairs.find(|(name, _)| name.trim() == key)?.1.trim().parse::<u64>().ok()
-        };
-        // The time is rounded down.
-        (number("r")? == 0).then_some(number("t")?.saturating_add(1))
-    });
     let retry_after = || header(response, "retry-after")?.trim().parse().ok();
-    resets.max().or_else(retry_after).map(Duration::from_secs)
+    limits.and_then(rate_limit_pause).or_else(|| retry_after().map(Duration::from_secs))
 }
 
 /// Whether `url` may see the token: it is on the endpoint, or on the hub that this may mirror.
@@ -171,22 +163,6 @@ fn is_hub(endpoint: &str, url: &str) -> bool {
     };
     let hubs = [endpoint, HUB, "https://hf.co"].map(origin);
     origin(url).is_some_and(|origin| hubs.contains(&Some(origin)))
-}
-
-/// Where `reference` leads from the page at `base`.
-pub(super) fn join(base: &str, reference: &str) -> String {
-    let (scheme, rest) = base.split_once("//").unwrap_or(("", base));
-    let (page, _query) = rest.split_once('?').unwrap_or((rest, ""));
-    let (host, _path) = page.split_once('/').unwrap_or((page, ""));
-    let (folder, _name) = page.rsplit_once('/').unwrap_or((page, ""));
-    let has_scheme = reference.split(['/', '?']).next().is_some_and(|first| first.ends_with(':'));
-    match reference.as_bytes() {
-        _ if has_scheme => reference.into(),
-        [b'/', b'/', ..] => format!("{scheme}{reference}"),
-        [b'/', ..] => format!("{scheme}//{host}{reference}"),
-        [b'?', ..] => format!("{scheme}//{page}{reference}"),
-        _ => format!("{scheme}//{folder}/{reference}"),
-    }
 }
 
 #[cfg(test)]
@@ -205,19 +181,6 @@ mod tests {
             "/a",
         ] {
             assert!(!is_hub(other), "{other}");
-        }
-    }
-
-    #[test]
-    fn references_are_joined_as_by_a_browser() {
-        for (reference, expected) in [
-            ("https://b.test/x", "https://b.test/x"),
-            ("//b.test/x", "http://b.test/x"),
-            ("/x?to=http://y", "http://a.test:1/x?to=http://y"),
-            ("?page=2", "http://a.test:1/p/q?page=2"),
-            ("x", "http://a.test:1/p/x"),
-        ] {
-            assert_eq!(join("http://a.test:1/p/q?r=/s", reference), expected);
         }
     }
 }

@@ -4,6 +4,7 @@ mod cache;
 mod client;
 mod download;
 mod environment;
+mod headers;
 mod http;
 mod lock;
 mod retry;

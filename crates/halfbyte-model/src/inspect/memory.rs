@@ -6,6 +6,7 @@ use crate::settings::Settings;
 use crate::{Result, Source};
 use halfbyte::kv;
 use halfbyte::optim::{AdamW, Avalanche, Method, Muon, Shape};
+use serde_json::Value;
 use std::collections::BTreeSet;
 
 const MAX_COUNT: usize = 1 << 16;
@@ -25,8 +26,10 @@ const MAX_COUNT: usize = 1 << 16;
 pub struct MemoryNeeds {
     /// The weights as they are stored.
     pub weights: u64,
-    /// The key-value cache at each number of bits, with any recurrent state.
+    /// The key-value cache at each number of bits.
     pub cache: Vec<(u32, u64)>,
+    /// The state of a known family's recurrent layers, which does not grow with the context.
+    pub recurrent_state: u64,
     /// Each optimizer's state, for training every parameter.
     pub optimizers: Vec<(&'static str, u64)>,
 }
@@ -37,7 +40,7 @@ impl Inspection {
         let (caches, state_len) = sequence_state(&source.config, batch)?;
         let cache = |bits: u32| {
             let mut options = kv::Options::new(bits, bits);
-            let mut total = (state_len as u64).saturating_mul((batch * size_of::<f32>()) as u64);
+            let mut total = 0u64;
             for &(shape, window) in &caches {
                 options.window = window;
                 total = total.saturating_add(kv::estimate(shape, &options, context)?.bytes as u64);
@@ -54,6 +57,7 @@ impl Inspection {
         Ok(MemoryNeeds {
             weights: self.quantized.iter().chain(&self.unquantized).map(|group| group.bytes).sum(),
             cache: [16, 8, 4].into_iter().map(cache).collect::<Result<_>>()?,
+            recurrent_state: ((state_len * size_of::<f32>()) as u64).saturating_mul(batch as u64),
             optimizers: vec![
                 ("adamw", self.state_bytes(&adamw, &adamw)?),
                 ("muon", self.state_bytes(&muon(32), &adamw)?),
@@ -85,8 +89,7 @@ impl Inspection {
 /// A layer's cache, and its window.
 type Cache = (kv::Shape, Option<usize>);
 
-/// The caches, and the numbers in a sequence's recurrent state. For an unknown family, every layer
-/// counts as full attention.
+/// The caches, and the numbers in a sequence's recurrent state.
 fn sequence_state(config: &Settings, batch: usize) -> Result<(Vec<Cache>, usize)> {
     if let Ok(spec) = Spec::new(config, &BTreeSet::new()) {
         let mixers = || spec.layers.iter().map(|layer| &layer.mixer);
@@ -100,5 +103,40 @@ fn sequence_state(config: &Settings, batch: usize) -> Result<(Vec<Cache>, usize)
     let heads = config.count("num_key_value_heads", Some(query_heads), MAX_COUNT)?;
     let head_size = config.count("head_dim", Some(usual_size), MAX_COUNT)?;
     let layers = config.count("num_hidden_layers", None, MAX_COUNT)?;
-    Ok((vec![(kv::Shape { batch, heads, head_size }, None); layers], 0))
+    let shape = kv::Shape { batch, heads, head_size };
+    let is_windowed = config.get("use_sliding_window")? != Some(false);
+    let window = config.get("sliding_window")?.filter(|&window| is_windowed && window > 0);
+    let chunk = config.get("attention_chunk_size")?;
+    let caches = layer_types(&config, layers)?.into_iter().filter_map(|kind| match kind.as_str() {
+        "linear_attention" | "mamba" | "conv" | "moe" | "mlp" => None,
+        "sliding_attention" | "hybrid_sliding" => Some((shape, window)),
+        "chunked_attention" => Some((shape, chunk)),
+        _ => Some((shape, None)),
+    });
+    Ok((caches.collect(), 0))
+}
+
+/// The `layer_types` of an unknown family, which older configs give by a rule.
+fn layer_types(config: &Settings, layers: usize) -> Result<Vec<String>> {
+    if let Some(listed) = config.get("layer_types")?.or(config.get("layers_block_type")?) {
+        return Ok(listed);
+    }
+    if let Some(letters) = config.get::<String>("hybrid_override_pattern")? {
+        let kind = |letter| if letter == '*' { "full_attention" } else { "mamba" };
+        return Ok(letters.chars().map(|letter| kind(letter).into()).collect());
+    }
+    let number = |key| config.raw(key).and_then(Value::as_u64).map(|number| number as usize);
+    let alternates = config.raw("model_type").is_some_and(|kind| kind == "gemma2");
+    let sliding_period = number("sliding_window_pattern").or(alternates.then_some(2));
+    let linear_period = number("full_attention_interval").or(number("attn_layer_period"));
+    let others = if linear_period.is_some() { "linear_attention" } else { "sliding_attention" };
+    let period = linear_period.or(sliding_period).filter(|&period| period > 0);
+    let is_full = |layer: usize| {
+        period.is_some_and(|period| {
+            layer % period == number("attn_layer_offset").unwrap_or(period - 1)
+        })
+    };
+    Ok((0..layers)
+        .map(|layer| if is_full(layer) { "full_attention" } else { others }.into())
+        .collect())
 }

@@ -8,7 +8,7 @@ mod shapes;
 pub use memory::MemoryNeeds;
 
 use crate::architecture::{Role, Weight};
-use crate::checkpoint::{Inventory, Repair, Survey};
+use crate::checkpoint::{Inventory, MarlinFloors, Repair, Survey};
 use crate::observer::Task;
 use crate::{Error, Format, Layout, Result, Source};
 use comparison::Original;
@@ -100,17 +100,30 @@ pub fn inspect(cpu: &Cpu, source: &Source, original: Option<&Source>) -> Result<
     let is_whole = broken.is_empty();
     let mut faults = broken.into_iter().map(faults::describe).collect::<Result<Vec<_>>>()?;
     faults.extend(inventory.repairs.iter().map(Repair::fault));
+    let is_served = inventory.storage.is_some_and(|storage| storage.layout.fuses());
+    let floors = is_served.then(|| MarlinFloors::new(&inventory));
     for item in &inventory.items {
         if let Some(tensor) = item.dense() {
             faults.extend(tensor.scan(cpu, |_| Ok(())).err().map(faults::describe).transpose()?);
         }
-        for (member, matrix) in item.packed().iter().enumerate() {
-            match (matrix.read(), &mut original) {
-                (Err(error), _) => faults.push(faults::describe(error)?),
-                (Ok(matrix), Some(original)) => {
-                    original.compare(cpu, &item.weight, member, &matrix.packed)?
+        for (member, stored) in item.packed().iter().enumerate() {
+            let mut matrix = match stored.read() {
+                Ok(matrix) => matrix,
+                Err(error) => {
+                    faults.push(faults::describe(error)?);
+                    continue;
                 }
-                (Ok(_), None) => {}
+            };
+            if let Some(original) = &mut original {
+                original.compare(cpu, &item.weight, member, &matrix.packed)?;
+            }
+            let floor = floors.as_ref().and_then(|floors| floors.of(&item.weight));
+            if let Some(count @ 1..) = floor.map(|floor| matrix.raise_scales(floor)) {
+                faults.push(format!(
+                    "vLLM's Marlin kernels read {count} of the block scales of {} as zero; \
+                     `halfbyte convert` rounds those blocks again",
+                    stored.header.module
+                ));
             }
         }
         task.advance(item.bytes());

@@ -8,9 +8,16 @@ use minijinja::{Environment, ErrorKind};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 /// A unit of fuel is one instruction, or 64 bytes of text. Real templates spend a few thousand.
 const BASE_FUEL: usize = 1_000_000;
+/// Waiting is counted in ticks, so that a suspended process does not run out of time.
+const TICK: Duration = Duration::from_millis(10);
+const FUEL_PER_TICK: usize = 16_000;
+/// Dropping nested lists recurses, and the fuel pays for half a million levels.
+const STACK_BYTES: usize = 128 << 20;
 
 /// One turn of a conversation.
 ///
@@ -79,18 +86,21 @@ impl Template {
     }
 
     /// `variables` is an object with `messages`, and with any other variable of the template's.
-    pub(crate) fn render(&self, variables: Value) -> std::result::Result<String, TemplateFailure> {
+    pub(crate) fn render(&self, variables: Value) -> Rendered {
         let mut jinja = self.compiled.clone().map_err(TemplateFailure::Invalid)?;
-        jinja.set_fuel(Some(fuel_for(&variables) as u64));
+        let fuel = fuel_for(&variables);
+        jinja.set_fuel(Some(fuel as u64));
         let mut context = self.defaults.clone();
         if let Value::Object(variables) = variables {
             context.extend(variables);
         }
-        let rendered =
-            jinja.get_template(TEMPLATE_NAME).and_then(|template| template.render(Serde(&context)));
-        rendered.map_err(|error| match is_out_of_fuel(&error) {
-            true => TemplateFailure::Endless,
-            false => TemplateFailure::Refused(describe(&error)),
+        watched(fuel / FUEL_PER_TICK, move || {
+            let template = jinja.get_template(TEMPLATE_NAME);
+            let rendered = template.and_then(|template| template.render(Serde(&context)));
+            rendered.map_err(|error| match is_out_of_fuel(&error) {
+                true => TemplateFailure::Endless,
+                false => TemplateFailure::Refused(describe(&error)),
+            })
         })
     }
 
@@ -103,6 +113,25 @@ impl Template {
         };
         Error::malformed(&self.path, format!("the chat template {problem}, or {alternative}"))
     }
+}
+
+type Rendered = std::result::Result<String, TemplateFailure>;
+
+/// Renders on a thread that is abandoned after `ticks`. Fuel alone does not end every template:
+/// minijinja joins lists lazily and for free, and later copies the result in one step.
+fn watched(ticks: usize, render: impl FnOnce() -> Rendered + Send + 'static) -> Rendered {
+    let (sender, receiver) = mpsc::channel();
+    let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
+    let started = thread.spawn(move || drop(sender.send(render())));
+    started.map_err(|error| TemplateFailure::Refused(error.to_string()))?;
+    for _ in 0..ticks {
+        match receiver.recv_timeout(TICK) {
+            Ok(rendered) => return rendered,
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => break,
+        }
+    }
+    Err(TemplateFailure::Endless)
 }
 
 fn from_config(config: &Settings) -> Result<Option<(String, PathBuf)>> {

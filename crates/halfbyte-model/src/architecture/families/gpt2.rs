@@ -28,7 +28,7 @@ pub(super) fn describe(mut model: Builder) -> Result<Spec> {
     model.norm_kind = NormKind::Layer;
     model.start_as(
         OUTLINE,
-        GgufModel { drops_scales: true, ..GgufModel::named("gpt2") },
+        GgufModel { hides_scales: true, ..GgufModel::named("gpt2") },
         &defaults,
     )?;
     let (hidden, heads) = (model.hidden, model.count("n_head")?);

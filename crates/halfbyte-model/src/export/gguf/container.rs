@@ -74,6 +74,7 @@ impl Header {
         let [u32_id, i32_id, f32_id, bool_id, text_id, array_id] = [4, 5, 6, 7, 8, 9];
         match field {
             Field::U32(value) => self.u32(u32_id).u32(*value as u32),
+            Field::I32(value) => self.u32(i32_id).bytes(&value.to_le_bytes()),
             Field::F32(value) => self.u32(f32_id).u32(value.to_bits()),
             Field::Bool(value) => self.u32(bool_id).bytes(&[u8::from(*value)]),
             Field::Text(text) => self.u32(text_id).text(text),

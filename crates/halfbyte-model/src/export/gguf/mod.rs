@@ -1,8 +1,10 @@
 //! One GGUF file for llama.cpp, with the tokenizer and the chat template.
 
 mod blocks;
+mod card;
 mod container;
 mod declarations;
+mod defaults;
 mod vocabulary;
 
 use super::Output;
@@ -11,15 +13,15 @@ use crate::architecture::gguf::{Field, GgufTensor};
 use crate::architecture::guess::{is_cache_scale, is_derived_buffer};
 use crate::architecture::{Role, Spared, Spec, Weight, WeightId};
 use crate::checkpoint::{Quantized, Values, Writer};
-use crate::generate::stop_tokens;
 use crate::observer::summarize;
-use crate::plan::Plan;
+use crate::plan::{Decision, Plan};
 use crate::scheme::gather_rows;
-use crate::{Error, Result, Scheme, Source, Tokenizer};
-use container::{Fields, Kind};
+use crate::source::Precision;
+use crate::{Error, Result, Scheme, Source};
+use container::{Declaration, Fields, Kind};
 use declarations::{declare, first_member, kind, sibling};
 use halfbyte::Cpu;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 pub(super) struct File<'a> {
@@ -30,27 +32,18 @@ pub(super) struct File<'a> {
 }
 
 /// Refuses, from its config alone, a model that llama.cpp would compute differently.
-pub(crate) fn check_family(source: &Source, scheme: Scheme) -> Result<()> {
+pub(crate) fn check_family(source: &Source) -> Result<()> {
     let spec = Spec::require(
         &source.config,
         "gguf is written for these architectures",
         "choose another layout",
     )?;
-    check(&spec, [scheme].into_iter())
+    check(&spec)
 }
 
-fn check(spec: &Spec, mut schemes: impl Iterator<Item = Scheme>) -> Result<()> {
-    let refusal = match &spec.gguf.obstacle {
-        _ if spec.gguf.drops_scales && schemes.any(|scheme| scheme == Scheme::Nvfp4) => {
-            format!(
-                "{} in nvfp4, as llama.cpp drops some of its scales; use q4_0",
-                spec.gguf.architecture
-            )
-        }
-        Some(obstacle) => format!("{obstacle}; choose another layout"),
-        None => return Ok(()),
-    };
-    Err(Error::Unsupported(format!("gguf cannot hold {refusal}")))
+fn check(spec: &Spec) -> Result<()> {
+    let Some(obstacle) = &spec.gguf.obstacle else { return Ok(()) };
+    Err(Error::Unsupported(format!("gguf cannot hold {obstacle}; choose another layout")))
 }
 
 impl<'a> File<'a> {
@@ -62,8 +55,17 @@ impl<'a> File<'a> {
         scheme: Scheme,
     ) -> Result<Self> {
         let spec = plan.inventory.spec.as_deref().expect("the family is known");
-        check(spec, plan.quantized().filter_map(|id| plan.scheme(id)))?;
-        let (fields, tensors) = (fields(source, spec, scheme)?, declare(plan, spec)?);
+        check(spec)?;
+        let tensors = declare(plan, spec)?;
+        let mut fields = fields(source, spec, scheme, &tensors)?;
+        fields.extend(weight_only_fields(source, plan));
+        if spec.gguf.hides_scales && tensors.iter().any(|tensor| tensor.kind == Kind::NVFP4) {
+            source.observer.notice(&format!(
+                "older releases of llama.cpp drop some nvfp4 scales of {} and give wrong output; \
+                 q4_0 works in all",
+                spec.gguf.architecture
+            ));
+        }
         announce_left_out(source, plan);
         let (header, ranges, size) = container::lay_out(&fields, &tensors);
         let scales = tensors.iter().filter(|tensor| tensor.name.ends_with("scale"));
@@ -169,15 +171,16 @@ impl Sink for File<'_> {
     }
 }
 
-fn fields(source: &Source, spec: &Spec, scheme: Scheme) -> Result<Fields> {
-    let (model, tokenizer) = (&spec.gguf, Tokenizer::load(source)?);
-    let name = Path::new(source.name()).file_name().unwrap_or_default().to_string_lossy();
+fn fields(source: &Source, spec: &Spec, scheme: Scheme, tensors: &[Declaration]) -> Result<Fields> {
+    let model = &spec.gguf;
     let mut fields = vec![
         ("general.architecture".into(), Field::Text(model.architecture.into())),
-        ("general.name".into(), Field::Text(name.into())),
+        ("general.type".into(), Field::Text("model".into())),
         ("general.file_type".into(), Field::U32(blocks::types(scheme).1)),
         ("general.quantization_version".into(), Field::U32(2)),
     ];
+    fields.extend(card::fields(source, tensors)?);
+    fields.extend(defaults::sampling(source)?);
     model.caveat.inspect(|caveat| source.observer.notice(caveat));
     let windows = spec.layers.iter().filter_map(|layer| layer.mixer.cached_attention()?.window);
     let limit = windows.min().filter(|&window| !model.has_windows && window < spec.context);
@@ -193,9 +196,32 @@ fn fields(source: &Source, spec: &Spec, scheme: Scheme) -> Result<Fields> {
             limited.unwrap_or_else(|| field.clone()),
         ));
     }
-    let stops = stop_tokens(source, &tokenizer)?;
-    fields.extend(vocabulary::fields(&tokenizer, spec.vocabulary, &stops)?);
+    let pooling_key = format!("{}.pooling_type", model.architecture);
+    fields.extend(defaults::pooling(source)?.map(|field| (pooling_key, field)));
+    fields.extend(vocabulary::fields(source, spec.vocabulary)?);
     Ok(fields)
+}
+
+/// On Blackwell cards, llama.cpp rounds the inputs of 4-bit float tensors to 4 bits too, unless these
+/// keys forbid it. Tensors that were calibrated for that, or published in MXFP4, are left to it.
+fn weight_only_fields(source: &Source, plan: &Plan) -> Fields {
+    let is_weight_only = |&id: &WeightId| {
+        let is_published = source.precision() == Some(Precision::Mxfp4)
+            && plan.decisions[id] == Decision::CopyCodes;
+        plan.header(id, 0).is_some_and(|header| {
+            let is_float = matches!(header.scheme, Scheme::Nvfp4 | Scheme::Mxfp4);
+            is_float && !header.has_input_scale && !is_published
+        })
+    };
+    let tensors = plan.quantized().filter(is_weight_only).flat_map(|id| &plan.item(id).weight.gguf);
+    let names = BTreeSet::from_iter(tensors.map(|tensor| tensor.name.clone()));
+    if names.is_empty() {
+        return Fields::new();
+    }
+    vec![
+        ("general.tensor_extra.prec_a4".into(), Field::Bools(vec![false; names.len()])),
+        ("general.tensor_extra.name".into(), Field::Texts(names.into_iter().collect())),
+    ]
 }
 
 fn announce_left_out(source: &Source, plan: &Plan) {

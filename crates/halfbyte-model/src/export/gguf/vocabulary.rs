@@ -1,11 +1,13 @@
 //! A tokenizer in llama.cpp's terms.
 
+mod special;
 mod splitter;
+mod templates;
 mod tokens;
 
 use super::container::Fields;
 use crate::architecture::gguf::Field;
-use crate::{Error, Result, Tokenizer};
+use crate::{Error, Result, Source, Tokenizer};
 use serde_json::Value;
 use std::collections::HashMap;
 
@@ -32,8 +34,9 @@ impl Algorithm {
     }
 }
 
-/// `rows` is the size of the embedding table, and `stops` are the tokens that end an answer.
-pub(super) fn fields(tokenizer: &Tokenizer, rows: usize, stops: &[u32]) -> Result<Fields> {
+/// `rows` is the size of the embedding table.
+pub(super) fn fields(source: &Source, rows: usize) -> Result<Fields> {
+    let tokenizer = Tokenizer::load(source)?;
     let described = tokenizer.describe()?;
     let algorithm = Algorithm::of(&described["model"]);
     let (tokens, token_types) = tokens::table(&described, rows, algorithm)?;
@@ -44,43 +47,63 @@ pub(super) fn fields(tokenizer: &Tokenizer, rows: usize, stops: &[u32]) -> Resul
             ("model", Field::Text("gpt2".into())),
             ("pre", Field::Text(splitter::name(&described)?.into())),
             ("merges", merge_texts()),
+            ("add_space_prefix", Field::Bool(false)),
         ],
         Algorithm::SentencePiece => {
             let first_id = tokenizer.encode("a", false)?.first().copied();
             let first_piece = first_id.and_then(|id| tokens.get(id as usize));
             let adds_space = first_piece.is_some_and(|piece| piece.starts_with('▁'));
-            vec![
+            let mut entries = vec![
                 ("model", Field::Text("llama".into())),
+                ("pre", Field::Text("default".into())),
                 ("scores", Field::F32s(scores(&tokens, &merges))),
                 ("add_space_prefix", Field::Bool(adds_space)),
-            ]
+            ];
+            let splitters = steps(&described["pre_tokenizer"], "pretokenizers");
+            let scheme = splitters.into_iter().find_map(|step| step["prepend_scheme"].as_str());
+            entries
+                .extend(scheme.map(|name| ("metaspace.prepend_scheme", Field::Text(name.into()))));
+            entries
         }
         Algorithm::Gemma4 => vec![
             ("model", Field::Text("gemma4".into())),
+            ("scores", Field::F32s(scores(&tokens, &merges))),
             ("merges", merge_texts()),
             ("add_space_prefix", Field::Bool(false)),
         ],
     };
 
-    let opening = tokenizer.opening()?;
     // Some releases of Gemma 4 leave <bos> to the chat template, but the model always needs it.
-    let adds_bos = !opening.is_empty() || algorithm == Algorithm::Gemma4;
-    for (key, id) in special_ids(tokenizer, &opening, stops) {
-        let id = id.map(|id| id as usize).filter(|&id| id < rows);
-        entries.extend(id.map(|id| (key, Field::U32(id))));
-    }
-    entries.extend([
-        ("add_bos_token", Field::Bool(adds_bos)),
-        ("tokens", Field::Texts(tokens)),
-        ("token_type", Field::I32s(token_types)),
-    ]);
+    let needs_bos = algorithm == Algorithm::Gemma4;
+    entries.extend(special::entries(source, &tokenizer, &described, &tokens, needs_bos)?);
+    entries.extend(normalizers(&described));
+    let config = source.settings("tokenizer_config.json")?.unwrap_or_default();
+    let cleans_spaces = config.raw("clean_up_tokenization_spaces").and_then(Value::as_bool);
+    entries.extend(cleans_spaces.map(|flag| ("clean_spaces", Field::Bool(flag))));
+    entries.extend([("tokens", Field::Texts(tokens)), ("token_type", Field::I32s(token_types))]);
 
     let prefixed = entries.into_iter().map(|(key, field)| (format!("tokenizer.ggml.{key}"), field));
-    let mut fields: Fields = prefixed.collect();
-    if let Some(template) = tokenizer.chat_template() {
-        fields.push(("tokenizer.chat_template".into(), Field::Text(template.into())));
+    Ok(prefixed.chain(templates::fields(source, &tokenizer, &config)?).collect())
+}
+
+/// The steps of one of the tokenizer's stages. A sequence lists its own under `key`.
+fn steps<'a>(stage: &'a Value, key: &str) -> Vec<&'a Value> {
+    match stage[key].as_array() {
+        Some(inner) => inner.iter().flat_map(|step| steps(step, key)).collect(),
+        None => vec![stage],
     }
-    Ok(fields)
+}
+
+fn normalizers(described: &Value) -> Vec<(&'static str, Field)> {
+    const KEYS: [(&str, &str); 3] = [
+        ("NFC", "normalizer.nfc"),
+        ("Lowercase", "normalizer.lowercase"),
+        ("StripAccents", "normalizer.strip_accents"),
+    ];
+    let steps = steps(&described["normalizer"], "normalizers");
+    let present =
+        KEYS.into_iter().filter(|(kind, _)| steps.iter().any(|step| step["type"] == *kind));
+    present.map(|(_, key)| (key, Field::Bool(true))).collect()
 }
 
 fn merges(model: &Value) -> Result<Vec<[&str; 2]>> {
@@ -96,25 +119,6 @@ fn scores(tokens: &[String], merges: &[[&str; 2]]) -> Vec<f32> {
         ranks.entry(pair.concat()).or_insert(rank);
     }
     tokens.iter().map(|token| ranks.get(token).map_or(-1e9, |&rank| -(rank as f32))).collect()
-}
-
-/// GGUF has three keys for tokens that end an answer. llama.cpp knows others by their text.
-fn special_ids(
-    tokenizer: &Tokenizer,
-    opening: &[u32],
-    stops: &[u32],
-) -> [(&'static str, Option<u32>); 6] {
-    let eos = tokenizer.special("eos_token").or(stops.first().copied());
-    let bos = opening.first().copied().or(tokenizer.special("bos_token"));
-    let mut other_stops = stops.iter().copied().filter(|&stop| Some(stop) != eos);
-    [
-        ("bos_token_id", bos.or(eos)),
-        ("eos_token_id", eos),
-        ("eot_token_id", other_stops.next()),
-        ("eom_token_id", other_stops.next()),
-        ("unknown_token_id", tokenizer.special("unk_token")),
-        ("padding_token_id", tokenizer.special("pad_token")),
-    ]
 }
 
 fn unsupported(why: &str) -> Error {

@@ -66,7 +66,10 @@ pub(super) fn table(
 fn added_type(text: &str, is_special: bool, algorithm: Algorithm) -> TokenType {
     let is_printed = algorithm == Algorithm::Gemma4 && PRINTED_MARKERS.contains(&text);
     // Qwen, for one, does not mark its tokens for code completion as special.
-    let looks_special = text.starts_with("<|") && text.ends_with("|>");
+    let is_between = |(start, end): (&str, &str)| text.starts_with(start) && text.ends_with(end);
+    let looks_special =
+        [("<|", "|>"), ("<｜", "｜>"), ("<unused", ">")].into_iter().any(is_between)
+            || ["<pad>", "<mask>", "<2mass>", "[@BOS@]"].contains(&text);
     if (is_special || looks_special) && !is_printed {
         TokenType::Control
     } else {
