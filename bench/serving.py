@@ -95,7 +95,7 @@ def random_models(tools: Path) -> Iterator[list[object]]:
     for name, (kind, settings) in FAMILIES.items():
         widths = {} if kind == "gpt2" else {"intermediate_size": 128}
         folder = support.save_model(WORK / f"random-{kind}", kind, **widths, **settings)
-        format, dense = "q4_0" if kind == "gpt2" else "nvfp4", WORK / "dense"
+        format, dense = "nvfp4", WORK / "dense"
         halfbyte(
             "quantize", folder, "-o", dense, "--force", "--format", format, "--layout", "dense"
         )

@@ -96,7 +96,7 @@ def test_other_splitters_are_refused(alternatives, behavior, llama):
     assert_refused(llama, "split text differently")
 
 
-def test_harmony_keeps_its_three_end_tokens(llama):
+def test_harmony(llama):
     tokenizer, ends = byte_level(O200K), ["<|return|>", "<|endoftext|>", "<|call|>"]
     tokenizer.add_special_tokens(["<|startoftext|>", "<|end|>", *ends])
     tokenizer.add_tokens(["<think>", "<|fim_prefix|>"])
@@ -104,9 +104,21 @@ def test_harmony_keeps_its_three_end_tokens(llama):
     stops = [tokenizer.token_to_id(token) for token in ends]
     edit_json(llama / "generation_config.json", eos_token_id=stops)
     fields = exported(llama)
-    assert [fields[f"{key}_token_id"] for key in ["eos", "eot", "eom"]] == stops
+    # llama.cpp knows the other two by their text, and which of them ends a turn.
+    assert fields["eos_token_id"] == stops[0]
+    assert "eot_token_id" not in fields
     assert fields["types"]["<|end|>"] == fields["types"]["<|fim_prefix|>"] == TokenType.CONTROL
     assert fields["types"]["<think>"] == TokenType.USER_DEFINED
+
+
+def test_end_tokens_that_llama_cpp_does_not_know_get_keys(llama):
+    tokenizer, ends = byte_level(O200K), ["<stop>", "<|end_of_text|>", "<over>", "<out>"]
+    tokenizer.add_special_tokens(ends)
+    save_tokenizer(llama, tokenizer, eos_token="<stop>")
+    edit_json(llama / "generation_config.json", eos_token_id=[*map(tokenizer.token_to_id, ends)])
+    fields = exported(llama)
+    named = [fields["tokens"][fields[f"{key}_token_id"]] for key in ["eos", "eot", "eom"]]
+    assert named == ["<stop>", "<over>", "<out>"]
 
 
 def test_gemma3(llama):
@@ -122,7 +134,7 @@ def test_gemma3(llama):
     fields = exported(llama)
     assert (fields["model"], fields["add_space_prefix"]) == ("llama", False)
     assert (fields["add_bos_token"], fields["bos_token_id"]) == (True, 2)
-    assert (fields["eos_token_id"], fields["eot_token_id"]) == (1, 5)
+    assert fields["eos_token_id"] == 1
     scores = dict(zip(fields["tokens"], fields["scores"], strict=True))
     assert scores["▁▁"] > scores["ab"] > scores["▁a"]
     expected = {

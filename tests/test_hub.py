@@ -88,7 +88,7 @@ def test_what_python_downloaded_works_offline(switch, hub, llama):
     offline = {switch: "1"}
     refused("run", MODEL, "Hi", env=offline, naming=[MODEL, switch])
     assert not hub.requests
-    python_downloads(hub, *hub.files.keys() - {WEIGHTS})
+    python_downloads(hub, "special_tokens_map.json", *hub.files.keys() - {WEIGHTS})
     refused("run", MODEL, "Hi", env=offline, naming=[WEIGHTS, "not in the cache"])
     python_downloads(hub, WEIGHTS)
     hub.requests.clear()

@@ -40,4 +40,6 @@ def test_modules_form_no_cycle(crate):
 
 def test_only_the_architecture_module_reads_the_model_type():
     readers = [path for path in MODEL.rglob("*.rs") if '"model_type"' in code(path)]
+    # A model card has a key of the same name.
+    readers.remove(MODEL / "export" / "gguf" / "card.rs")
     assert {path.relative_to(MODEL).parts[0] for path in readers} == {"architecture"}

@@ -134,6 +134,8 @@ def test_sentencepiece_style(kind, settings, llama):
 def test_gemma(kind, name, llama):
     save_pieces(llama)
     stored = json.loads((llama / "tokenizer.json").read_text())
+    # Gemma puts no space before a text.
+    stored["normalizer"] = stored["normalizer"]["normalizers"][1]
     pieces = stored["model"]["vocab"]
     for token in ["<pad>", "<eos>", "<bos>", "<mask>", "<start_of_image>"]:
         pieces[token] = len(pieces)

@@ -9,11 +9,13 @@ mod families;
 mod feed_forward;
 pub(crate) mod gguf;
 pub(crate) mod guess;
+mod layer_types;
 mod rope;
 mod spec;
 mod weight;
 
 pub(crate) use families::{is_known, tokenizer_class};
+pub(crate) use layer_types::layer_types;
 pub(crate) use rope::Rope;
 pub(crate) use spec::*;
 pub(crate) use weight::*;

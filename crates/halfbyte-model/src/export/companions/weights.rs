@@ -60,6 +60,8 @@ fn replaced(source: &Source, listing: &Listing) -> Result<BTreeSet<String>> {
     let mut names = BTreeSet::from([CONFIG, SIDE_FILE, INDEX_FILE].map(String::from));
     if let Some(named) = source.weights.as_ref().and_then(|path| path.file_name()) {
         names.insert(named.to_string_lossy().into());
+    } else if let Some(named) = source.config.get("transformers_weights")? {
+        names.insert(named);
     } else if listing.files.contains_key(SINGLE_FILE) {
         names.insert(SINGLE_FILE.into());
     } else {

@@ -16,12 +16,13 @@ pub(super) fn fields(source: &Source, tokenizer: &Tokenizer, config: &Settings) 
     let mut named = BTreeMap::from_iter(listed.filter_map(|entry| {
         Some((key_part(entry["name"].as_str()?), entry["template"].as_str()?.to_owned()))
     }));
-    let entries = std::fs::read_dir(source.folder().join(FOLDER)).into_iter().flatten().flatten();
-    for file in entries.map(|entry| format!("{FOLDER}{}", entry.file_name().display())) {
+    for file in candidates(source) {
         let name = file.strip_prefix(FOLDER).and_then(|name| name.strip_suffix(".jinja"));
-        let Some(name) = name else { continue };
-        let path = source.require(&file, "download it again")?;
-        named.insert(key_part(name), read_text(&path)?);
+        if let Some(name) = name
+            && let Some(path) = source.fetch(&file)?
+        {
+            named.insert(key_part(name), read_text(&path)?);
+        }
     }
     named.retain(|name, _| !["", "default"].contains(&name.as_str()));
 
@@ -33,6 +34,16 @@ pub(super) fn fields(source: &Source, tokenizer: &Tokenizer, config: &Settings) 
     fields
         .extend(named.into_iter().map(|(name, text)| (format!("{KEY}.{name}"), Field::Text(text))));
     Ok(fields)
+}
+
+/// The names of files that may hold a template.
+fn candidates(source: &Source) -> Vec<String> {
+    if let Some(Ok(files)) = source.hub_listing() {
+        return files.into_keys().collect();
+    }
+    let entries = std::fs::read_dir(source.folder().join(FOLDER)).into_iter().flatten().flatten();
+    let on_disk = entries.map(|entry| format!("{FOLDER}{}", entry.file_name().display()));
+    on_disk.chain([format!("{FOLDER}tool_use.jinja")]).collect()
 }
 
 fn key_part(name: &str) -> String {
