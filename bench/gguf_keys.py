@@ -1,8 +1,9 @@
 """Runs llama.cpp's converter and halfbyte on the same folders, and compares the keys of their GGUF
-files. It exits with 1 if ours lacks a key, or has another value without a reason that is listed here.
+files. It exits with 1 if ours lacks a key or has another value, unless DELIBERATE says why.
 
 The converter needs sentencepiece. For the random models it is told the name of their text splitter,
-which it would otherwise look up by a hash.
+which it would otherwise look up by a hash. It takes only Gemma 4's and Phi-3's real tokenizers, so
+for those two it writes no vocabulary.
 """
 
 import argparse
@@ -26,7 +27,8 @@ import support
 # This is tests/families.py. In an import statement, mypy would take the name for this file.
 fixtures = importlib.import_module("families")
 
-REAL_MODELS = [SMALL, support.GPT2, "ibm-granite/granite-3.1-1b-a400m-instruct"]
+REAL_MODELS = [SMALL, "ibm-granite/granite-3.1-1b-a400m-instruct"]
+OLDER_FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gpt2"]
 CARD = """---
 license: other
 license_name: example
@@ -39,8 +41,16 @@ datasets: [owner/some-books]
 ---
 """
 SAMPLING = '{"do_sample": true, "temperature": 0.6, "top_p": 0.9, "top_k": 20, "min_p": 0.05}'
+STAND_INS = [
+    "base.TextModel.get_vocab_base_pre",
+    "gemma.Gemma4Model.set_vocab",
+    "phi.Phi3MiniModel.set_vocab",
+]
 DELIBERATE = {
     "general.name": "llama.cpp looks for hyphenated names such as phi-3",
+    "general.architecture": "a Mistral in a vision wrapper stays `llama`, as it is without one",
+    "tokenizer.ggml.pre": "tokenizer.json decides, where the converter guesses from a hash",
+    "rope.scaling.yarn_log_multiplier": "it is part of rope.scaling.attn_factor",
 }
 
 Fields = dict[str, Any]
@@ -48,14 +58,23 @@ Fields = dict[str, Any]
 
 def fields(file: Path) -> Fields:
     reader = importlib.import_module("gguf").GGUFReader(file)
-    return {key: field.contents() for key, field in reader.fields.items() if "GGUF." not in key}
+    prefix = reader.fields["general.architecture"].contents() + "."
+    stored = {key: field for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    return {key.removeprefix(prefix): field.contents() for key, field in stored.items()}
 
 
 def convert(llama: Path, folder: Path, file: Path, is_random: bool) -> None:
     script = str(llama / "convert_hf_to_gguf.py")
     arguments = [script, str(folder), "--outfile", str(file), "--outtype", "q8_0"]
-    splitter = patch("conversion.base.TextModel.get_vocab_base_pre", return_value="gpt-2")
-    with patch("sys.argv", arguments), splitter if is_random else contextlib.nullcontext():
+    # Without this, it would announce draft layers that the config names and the folder lacks.
+    config = (folder / "config.json").read_text()
+    tensors = support.load_file(folder / "model.safetensors") if is_random else {}
+    if "qwen3_5" in config and "mtp.fc.weight" not in tensors:
+        arguments.append("--no-mtp")
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(patch("sys.argv", arguments))
+        for target in STAND_INS if is_random else []:
+            patches.enter_context(patch(f"conversion.{target}", return_value="gpt-2"))
         runpy.run_path(script, run_name="__main__")
 
 
@@ -90,9 +109,11 @@ def compare(halfbyte: Path, llama: Path, name: str, folder: Path) -> Iterator[li
         return
     ours, theirs = fields(our_file), fields(their_file)
     for key, value in theirs.items():
-        if key not in ours:
+        if key in DELIBERATE and not is_same(ours.get(key), value):
+            yield [name, key, f"{describe(ours.get(key), value)}: {DELIBERATE[key]}"]
+        elif key not in ours:
             yield [name, key, f"FAILED: missing; theirs is {value!r:.60}"]
-        elif not is_same(ours[key], value) and key not in DELIBERATE:
+        elif not is_same(ours[key], value):
             yield [name, key, f"FAILED: {describe(ours[key], value)}"]
     yield [name, f"{len(theirs)} keys", "compared"]
 
@@ -103,10 +124,13 @@ def source(halfbyte: Path, name: str) -> Path:
     if name in REAL_MODELS:
         # The converter wants a folder. This one has all of the source's files.
         output(halfbyte, "quantize", name, "-o", folder, "--format", "q8_0", "--layout", "dense")
+        return folder
+    if name in OLDER_FAMILIES:
+        support.save_model(folder, name)
     else:
         fixtures.save_family(name, folder)
-        (folder / "README.md").write_text(CARD)
-        (folder / "generation_config.json").write_text(SAMPLING)
+    (folder / "README.md").write_text(CARD)
+    (folder / "generation_config.json").write_text(SAMPLING)
     return folder
 
 
@@ -122,7 +146,7 @@ def main() -> None:
     dense = [name for name, family in fixtures.FAMILIES.items() if not family.quantizer]
     rows = (
         row
-        for name in options.names or [*dense, *REAL_MODELS]
+        for name in options.names or [*OLDER_FAMILIES, *dense, *REAL_MODELS]
         for row in compare(halfbyte, llama, name, source(halfbyte, name))
     )
     sys.exit("FAILED" in print_table(["Model", "Key", "Verdict"], rows))

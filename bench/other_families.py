@@ -21,12 +21,11 @@ TEXT = {
 }
 MIXTURE = TEXT | {"moe_intermediate_size": 128, "num_experts_per_tok": 2}
 GROUPED = MIXTURE | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1}
-LATENT = GROUPED | {"first_k_dense_replace": 1, "q_lora_rank": 128}
+LATENT = GROUPED | {"first_k_dense_replace": 1, "q_lora_rank": 128, "topk_method": "noaux_tc"}
 MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 64, "mamba_d_state": 16}
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 DELTA_NET = HYBRID | {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
 TOWER = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
-CLIP = TOWER | {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
 SECTIONS = {"rope_parameters": {"rope_type": "default", "mrope_section": [8, 12, 12]}}
 
 CONFIGS: dict[str, dict[str, Any]] = {
@@ -38,17 +37,13 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "granitemoehybrid": TEXT
     | MAMBA2
     | {"layer_types": ["mamba", "attention"], "num_local_experts": 4},
-    "jamba": TEXT | {"num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": MIXTURE
     | {"num_experts": 4, "num_dense_layers": 1, "layer_types": ["conv", "full_attention"]},
     "llama4_text": TEXT | {"num_local_experts": 4, "intermediate_size_mlp": 256},
-    "llava": {"text_config": TEXT | {"model_type": "llama"}, "vision_config": CLIP},
-    "mamba": TEXT,
     "mamba2": TEXT | {"num_heads": 4, "n_groups": 1},
     "nemotron_h": GROUPED
     | {"hybrid_override_pattern": "M*E-", "num_hidden_layers": 4}
     | {"mamba_num_heads": 4, "n_groups": 1, "moe_shared_expert_intermediate_size": 128},
-    "olmo_hybrid": TEXT | DELTA_NET | {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
     "opt": TEXT | {"ffn_dim": 256},
     "phi": TEXT,
     "qwen2_5_vl": {

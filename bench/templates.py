@@ -30,8 +30,12 @@ PARAMETERS = {"type": "object", "properties": {"place": PLACE, "days": DAYS}, "r
 FUNCTION = {"name": "forecast", "description": "Tomorrow's weather", "parameters": PARAMETERS}
 TOOLS = [{"type": "function", "function": FUNCTION}]
 ARGUMENTS = {"place": "Zürich", "days": 2, "exact": True, "step": 0.5, "skip": [None, "it's"]}
-CALL = {"id": "abcdef123", "type": "function", "function": {"name": "forecast", "arguments": ARGUMENTS}}
-QUESTION = turn("user", " Is it \"cold\" & wet in Zürich?\n")
+CALL = {
+    "id": "abcdef123",
+    "type": "function",
+    "function": {"name": "forecast", "arguments": ARGUMENTS},
+}
+QUESTION = turn("user", ' Is it "cold" & wet in Zürich?\n')
 ANSWER = turn("assistant", "<think>\nIt's winter.\n</think>\n\nYes. 🌧")
 HISTORY = [QUESTION, ANSWER, turn("user", "Why?")]
 RESULT = turn("tool", '{"celsius": 3}', name="forecast", tool_call_id=CALL["id"])
@@ -48,7 +52,10 @@ CONVERSATIONS: dict[str, Variables] = {
     },
     "parts": {"messages": [turn("user", [{"type": "text", "text": "Hello"}])]},
     "tools": {"messages": [QUESTION], "tools": TOOLS},
-    "call": {"messages": [QUESTION, turn("assistant", "", tool_calls=[CALL]), RESULT], "tools": TOOLS},
+    "call": {
+        "messages": [QUESTION, turn("assistant", "", tool_calls=[CALL]), RESULT],
+        "tools": TOOLS,
+    },
 }
 
 

@@ -2,8 +2,8 @@
 
 A folder passes if vLLM reads each tensor, fills each parameter, and ends with the values that it
 has from our decoded copy, and if `inspect` finds no fault. Nothing is run: see vllm_on_cpu.py.
-With --writer, another release writes the folders, and `inspect` must find fault with just those that
-do not pass. It exits with 1 if a check fails.
+With --writer, another release writes the folders, and `inspect` must find fault with just those
+that do not pass. It exits with 1 if a check fails.
 """
 
 import argparse
@@ -63,10 +63,11 @@ RECIPES = {
     + COMPRESSED,
 }
 # vLLM makes these for every checkpoint, and does without them.
-CACHE_SCALES = tuple(f".{side}_{part}" for side in "qkv" for part in ["scale", "zero_point"])
-EXPERT_INPUT_SCALES = tuple(
-    f"{stack}_input_{part}" for stack in ["w13", "w2"] for part in ["scale", "global_scale"]
+CACHE_SCALES = tuple(
+    f".{side}_{part}" for side in ["q", "k", "v", "prob"] for part in ["scale", "zero_point"]
 )
+# It makes these for weight-only layers too, and drops them after loading.
+INPUT_SCALES = ("input_scale", "input_global_scale")
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ def objection(folder: Path, decoded: vllm_on_cpu.Loaded, is_w4a4: bool) -> str |
         loaded = vllm_on_cpu.load(folder)
     except Exception as error:
         return f"raises {describe(error)}"
-    optional = CACHE_SCALES + (() if is_w4a4 else EXPERT_INPUT_SCALES)
+    optional = CACHE_SCALES + (() if is_w4a4 else INPUT_SCALES)
     unfilled = [name for name in loaded.unfilled if not name.endswith(optional)]
     # Draft layers, for one, are not read from any checkpoint.
     unused = tuple(name.removesuffix("weight") for name in decoded.unread)

@@ -119,6 +119,7 @@ def load(folder: Path) -> Loaded:
         enforce_eager=True,
         skip_tokenizer_init=True,
         use_tqdm_on_load=False,
+        attention_backend="TRITON_ATTN",
         mm_encoder_attn_backend="TORCH_SDPA",
     )
     config = arguments.create_engine_config()

@@ -47,7 +47,9 @@ def rename(model, old, new):
     edit_tensors(model, lambda tensors: tensors.update({new: tensors.pop(old)}))
 
 
-@pytest.mark.parametrize(("kind", "table"), [("llama", EMBEDDING), ("gpt2", "transformer.wte.weight")])
+@pytest.mark.parametrize(
+    ("kind", "table"), [("llama", EMBEDDING), ("gpt2", "transformer.wte.weight")]
+)
 def test_a_tied_table_that_is_stored_as_the_head(kind, table, tmp_path, out):
     model = save_model(tmp_path / "model", kind, tie_word_embeddings=True)
     rename(model, table, HEAD)

@@ -43,7 +43,9 @@ def outcome(pristine_llama, tmp_path):
 
 def test_chat_and_instruction_shapes_are_one_conversation(outcome):
     shapes = [
-        lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
+        lambda q, a: {
+            "conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]
+        },
         lambda q, a: {"instruction": q, "input": "", "output": a},
         lambda q, a: {"prompt": q, "completion": a, "id": 7},
         lambda q, a: {"Question": q, "Answer": a},
@@ -86,7 +88,10 @@ def test_rows_without_text_are_skipped_and_counted(outcome, llama, tmp_path, out
     rows = [TEXTS[0], {"text": ""}, {"text": None}, {"label": 1}, {"messages": []}, *TEXTS[1:]]
     assert outcome("a.jsonl", lines(rows))[1] == outcome("b.jsonl", lines(TEXTS))[1]
     file = tmp_path / "a.jsonl"
-    for arguments in [["eval", "--text", file, *SCORE], ["quantize", "-o", out, "--calibrate", file]]:
+    for arguments in [
+        ["eval", "--text", file, *SCORE],
+        ["quantize", "-o", out, "--calibrate", file],
+    ]:
         notes = halfbyte(arguments[0], llama, *arguments[1:]).stderr
         assert "skipped 4 without text; the first is on line 2" in notes
 

@@ -1,9 +1,12 @@
 """What serving engines would misread. bench/vllm_loading.py has vLLM's own classes load it."""
 
+import json
+
 import pytest
 import torch
+from families import save_family
 from safetensors.torch import load_file
-from support import ENGLISH, edit_tensors, halfbyte, load, results
+from support import ENGLISH, edit_json, edit_tensors, halfbyte, load, results, save_model
 
 UP = "model.layers.1.mlp.up_proj"
 # Marlin reads smaller block scales as zero.
@@ -44,3 +47,43 @@ def test_smaller_scales_are_found_and_convert_mends_them(llama, tmp_path, out):
     before, after = decoded(old), decoded(out)
     assert (before != after).any(1).nonzero().flatten().tolist() == [3]
     assert (before - after)[3, :32].norm() < 0.25 * before[3, :32].norm()
+
+
+def assert_listed_and_missed(folder, name):
+    """Expects `name` in the ignore list, and a fault without it."""
+    assert results("inspect", folder)[0]["faults"] == []
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    config["ignore"] = [entry for entry in config["ignore"] if name not in entry.replace("\\", "")]
+    edit_json(folder / "config.json", quantization_config=config)
+    [fault] = results("inspect", folder, code=1)[0]["faults"]
+    assert "vLLM" in fault
+    assert name in fault
+
+
+@pytest.mark.parametrize("layout", ["compressed-tensors", "modelopt"])
+def test_values_that_are_the_keys_are_listed_with_them(layout, tmp_path, out):
+    model = save_family("gemma4 mixture", tmp_path / "model")
+    halfbyte("quantize", model, "-o", out, "--layout", layout, "--skip", "1.self_attn.k_proj")
+    assert_listed_and_missed(out, "1.self_attn.v_proj")
+
+
+@pytest.mark.parametrize("layout", ["compressed-tensors", "modelopt"])
+def test_mamba_is_listed_under_vllms_name_too(layout, tmp_path, out):
+    sizes = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_ssm": 64, "mamba_d_state": 16}
+    model = save_model(tmp_path / "model", "falcon_h1", **sizes)
+    halfbyte("quantize", model, "-o", out, "--layout", layout)
+    assert_listed_and_missed(out, "mixer.in_proj")
+
+
+def test_blooms_attention_inputs_stay_unquantized_for_vllm(tmp_path, out):
+    model, own = save_model(tmp_path / "model", "bloom"), tmp_path / "own"
+    [report] = results("quantize", model, "-o", out)
+    assert sum("vLLM" in skipped["reason"] for skipped in report["skipped"]) == 2
+    assert results("quantize", model, "-o", own, "--layout", "halfbyte")[0]["layers"] == 8
+    flags = ["--layout", "modelopt", "--force"]
+    assert "vLLM" in halfbyte("convert", own, "-o", out, *flags, code=1).stderr
+
+    edit_json(model / "config.json", model_type="a_fork")
+    halfbyte("quantize", model, "-o", out, "--force")
+    edit_json(out / "config.json", model_type="bloom")
+    assert "query_key_value only" in results("inspect", out, code=1)[0]["faults"][0]

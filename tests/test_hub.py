@@ -310,7 +310,11 @@ def test_a_download_waits_for_pythons_lock_and_takes_its_file(hub):
 
 
 def test_the_cache_is_found_as_python_finds_it_and_may_do_without_links(hub):
-    place = {"HF_HOME": str(hub.cache / "unused"), "BASE": str(hub.cache.parent), "HF_HUB_CACHE": "${BASE}/hub"}
+    place = {
+        "HF_HOME": str(hub.cache / "unused"),
+        "BASE": str(hub.cache.parent),
+        "HF_HUB_CACHE": "${BASE}/hub",
+    }
     answer(MODEL, env=place | {"HF_HUB_DISABLE_SYMLINKS": "1"})
     assert python_finds(hub, WEIGHTS) == hub.files[WEIGHTS]
     assert not any(path.is_symlink() for path in hub.folder.rglob("*"))

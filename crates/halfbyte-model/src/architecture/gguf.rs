@@ -97,6 +97,9 @@ impl GgufModel {
                 self.set("rope.scaling.type", Field::Text("yarn".into()));
                 self.set_float("rope.scaling.factor", factor);
                 self.set_count("rope.scaling.original_context_length", original_context);
+                self.set_float("rope.scaling.yarn_beta_fast", 32.0);
+                self.set_float("rope.scaling.yarn_beta_slow", 1.0);
+                self.set("rope.scaling.yarn_truncate", Field::Bool(truncates));
                 // llama.cpp applies the usual magnitude by itself.
                 let surplus = rope.magnitude / yarn_magnitude(factor, 1.0);
                 self.set_float("rope.scaling.attn_factor", surplus);

@@ -106,6 +106,8 @@ pub(crate) fn weight(
             weight.role = role(&module);
             weight.group = fused_group(&module);
             weight.transposed = is_conv1d(config, &module);
+            weight.is_regrouped = module.ends_with(".query_key_value")
+                && config.get("model_type").is_some_and(|kind| kind == "bloom");
             weight.expert = expert_apart(&module);
         }
         [(1..), (1..), (1..)] if name.contains("expert") || name.contains("moe") => {

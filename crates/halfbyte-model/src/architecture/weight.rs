@@ -86,6 +86,8 @@ pub(crate) struct Weight {
     pub(crate) stem: String,
     /// Equal for the layers that serving engines fuse under one global scale.
     pub(crate) group: String,
+    /// Whether vLLM regroups all of its tensors by heads, which fails on those of a quantized layer.
+    pub(crate) is_regrouped: bool,
     pub(crate) expert: Option<ExpertPlace>,
     /// The tensors that it fills in a GGUF file. It has none if llama.cpp has no use for it.
     pub(crate) gguf: Vec<GgufTensor>,
@@ -95,7 +97,17 @@ impl Weight {
     pub(crate) fn new(name: String, shape: Vec<usize>, role: Role) -> Self {
         let stem = name.strip_suffix(".weight").unwrap_or(&name).to_owned();
         let group = stem.clone();
-        Self { name, shape, transposed: false, role, stem, group, expert: None, gguf: vec![] }
+        Self {
+            name,
+            shape,
+            transposed: false,
+            role,
+            stem,
+            group,
+            is_regrouped: false,
+            expert: None,
+            gguf: vec![],
+        }
     }
 
     pub(crate) fn is_stack(&self) -> bool {

@@ -30,7 +30,29 @@ impl Modules {
 
     /// ModelOpt's list, in which a name also stands for all that lies inside it.
     pub(super) fn exclusions(&self) -> Vec<String> {
-        [self.dense_with_head(), self.dense_mixtures.clone()].concat()
+        let mixers = self.dense_mixers().map(|ending| format!("*.{ending}"));
+        let modules = self.dense_with_head().into_iter().chain(self.absent_values(&self.dense));
+        modules.chain(self.dense_mixtures.iter().cloned()).chain(mixers).collect()
+    }
+
+    /// The value projections that would go with the key projections among `names`, where a layer
+    /// uses its keys as values. vLLM builds them all the same, and wants them listed alike.
+    pub(crate) fn absent_values(&self, names: &[String]) -> Vec<String> {
+        let stored = HashSet::<_>::from_iter(self.quantized.iter().chain(&self.dense));
+        let layers = names.iter().filter_map(|name| name.strip_suffix(".k_proj"));
+        let values = layers.map(|layer| format!("{layer}.v_proj"));
+        values.filter(|name| !stored.contains(name)).collect()
+    }
+
+    /// How vLLM's names end for the Mamba projections that are unquantized in every layer. It calls
+    /// their module `mixer`, and may number it differently.
+    pub(crate) fn dense_mixers(&self) -> impl Iterator<Item = String> {
+        let is_dense = |leaf: &&str| {
+            let ending = format!(".mamba.{leaf}");
+            let has = |names: &[String]| names.iter().any(|name| name.ends_with(&ending));
+            has(&self.dense) && !has(&self.quantized)
+        };
+        ["in_proj", "out_proj"].into_iter().filter(is_dense).map(|leaf| format!("mixer.{leaf}"))
     }
 }
 
@@ -46,15 +68,22 @@ pub(super) fn portable_pattern(module: &str) -> String {
     }
 }
 
+fn ending_pattern(ending: &str) -> String {
+    format!(r"re:(.*\.)?{}$", ending.replace('.', r"\."))
+}
+
 pub(super) fn ignore_list(modules: &Modules) -> Vec<String> {
     let (quantized, mut list) = (&modules.quantized, modules.dense_with_head());
     list.extend(modules.dense_mixtures.iter().map(|mixture| portable_pattern(mixture) + r"(\.|$)"));
+    let absent = modules.absent_values(&modules.dense);
+    list.extend(absent.iter().map(|name| portable_pattern(name) + "$"));
+    list.extend(modules.dense_mixers().map(|ending| ending_pattern(&ending)));
     // Outside the plain decoders, transformers adds, drops and reorders prefixes as it loads.
     if !quantized.iter().all(|name| name.starts_with("model.layers.")) {
         let taken = HashSet::<_>::from_iter(quantized.iter().flat_map(|name| endings(name)));
         let distinctive = |name| endings(name).find(|ending| !taken.contains(ending));
         let endings = modules.dense.iter().filter_map(|name| distinctive(name));
-        list.extend(endings.map(|ending| format!(r"re:(.*\.)?{}$", ending.replace('.', r"\."))));
+        list.extend(endings.map(ending_pattern));
         let is_in_block = |name: &String| name.split('.').any(|part| part.parse::<usize>().is_ok());
         list.extend(quantized.iter().all(is_in_block).then(|| OUTSIDE_BLOCKS.into()));
     }

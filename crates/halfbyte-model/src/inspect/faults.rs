@@ -3,7 +3,7 @@
 use super::shapes;
 use crate::architecture::guess::{has_linear_name, is_quantized_part};
 use crate::architecture::{Role, Weight};
-use crate::checkpoint::{Exclusions, Inventory, Tensor};
+use crate::checkpoint::{Exclusions, Inventory, Modules, Tensor};
 use crate::files::{SIDE_FILE, adopt_side_file};
 use crate::observer::summarize;
 use crate::settings::Settings;
@@ -78,6 +78,10 @@ pub(super) fn against_config(
         let unshared =
             inventory.unequal_fused_scales().into_iter().chain(half_quantized(inventory));
         faults.extend(unshared.map(|fault| fault + "; quantize them together"));
+        let regrouped = inventory.packed().filter(|(weight, _)| weight.is_regrouped);
+        faults.extend(regrouped.map(|(weight, _)| {
+            format!("vLLM loads {} only unquantized; quantize the model again", weight.stem)
+        }));
     }
     Ok(faults)
 }
@@ -111,6 +115,11 @@ fn against_list(
     if layout == Layout::CompressedTensors && is_causal && !has_head {
         dense.push("lm_head");
     }
+    let aliases = if layout.fuses() { vllm_aliases(&quantized, &dense) } else { vec![] };
+    let aliases = aliases.into_iter().filter(|alias| list.expects_quantized(alias));
+    let aliases = aliases.map(|alias| {
+        format!("vLLM builds an unquantized layer as {alias}, but the config's ignore list lacks that name; add it")
+    });
     let missing = dense.into_iter().filter(|module| list.expects_quantized(module));
     let missing = missing.map(|module| {
         format!("{module} is not quantized, but the config's ignore list lacks it; add it")
@@ -119,7 +128,19 @@ fn against_list(
     let extra = extra.map(|module| {
         format!("{module} is quantized, but the config's ignore list or targets leave it out; correct them")
     });
-    missing.chain(extra).collect()
+    missing.chain(extra).chain(aliases).collect()
+}
+
+/// The other names under which vLLM looks for unquantized layers in the ignore list.
+fn vllm_aliases(quantized: &[&str], dense: &[&str]) -> Vec<String> {
+    let [quantized, dense] =
+        [quantized, dense].map(|names| Vec::from_iter(names.iter().map(|&name| name.to_owned())));
+    let modules = Modules { quantized, dense, ..Modules::default() };
+    let mixers = modules.dense_mixers().filter_map(|ending| {
+        let mut renamed = modules.dense.iter().map(|name| name.replace(".mamba.", ".mixer."));
+        renamed.find(|name| name.ends_with(&ending))
+    });
+    mixers.chain(modules.absent_values(&modules.dense)).collect()
 }
 
 fn half_quantized(inventory: &Inventory) -> Vec<String> {

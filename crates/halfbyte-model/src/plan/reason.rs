@@ -13,6 +13,8 @@ pub(crate) enum Reason {
     UnknownStack,
     /// A stack that this layout's readers cannot load.
     Stack(&'static str),
+    /// See [`Weight::is_regrouped`](crate::architecture::Weight::is_regrouped).
+    Regrouped,
     Type(String),
     Width {
         columns: usize,
@@ -44,6 +46,7 @@ impl Reason {
             | Self::Given(_) => false,
             Self::UnknownStack
             | Self::Stack(_)
+            | Self::Regrouped
             | Self::Type(_)
             | Self::Width { .. }
             | Self::HeadWidth { .. }
@@ -67,6 +70,9 @@ impl fmt::Display for Reason {
                 f,
                 "readers of {layout} cannot load this stack of experts; --layout halfbyte holds it"
             ),
+            Self::Regrouped => {
+                write!(f, "vLLM loads this layer only unquantized; --layout halfbyte holds it")
+            }
             Self::Type(dtype) => write!(f, "its type {dtype} is not f32, f16 or bf16"),
             Self::Width { columns, block } => {
                 write!(f, "its width {columns} does not divide by {block}")

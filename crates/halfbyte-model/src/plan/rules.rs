@@ -295,11 +295,12 @@ pub(crate) fn stack_misfit(weight: &Weight, target: Target) -> Option<Reason> {
     }
 }
 
-/// Why a weight's columns cannot be cut into blocks of `scheme` in `layout`.
+/// Why a weight cannot be cut into blocks of `scheme` in `layout`.
 pub(crate) fn width_misfit(weight: &Weight, scheme: Scheme, layout: Layout) -> Option<Reason> {
     let (columns, block) = (weight.matrix_shape().1, layout.width_multiple(scheme));
     let mut moved = weight.gguf.iter().filter_map(|tensor| tensor.columns);
     match moved.find(|heads| layout == Layout::Gguf && !heads.size.is_multiple_of(block)) {
+        _ if weight.is_regrouped && layout.fuses() => Some(Reason::Regrouped),
         _ if !columns.is_multiple_of(block) => Some(Reason::Width { columns, block }),
         Some(heads) => Some(Reason::HeadWidth { columns: heads.size, block }),
         None => None,

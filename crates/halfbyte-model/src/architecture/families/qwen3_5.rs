@@ -28,6 +28,9 @@ pub(super) fn describe_mixture(mut model: Builder) -> Result<Spec> {
     let shared = model.swiglu("shared_expert_intermediate_size")?;
     let options = model.expert_options(expert, "num_experts_per_tok")?;
     model.gguf.set_count("expert_shared_feed_forward_length", shared.width);
+    if let Some(unused_width) = model.config.get("intermediate_size")? {
+        model.gguf.set_count("feed_forward_length", unused_width);
+    }
     add_layers(model, |model| {
         let mut experts = model.experts("mlp.gate", "mlp.experts", options);
         let mlp = model.mlp("mlp.shared_expert", "_shexp", shared);

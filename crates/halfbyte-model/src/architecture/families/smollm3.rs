@@ -4,7 +4,7 @@ use crate::Result;
 use crate::architecture::Spec;
 use crate::architecture::attention::AttentionOptions;
 use crate::architecture::builder::Builder;
-use crate::architecture::gguf::GgufModel;
+use crate::architecture::gguf::{Field, GgufModel};
 use serde_json::json;
 
 /// The only pattern that llama.cpp knows.
@@ -25,6 +25,7 @@ pub(super) fn describe(mut model: Builder) -> Result<Spec> {
 
     let rotates = rotating_layers(&model)?;
     let is_usual = rotates == all_but_every(USUAL_INTERVAL, model.layer_count);
+    model.gguf.set("attention.rope_pattern", Field::Bools(rotates.clone()));
     model.gguf.refuse_if(!is_usual, "other `no_rope_layers` than every fourth");
     model.gguf.refuse_if(attention.output_bias || mlp.has_bias, "biases");
     let window = if model.config.flag("use_sliding_window")? { model.window()? } else { None };

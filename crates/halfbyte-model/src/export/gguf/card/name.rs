@@ -61,13 +61,16 @@ impl<'a> ModelName<'a> {
             size_words.for_each(|(kind, _)| *kind = Kind::Other);
         }
 
-        // The base name runs to its last plain word. A version inside it is part of it.
+        // The base name is the opening run of plain words and versions, but for versions that end
+        // the whole name.
         let is_plain = |(kind, word): &(Kind, String)| {
             *kind == Kind::Other && word.starts_with(char::is_alphabetic)
         };
         let opening = words.iter().take_while(|word| is_plain(word) || word.0 == Kind::Version);
-        let base_len =
-            words[..opening.count()].iter().rposition(is_plain).map_or(0, |last| last + 1);
+        let mut base_len = opening.count();
+        if base_len == words.len() {
+            base_len = words.iter().rposition(is_plain).map_or(0, |last| last + 1);
+        }
         let (base, rest) = words.split_at(base_len);
         let join = |words: &[(Kind, String)], kinds: &[Kind]| {
             let chosen = words.iter().filter(|(kind, _)| kinds.contains(kind));
