@@ -47,7 +47,8 @@ STAND_INS = [
     "phi.Phi3MiniModel.set_vocab",
 ]
 DELIBERATE = {
-    "general.name": "llama.cpp looks for hyphenated names such as phi-3",
+    "gemma4 vision: general.size_label": "ours counts only the weights in the file",
+    "phi3 sliding: context_length": "llama.cpp has no window for it, so the window is the limit",
     "general.architecture": "a Mistral in a vision wrapper stays `llama`, as it is without one",
     "tokenizer.ggml.pre": "tokenizer.json decides, where the converter guesses from a hash",
     "rope.scaling.yarn_log_multiplier": "it is part of rope.scaling.attn_factor",
@@ -66,11 +67,6 @@ def fields(file: Path) -> Fields:
 def convert(llama: Path, folder: Path, file: Path, is_random: bool) -> None:
     script = str(llama / "convert_hf_to_gguf.py")
     arguments = [script, str(folder), "--outfile", str(file), "--outtype", "q8_0"]
-    # Without this, it would announce draft layers that the config names and the folder lacks.
-    config = (folder / "config.json").read_text()
-    tensors = support.load_file(folder / "model.safetensors") if is_random else {}
-    if "qwen3_5" in config and "mtp.fc.weight" not in tensors:
-        arguments.append("--no-mtp")
     with contextlib.ExitStack() as patches:
         patches.enter_context(patch("sys.argv", arguments))
         for target in STAND_INS if is_random else []:
@@ -108,9 +104,13 @@ def compare(halfbyte: Path, llama: Path, name: str, folder: Path) -> Iterator[li
         yield [name, "", f"not compared: the converter raises {error!r:.100}"]
         return
     ours, theirs = fields(our_file), fields(their_file)
+    # Ours keeps its hyphens, since llama.cpp looks for names such as phi-3.
+    for file in [ours, theirs]:
+        file["general.name"] = file["general.name"].lower().replace("-", " ")
     for key, value in theirs.items():
-        if key in DELIBERATE and not is_same(ours.get(key), value):
-            yield [name, key, f"{describe(ours.get(key), value)}: {DELIBERATE[key]}"]
+        reason = DELIBERATE.get(key) or DELIBERATE.get(f"{name}: {key}")
+        if reason and not is_same(ours.get(key), value):
+            yield [name, key, f"{describe(ours.get(key), value)}: {reason}"]
         elif key not in ours:
             yield [name, key, f"FAILED: missing; theirs is {value!r:.60}"]
         elif not is_same(ours[key], value):
@@ -126,7 +126,7 @@ def source(halfbyte: Path, name: str) -> Path:
         output(halfbyte, "quantize", name, "-o", folder, "--format", "q8_0", "--layout", "dense")
         return folder
     if name in OLDER_FAMILIES:
-        support.save_model(folder, name)
+        support.save_model(folder, name, n_ctx=512)
     else:
         fixtures.save_family(name, folder)
     (folder / "README.md").write_text(CARD)
@@ -144,6 +144,8 @@ def main() -> None:
     llama, halfbyte = options.llama.resolve(), (options.program or program()).resolve()
     sys.path[:0] = [str(llama), str(llama / "gguf-py")]
     dense = [name for name, family in fixtures.FAMILIES.items() if not family.quantizer]
+    # The converter expects a draft layer, which these lack.
+    dense = [name for name in dense if not name.startswith("qwen3_5") or "vision" in name]
     rows = (
         row
         for name in options.names or [*OLDER_FAMILIES, *dense, *REAL_MODELS]

@@ -1,10 +1,11 @@
 """Renders each chat template in a folder, such as llama.cpp's models/templates, here and in
-transformers, and compares the text. It exits with 1 if any differs.
+transformers, and compares the text. It exits with 1 if any differs in more than HTML escapes.
 
 A conversation that transformers refuses is not compared.
 """
 
 import argparse
+import html
 import json
 import subprocess
 import sys
@@ -97,6 +98,8 @@ def compare(files: list[Path]) -> Iterator[list[object]]:
             compared += 1
             if "error" in found:
                 yield [file.stem, name, "FAILED: " + found["error"].split(": ", 1)[1]]
+            elif found["text"] != expected and found["text"] == html.unescape(expected):
+                yield [file.stem, name, "differs: transformers escapes HTML beside a safe string"]
             elif found["text"] != expected:
                 yield [file.stem, name, "FAILED: " + first_difference(expected, found["text"])]
     yield [f"{len(files)} templates", f"{compared} compared", "all others are the same"]

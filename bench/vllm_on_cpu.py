@@ -113,13 +113,15 @@ def parameter_bytes(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]
 
 def load(folder: Path) -> Loaded:
     """Raises what vLLM raises."""
+    is_latent = "kv_lora_rank" in (folder / "config.json").read_text()
     arguments = EngineArgs(
         model=str(folder),
         dtype="bfloat16",
         enforce_eager=True,
         skip_tokenizer_init=True,
         use_tqdm_on_load=False,
-        attention_backend="TRITON_ATTN",
+        # FlashInfer would ask the driver.
+        attention_backend="TRITON_MLA" if is_latent else "TRITON_ATTN",
         mm_encoder_attn_backend="TORCH_SDPA",
     )
     config = arguments.create_engine_config()

@@ -28,7 +28,8 @@ class Hub(ThreadingHTTPServer):
         self.lists = True
         # The address to which everything is redirected, as by a mirror.
         self.upstream = None
-        # For a file's name or "tree", the statuses and headers of its next answers. None is no failure.
+        # For a file's name or "tree", the statuses and headers of its next answers.
+        # None is no failure.
         self.failures = {}
         # What happens to the next bodies that storage sends.
         self.damage = []

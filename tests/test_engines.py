@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from compressed_tensors.utils import is_match
 from families import save_family
 from safetensors.torch import load_file
 from support import ENGLISH, edit_json, edit_tensors, halfbyte, load, results, save_model
@@ -72,7 +73,7 @@ def test_mamba_is_listed_under_vllms_name_too(layout, tmp_path, out):
     sizes = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_ssm": 64, "mamba_d_state": 16}
     model = save_model(tmp_path / "model", "falcon_h1", **sizes)
     halfbyte("quantize", model, "-o", out, "--layout", layout)
-    assert_listed_and_missed(out, "mixer.in_proj")
+    assert_listed_and_missed(out, "model.3.mixer.in_proj")
 
 
 def test_blooms_attention_inputs_stay_unquantized_for_vllm(tmp_path, out):
@@ -87,3 +88,16 @@ def test_blooms_attention_inputs_stay_unquantized_for_vllm(tmp_path, out):
     halfbyte("quantize", model, "-o", out, "--force")
     edit_json(out / "config.json", model_type="bloom")
     assert "query_key_value only" in results("inspect", out, code=1)[0]["faults"][0]
+
+
+def test_falcon_h1s_attention_and_granites_stacks_are_listed_as_vllm_names_them(tmp_path, out):
+    sizes = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16}
+    model = save_model(tmp_path / "falcon", "falcon_h1", mamba_d_ssm=128, **sizes)
+    halfbyte("quantize", model, "-o", out, "--skip", "1.self_attn.o_proj")
+    assert_listed_and_missed(out, "layers.1.o_proj")
+
+    kinds = {"layer_types": ["mamba", "attention"], "num_local_experts": 2}
+    model = save_model(tmp_path / "granite", "granitemoehybrid", **kinds, **sizes)
+    halfbyte("quantize", model, "-o", out, "--force", "--layout", "compressed-tensors")
+    ignored = json.loads((out / "config.json").read_text())["quantization_config"]["ignore"]
+    assert is_match("model.layers.1.block_sparse_moe.experts", torch.nn.Module(), ignored)

@@ -33,6 +33,8 @@ TEMPLATES = [
     "{% for m in messages %}\n  {%- generation %}\n{{ m.role.title() }}{% endgeneration -%}\n"
     "{% endfor %}",
     "{% for value in [tools, messages, 'a', 1] %}{{ value is iterable }}{% endfor %}",
+    "{% for m in messages %}{{ m.content | indent }}|{{ m.content | indent(2, first=true) }}|"
+    "{{ m.content | indent('>', true, blank=true) }}{% endfor %}",
 ]
 NEWER_MODEL_TYPES = [
     *["smollm3", "granite", "granitemoe", "gpt_oss", "phi3", "lfm2"],
@@ -152,6 +154,15 @@ def test_template_language(template, llama):
     (llama / "chat_template.jinja").write_text(template)
     edit_json(llama / "tokenizer_config.json", bos_token="<|endoftext|>")
     assert_same_tokens(llama, CHATS)
+
+
+@pytest.mark.parametrize("key", ["reasoning_content", "thinking", "reasoning"])
+def test_reasoning_goes_by_each_of_its_names(key, llama):
+    template = "{{ messages[0].thinking }}|{{ messages[0].reasoning_content }}"
+    (llama / "chat_template.jinja").write_text(template)
+    messages = [{"role": "assistant", "content": "Yes", key: "Hm"}]
+    expected = AutoTokenizer.from_pretrained(llama).apply_chat_template(messages, tokenize=False)
+    assert our_tokens(llama, [{"messages": messages}]) == [{"text": expected}]
 
 
 def test_named_templates_and_added_tokens(llama):

@@ -10,9 +10,8 @@ static TOKENIZER: LazyLock<Tokenizer> =
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let folder = folder_with([("a.txt", input), ("a.jsonl", input)]);
-    let read = |name| {
-        Windows::read_start(&folder.path().join(name), &TOKENIZER, 1 << 20, &|_: &str| ())
-    };
+    let read =
+        |name| Windows::read_start(&folder.path().join(name), &TOKENIZER, 1 << 20, &|_: &str| ());
     let _ = read("a.jsonl");
     // Plain text reads the same in pieces as it does whole.
     if let (Ok(streamed), Some(b'a'..=b'z')) = (read("a.txt"), input.first()) {

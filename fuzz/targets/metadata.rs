@@ -9,7 +9,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some(name_len) = input.iter().position(|&byte| byte == b'\n') else { return };
     let (name, contents) = (&input[..name_len], &input[name_len + 1..]);
     let files = Vec::from_iter(fs::read_dir(model()).unwrap().map(|entry| entry.unwrap().path()));
-    let is_named = |path: &&std::path::PathBuf| path.file_name().unwrap().as_encoded_bytes() == name;
+    let is_named =
+        |path: &&std::path::PathBuf| path.file_name().unwrap().as_encoded_bytes() == name;
     let Some(replaced) = files.iter().find(is_named) else { return };
     let folder = folder_with([(replaced.file_name().unwrap().to_str().unwrap(), contents)]);
     for file in files.iter().filter(|&file| file != replaced) {

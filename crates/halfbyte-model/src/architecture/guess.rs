@@ -183,7 +183,8 @@ fn expert_apart(module: &str) -> Option<ExpertPlace> {
 /// round their matrices lie.
 pub(crate) fn make_stack(weight: &mut Weight, shapes: &BTreeMap<String, Vec<usize>>) {
     let name = &weight.name;
-    let (mixture, leaf) = name.rsplit_once('.').unwrap_or(("", name));
+    let stack = name.strip_suffix(".weight").unwrap_or(name);
+    let (mixture, leaf) = stack.rsplit_once('.').unwrap_or(("", stack));
     let shape_of = |leaf: &str| shapes.get(&format!("{mixture}.{leaf}")).map(Vec::as_slice);
     let is_usual = match (shape_of("gate_up_proj"), shape_of("down_proj")) {
         (Some(&[_, gate_up, hidden]), Some(&[_, outputs, width])) => {

@@ -49,7 +49,7 @@ fn inputs() -> Value {
 
 pub(super) fn config(headers: &[MatrixHeader], modules: &Modules) -> Value {
     let mut kinds = Vec::<((Scheme, bool), BTreeSet<String>)>::new();
-    let absent_values = BTreeSet::from_iter(modules.absent_values(&modules.quantized));
+    let aliases = modules.aliases();
     for header in headers {
         let kind = (header.scheme, header.has_input_scale);
         let index = kinds.iter().position(|known| known.0 == kind).unwrap_or_else(|| {
@@ -57,8 +57,7 @@ pub(super) fn config(headers: &[MatrixHeader], modules: &Modules) -> Value {
             kinds.len() - 1
         });
         kinds[index].1.insert(target(&header.module));
-        let values = absent_values.get(&header.module.replace(".k_proj", ".v_proj"));
-        kinds[index].1.extend(values.map(|values| target(values)));
+        kinds[index].1.extend(aliases.get(&header.module).map(|alias| target(alias)));
     }
     let (mut groups, is_uniform) = (Map::new(), kinds.len() == 1);
     for (index, ((scheme, has_input_scale), targets)) in kinds.iter().enumerate() {

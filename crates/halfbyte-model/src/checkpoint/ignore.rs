@@ -5,7 +5,7 @@ use super::patterns::Patterns;
 use crate::settings::Settings;
 use crate::{Layout, Result};
 use fancy_regex::escape;
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 /// Everything outside the numbered blocks. That takes in heads which the checkpoint lacks, because
 /// they are tied or are added on loading.
@@ -30,29 +30,39 @@ impl Modules {
 
     /// ModelOpt's list, in which a name also stands for all that lies inside it.
     pub(super) fn exclusions(&self) -> Vec<String> {
-        let mixers = self.dense_mixers().map(|ending| format!("*.{ending}"));
-        let modules = self.dense_with_head().into_iter().chain(self.absent_values(&self.dense));
-        modules.chain(self.dense_mixtures.iter().cloned()).chain(mixers).collect()
+        [self.dense_with_head(), self.dense_aliases(), self.dense_mixtures.clone()].concat()
     }
 
-    /// The value projections that would go with the key projections among `names`, where a layer
-    /// uses its keys as values. vLLM builds them all the same, and wants them listed alike.
-    pub(crate) fn absent_values(&self, names: &[String]) -> Vec<String> {
-        let stored = HashSet::<_>::from_iter(self.quantized.iter().chain(&self.dense));
-        let layers = names.iter().filter_map(|name| name.strip_suffix(".k_proj"));
-        let values = layers.map(|layer| format!("{layer}.v_proj"));
-        values.filter(|name| !stored.contains(name)).collect()
+    /// The further names under which vLLM looks modules up, each under the module's own.
+    pub(crate) fn aliases(&self) -> BTreeMap<&String, String> {
+        let stored = HashSet::from_iter(self.quantized.iter().chain(&self.dense));
+        let mamba_layers = stored.iter().filter(|name| name.ends_with(".mamba.in_proj")).count();
+        let alias = |name: &str| vllm_alias(name, &stored, mamba_layers);
+        stored.iter().filter_map(|&name| Some((name, alias(name)?))).collect()
     }
 
-    /// How vLLM's names end for the Mamba projections that are unquantized in every layer. It calls
-    /// their module `mixer`, and may number it differently.
-    pub(crate) fn dense_mixers(&self) -> impl Iterator<Item = String> {
-        let is_dense = |leaf: &&str| {
-            let ending = format!(".mamba.{leaf}");
-            let has = |names: &[String]| names.iter().any(|name| name.ends_with(&ending));
-            has(&self.dense) && !has(&self.quantized)
-        };
-        ["in_proj", "out_proj"].into_iter().filter(is_dense).map(|leaf| format!("mixer.{leaf}"))
+    pub(crate) fn dense_aliases(&self) -> Vec<String> {
+        let mut aliases = self.aliases();
+        self.dense.iter().filter_map(|name| aliases.remove(name)).collect()
+    }
+}
+
+fn vllm_alias(name: &str, stored: &HashSet<&String>, mamba_layers: usize) -> Option<String> {
+    let (parent, leaf) = name.rsplit_once('.')?;
+    let (layer, sublayer) = parent.rsplit_once('.')?;
+    let has = |module: &str| stored.contains(&format!("{layer}.{module}"));
+    // In Falcon-H1, attention runs beside Mamba.
+    let is_parallel = || has("mamba.in_proj") && has("self_attn.q_proj");
+    match (sublayer, leaf) {
+        // vLLM builds a value projection even where the keys serve as values.
+        ("self_attn", "k_proj") if !has("self_attn.v_proj") => Some(format!("{parent}.v_proj")),
+        ("self_attn", _) if is_parallel() => Some(format!("{layer}.{leaf}")),
+        ("mamba", _) if is_parallel() => {
+            let index: usize = layer.strip_prefix("model.layers.")?.parse().ok()?;
+            Some(format!("model.{}.mixer.{leaf}", index.checked_add(mamba_layers)?))
+        }
+        ("mamba", _) => Some(format!("{layer}.mixer.{leaf}")),
+        _ => None,
     }
 }
 
@@ -75,9 +85,7 @@ fn ending_pattern(ending: &str) -> String {
 pub(super) fn ignore_list(modules: &Modules) -> Vec<String> {
     let (quantized, mut list) = (&modules.quantized, modules.dense_with_head());
     list.extend(modules.dense_mixtures.iter().map(|mixture| portable_pattern(mixture) + r"(\.|$)"));
-    let absent = modules.absent_values(&modules.dense);
-    list.extend(absent.iter().map(|name| portable_pattern(name) + "$"));
-    list.extend(modules.dense_mixers().map(|ending| ending_pattern(&ending)));
+    list.extend(modules.dense_aliases().iter().map(|name| portable_pattern(name) + "$"));
     // Outside the plain decoders, transformers adds, drops and reorders prefixes as it loads.
     if !quantized.iter().all(|name| name.starts_with("model.layers.")) {
         let taken = HashSet::<_>::from_iter(quantized.iter().flat_map(|name| endings(name)));

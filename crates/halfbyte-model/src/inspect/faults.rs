@@ -135,12 +135,7 @@ fn against_list(
 fn vllm_aliases(quantized: &[&str], dense: &[&str]) -> Vec<String> {
     let [quantized, dense] =
         [quantized, dense].map(|names| Vec::from_iter(names.iter().map(|&name| name.to_owned())));
-    let modules = Modules { quantized, dense, ..Modules::default() };
-    let mixers = modules.dense_mixers().filter_map(|ending| {
-        let mut renamed = modules.dense.iter().map(|name| name.replace(".mamba.", ".mixer."));
-        renamed.find(|name| name.ends_with(&ending))
-    });
-    mixers.chain(modules.absent_values(&modules.dense)).collect()
+    Modules { quantized, dense, ..Modules::default() }.dense_aliases()
 }
 
 fn half_quantized(inventory: &Inventory) -> Vec<String> {

@@ -2,7 +2,8 @@
 
 use super::python_json::to_json;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{Environment, Error, ErrorKind, Value};
+use minijinja::value::Kwargs;
+use minijinja::{Environment, Error, ErrorKind, State, Value};
 use std::fmt::Write;
 
 pub(super) const TEMPLATE_NAME: &str = "chat";
@@ -19,12 +20,42 @@ pub(super) fn compile(template: &str) -> Result<Environment<'static>, Error> {
         write!(text, "{}", chrono::Local::now().format(format)).map(|()| text).map_err(failure)
     });
     jinja.add_filter("tojson", to_json);
+    jinja.add_filter("indent", indent);
     // minijinja iterates over none. Python does not, and templates test `tools` that way.
     jinja.add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
     // Jinja reads every kind of line end as LF.
     let template = template.replace("\r\n", "\n").replace('\r', "\n");
     jinja.add_template_owned(TEMPLATE_NAME, without_generation_tags(&template))?;
     Ok(jinja)
+}
+
+/// Jinja's filter, which unlike minijinja's keeps a final line end.
+fn indent(
+    state: &State,
+    text: &str,
+    width: Option<Value>,
+    first: Option<Value>,
+    named: Kwargs,
+) -> Result<String, Error> {
+    let argument = |positional: Option<Value>, name| {
+        Ok::<_, Error>(positional.or(named.get(name)?).unwrap_or_default())
+    };
+    let margin = match argument(width, "width")? {
+        width if width.is_undefined() => " ".repeat(4),
+        width if width.is_number() => " ".repeat(u8::try_from(width)?.into()),
+        text => text.to_string(),
+    };
+    let (indents_first, indents_blank) = (argument(first, "first")?, argument(None, "blank")?);
+    let mut lines = Vec::new();
+    for (index, line) in text.split('\n').enumerate() {
+        state.consume_fuel(1 + margin.len() as u64 / 64)?;
+        let is_indented = match index {
+            0 => indents_first.is_true(),
+            _ => !line.is_empty() || indents_blank.is_true(),
+        };
+        lines.push(if is_indented { format!("{margin}{line}") } else { line.into() });
+    }
+    Ok(lines.join("\n"))
 }
 
 fn failure(why: impl ToString) -> Error {

@@ -94,6 +94,8 @@ impl Template {
         if let Value::Object(variables) = variables {
             context.extend(variables);
         }
+        let messages = context.get_mut("messages").and_then(Value::as_array_mut);
+        messages.into_iter().flatten().for_each(alias_reasoning);
         watched(fuel / FUEL_PER_TICK, move || {
             let template = jinja.get_template(TEMPLATE_NAME);
             let rendered = template.and_then(|template| template.render(Serde(&context)));
@@ -132,6 +134,16 @@ fn watched(ticks: usize, render: impl FnOnce() -> Rendered + Send + 'static) -> 
         }
     }
     Err(TemplateFailure::Endless)
+}
+
+/// Templates differ in the key under which they expect a turn's reasoning.
+fn alias_reasoning(message: &mut Value) {
+    let keys = ["reasoning_content", "thinking", "reasoning"];
+    let reasoning = keys.iter().map(|key| &message[key]).find(|value| !value.is_null()).cloned();
+    if let Some((message, reasoning)) = message.as_object_mut().zip(reasoning) {
+        message.entry("thinking").or_insert(reasoning.clone());
+        message.insert("reasoning_content".into(), reasoning);
+    }
 }
 
 fn from_config(config: &Settings) -> Result<Option<(String, PathBuf)>> {

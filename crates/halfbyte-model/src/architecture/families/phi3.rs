@@ -14,6 +14,8 @@ pub(super) fn describe(mut model: Builder) -> Result<Spec> {
         "rms_norm_eps": 1e-5,
     });
     model.start(GgufModel { has_rope_tables: true, ..GgufModel::named("phi3") }, &defaults)?;
+    let original_context = model.config.require("original_max_position_embeddings")?;
+    model.gguf.set_count("rope.scaling.original_context_length", original_context);
     let mut parameters = rope::parameters(&model.config)?;
     // Early configs have these two names for LongRoPE.
     if parameters
@@ -24,6 +26,7 @@ pub(super) fn describe(mut model: Builder) -> Result<Spec> {
     }
     let mut attention = model.attention_with_rope(&parameters, &[PARTIAL])?;
     attention.window = model.window()?;
+    model.gguf.set_count("attention.sliding_window", attention.window.unwrap_or(0));
     let mlp = model.llama_mlp()?;
     let (Heads { queries, keys, size }, hidden) = (attention.heads, model.hidden);
     model.gguf.refuse_if(queries * size != hidden, "this `head_dim`");
