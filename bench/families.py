@@ -27,7 +27,7 @@ import support
 # This is tests/families.py. In an import statement, mypy would take the name for this file.
 fixtures = importlib.import_module("families")
 
-FORMATS = ["q8_0", "q4_0", "nvfp4", "mxfp4"]
+FORMATS = ["q8_0", "q4_0", "nvfp4", "mxfp4", "iq4_xs", "q5_k"]
 REAL_MODELS = ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B"]
 NOT_COMPARABLE = {"phi3 sliding": "llama.cpp ignores Phi-3's window"}
 # llama.cpp has no keys for these settings, so a refusal is as right as a file that agrees.

@@ -58,6 +58,15 @@ def metadata() -> list[bytes]:
     return [file.name.encode() + b"\n" + file.read_bytes() for file in files]
 
 
+def gguf_files() -> list[bytes]:
+    """Of the model that `metadata` has saved."""
+    file, seeds = CORPUS / "model.gguf", []
+    for format in ["q4_0", "iq4_nl", "q5_1", "mxfp4"]:
+        support.halfbyte("quantize", CORPUS / "model", "-o", file, "--format", format, "--force")
+        seeds.append(file.read_bytes())
+    return seeds
+
+
 def main() -> None:
     headers = [f"http://a.test/b?c\n{value}".encode() for value in HEADERS]
     targets = {
@@ -65,6 +74,7 @@ def main() -> None:
         "dataset": data_sets(),
         "hub_headers": headers,
         "metadata": metadata(),
+        "gguf": gguf_files(),
     }
     for target, seeds in targets.items():
         (CORPUS / target).mkdir(parents=True, exist_ok=True)

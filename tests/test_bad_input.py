@@ -39,7 +39,7 @@ def test_missing_models_and_files(llama, refused_by_all):
     refused_by_all(llama / "absent", "absent", "does not exist")
     refused_by_all(llama / "config.json", "is not a model")
     (llama / "model.gguf").touch()
-    refused_by_all(llama / "model.gguf", "does not read", "llama.cpp")
+    refused_by_all(llama / "model.gguf", "model.gguf", "truncated")
     (llama / "model.safetensors").unlink()
     refused_by_all(llama, "has no model.safetensors")
     (llama / "tokenizer.json").unlink()

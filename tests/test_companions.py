@@ -17,7 +17,11 @@ def add(folder, files):
 
 
 def companions(folder):
-    return {name: data for name, data in contents(folder).items() if name not in OWN}
+    files = {name: data for name, data in contents(folder).items() if name not in OWN}
+    # An output has a card of its own, and keeps the source's beside it.
+    if b"Written by halfbyte" in files.get("README.md", b""):
+        del files["README.md"]
+    return {name.removeprefix("ORIGINAL_"): data for name, data in files.items()}
 
 
 def test_every_other_file_is_copied_as_it_is_by_quantize_and_convert(llama, out):

@@ -318,3 +318,12 @@ def test_the_cache_is_found_as_python_finds_it_and_may_do_without_links(hub):
     answer(MODEL, env=place | {"HF_HUB_DISABLE_SYMLINKS": "1"})
     assert python_finds(hub, WEIGHTS) == hub.files[WEIGHTS]
     assert not any(path.is_symlink() for path in hub.folder.rglob("*"))
+
+
+def test_a_gguf_file_is_named_after_its_repository(hub, llama, tmp_path):
+    halfbyte("quantize", llama, "-o", file := tmp_path / "a.gguf", "--format", "q8_0")
+    hub.push({"small/a.gguf": file.read_bytes(), "b.gguf": b"not wanted"})
+    expected = answer(file).stdout
+    assert answer(f"{MODEL}:small/a.gguf").stdout == expected
+    assert answer(f"{MODEL}:small/a.gguf", env=OFFLINE).stdout == expected
+    refused("run", f"{MODEL}:c.gguf", "Hi", naming=["has no c.gguf"])

@@ -13,8 +13,10 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let read =
         |name| Windows::read_start(&folder.path().join(name), &TOKENIZER, 1 << 20, &|_: &str| ());
     let _ = read("a.jsonl");
-    // Plain text reads the same in pieces as it does whole.
+    // Plain text reads the same in pieces as it does whole, but for stray returns and marks.
     if let (Ok(streamed), Some(b'a'..=b'z')) = (read("a.txt"), input.first()) {
-        assert_eq!(streamed, decode_text(input.into(), "a.txt".as_ref()).unwrap());
+        let whole = decode_text(input.into(), "a.txt".as_ref()).unwrap();
+        assert!(!streamed.contains(['\r', '\u{feff}']));
+        assert!(streamed == whole || input.contains(&b'\r') || whole.contains('\u{feff}'));
     }
 });

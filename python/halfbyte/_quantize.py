@@ -70,7 +70,8 @@ def quantize(
     range: str | None = None,
     scale: str | None = None,
 ) -> QuantizedTensor:
-    """Encodes a tensor of any shape as nvfp4, mxfp4, nf4, nf3, int2 to int8, q4_0 or q8_0.
+    """Encodes a tensor of any shape as nvfp4, mxfp4, nf4, nf3, int2 to int8, or one of
+    llama.cpp's formats, such as q4_0, q8_0, iq4_xs or q4_k.
 
     The int and nf formats take a `block_size` (or "tensor"), a `range` ("absmax" or "minmax") and a
     `clip` such as ("zscore", 3.0); int formats also take `scale_shift`. `scale` is "search" or

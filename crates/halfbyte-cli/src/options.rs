@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 #[derive(Args)]
 pub(crate) struct Common {
-    /// A Hugging Face id, a folder, or a .safetensors file beside its config
+    /// A Hugging Face id, a folder, a .safetensors file beside its config, a .gguf file, or ID:FILE.gguf
     model: String,
     /// The branch, tag or commit of a hub model [default: main]
     #[arg(long)]
@@ -226,7 +226,7 @@ pub(crate) fn usage_error(message: &str) -> anyhow::Error {
     clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, format!("{message}\n")).into()
 }
 
-fn parse_size(text: &str) -> Result<u64, &'static str> {
+pub(crate) fn parse_size(text: &str) -> Result<u64, &'static str> {
     let text = text.to_uppercase();
     let units = [("GB", 1e9), ("MB", 1e6), ("KB", 1e3), ("", 1.0)];
     let bytes = units

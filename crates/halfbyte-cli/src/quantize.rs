@@ -1,18 +1,64 @@
 //! `halfbyte quantize`
 
 use crate::console::{Console, print_line, size};
-use crate::options::{Common, Destination, Method, OneFormat};
-use halfbyte_model::{Output, Report, quantize};
+use crate::options::{Common, Destination, Method, one_of, parse_size};
+use halfbyte::format::Levels;
+use halfbyte_model::{Budget, Format, Observer, Output, Quality, Report, quantize};
 use serde_json::{Map, json};
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock};
+
+/// llama.cpp's mixes, and the bits a weight that each takes in a model of 8 billion.
+const MIXES: &[(&str, f64)] = &[
+    ("q3_k_s", 3.64),
+    ("q3_k_m", 4.0),
+    ("q3_k_l", 4.3),
+    ("q4_k_s", 4.67),
+    ("q4_k_m", 4.89),
+    ("q5_k_s", 5.57),
+    ("q5_k_m", 5.7),
+];
+
+static FORMATS: LazyLock<Vec<FormatOrMix>> = LazyLock::new(|| {
+    let mixes = MIXES.iter().map(|&(name, bits)| FormatOrMix::Mix(name, bits));
+    Format::ALL.iter().copied().map(FormatOrMix::Format).chain(mixes).collect()
+});
+
+#[derive(Clone, Copy)]
+enum FormatOrMix {
+    Format(Format),
+    Mix(&'static str, f64),
+}
+
+impl FormatOrMix {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Format(format) => format.name(),
+            Self::Mix(name, _) => name,
+        }
+    }
+}
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
     #[command(flatten)]
     destination: Destination,
-    #[command(flatten)]
-    format: OneFormat,
+    /// The format of the Linear layers, or a mix such as Q4_K_M for its size [default: nvfp4]
+    #[arg(long, ignore_case = true, group = "formats", value_parser = one_of(&FORMATS, FormatOrMix::name))]
+    format: Option<FormatOrMix>,
+    /// Choose the best mix of formats for an output of at most this size, such as 940MB
+    #[arg(long, group = "formats", value_parser = parse_size)]
+    size: Option<u64>,
+    /// The same, for this many bits a weight over the whole model
+    #[arg(long, group = "formats")]
+    bits: Option<f64>,
+    /// Measure the output against the original on this text
+    #[arg(long, value_name = "FILE")]
+    evaluate: Option<PathBuf>,
+    /// Report the formats and the size, and write nothing
+    #[arg(long)]
+    dry_run: bool,
     #[command(flatten)]
     common: Common,
     #[command(flatten)]
@@ -20,10 +66,31 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::Result<()> {
-    let (recipe, output) =
-        (arguments.method.recipe(arguments.format.format)?, arguments.destination.output());
+    let mut output = arguments.destination.output();
+    output.budget = arguments.size.map(Budget::Bytes).or(arguments.bits.map(Budget::Bits));
+    output.evaluate = arguments.evaluate.clone();
+    output.dry_run = arguments.dry_run;
+    let format = match arguments.format {
+        Some(FormatOrMix::Format(format)) => Some(format),
+        Some(FormatOrMix::Mix(name, bits)) => {
+            console.notice(&format!("{name} is a mix, so this chooses its own at --bits {bits}"));
+            output.budget = Some(Budget::Bits(bits));
+            None
+        }
+        None => None,
+    };
+    let recipe = arguments.method.recipe(format)?;
     let (cpu, source) = arguments.common.open(console)?;
-    print_report(&quantize(&cpu, &source, &recipe, &output)?, &output, arguments.common.json)
+    let report = quantize(&cpu, &source, &recipe, &output)?;
+    print_report(&report, &output, arguments.common.json)?;
+    let is_nearly_exact =
+        matches!(format, Some(Format::Q8_0 | Format::Blockwise(Levels::Int(7..))));
+    let could_gain =
+        !arguments.method.calibrates() && !is_nearly_exact && source.has_known_family();
+    if could_gain && !arguments.common.json {
+        print_line("With --self-calibrate, the same size would lose about half as much, in KL.")?;
+    }
+    Ok(())
 }
 
 pub(crate) fn print_report(report: &Report, output: &Output, json: bool) -> anyhow::Result<()> {
@@ -42,21 +109,45 @@ pub(crate) fn print_report(report: &Report, output: &Output, json: bool) -> anyh
             "formats": Map::from_iter(report.formats.iter().map(|&(format, count)| (format.name().into(), json!(count)))),
             "outliers": report.outliers,
             "skipped": skipped.collect::<Vec<_>>(),
+            "tables": Map::from_iter(report.tables.iter().map(|(name, format)| (name.clone(), json!(format.name())))),
+            "weights": report.weights,
+            "file_bytes": report.file_bytes,
+            "estimated_kl": report.estimated_kl,
+            "uniform": report.uniform.map(|(format, kl)| json!({"format": format.name(), "estimated_kl": kl})),
+            "kl": report.quality.and_then(|quality| quality.kl),
         }));
     }
-    print_line(format!("Wrote {path}: {format} in the {layout} layout"))?;
+    let verb = if output.dry_run { "Would write" } else { "Wrote" };
+    print_line(format!("{verb} {path}: {format} in the {layout} layout"))?;
     print_summary(report)
 }
 
 fn print_summary(report: &Report) -> anyhow::Result<()> {
     let (before, after) = (report.bytes_before, report.bytes_after);
-    print_line(format!("Size: {} before, {} after", size(before), size(after)))?;
+    let (files, bits) = (size(report.file_bytes), 8.0 * after as f64 / report.weights as f64);
+    print_line(format!(
+        "Size: {} before, {} after ({bits:.2} bits a weight; {files} on disk)",
+        size(before),
+        size(after)
+    ))?;
     let share = 100.0 * report.bytes_quantized as f64 / before as f64;
     print_line(format!("Quantized: {} layers, {share:.1}% of the bytes", report.layers))?;
     if report.formats.iter().any(|&(format, _)| format != report.format) {
         let counts =
             report.formats.iter().map(|(format, count)| format!("{count} in {}", format.name()));
         print_line(format!("Formats: {}", Vec::from_iter(counts).join(", ")))?;
+    }
+    for (name, format) in &report.tables {
+        print_line(format!("Table: {name} in {}", format.name()))?;
+    }
+    if let Some(kl) = report.estimated_kl {
+        let uniform = report
+            .uniform
+            .map(|(format, kl)| format!("; {kl:.4} with {} throughout", format.name()));
+        print_line(format!("Estimated KL: {kl:.4}{}", uniform.unwrap_or_default()))?;
+    }
+    if let Some(Quality { kl: Some(kl), tokens, .. }) = report.quality {
+        print_line(format!("Measured KL: {kl:.4}, over {tokens} tokens"))?;
     }
     if report.outliers > 0 {
         print_line(format!("Clipped: {} weights", report.outliers))?;

@@ -1,8 +1,9 @@
 //! Computes logits: `logits MODEL FORMAT STEPS [CACHE_BITS]`, where `STEPS` is JSON such as
 //! `[[5, 9], [2], 1, {"last": [7, 3]}]`.
 //!
-//! A list of tokens is fed, and a number truncates the sequence to that length. Each token's logits,
-//! or only the last one's, go to stdout as little-endian `f32`.
+//! The format may be `stored`, for a quantized model.
+//! A list of tokens is fed, and a number truncates the sequence to that length.
+//! Each token's logits, or only the last one's, go to stdout as little-endian `f32`.
 
 use halfbyte::{Cpu, kv};
 use halfbyte_model::{Format, Model, Recipe, Session, Source};
@@ -18,7 +19,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let cpu = Cpu::from_env(None)?;
     let source = Source::open(model, None, Arc::new(|notice: &str| eprintln!("{notice}")))?;
     let mut recipe = Recipe::default();
-    recipe.format = Some(*Format::ALL.iter().find(|f| f.name() == format).ok_or("unknown format")?);
+    if format != "stored" {
+        let known = Format::ALL.iter().find(|known| known.name() == format);
+        recipe.format = Some(*known.ok_or("unknown format")?);
+    }
     let model = Model::load(&cpu, &source, &recipe)?;
 
     let bits = bits.first().map_or(Ok(16), |bits| bits.parse())?;

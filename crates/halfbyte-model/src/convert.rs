@@ -29,6 +29,11 @@ pub fn convert(cpu: &Cpu, source: &Source, output: &Output) -> Result<Report> {
         let state = if source.is_quantized() { "is in FP8" } else { "is not quantized" };
         Error::Input(format!("{model} {state}; use `halfbyte quantize`"))
     })?;
+    if output.budget.is_some() || output.evaluate.is_some() {
+        return Err(Error::Input(
+            "a conversion keeps the codes, so drop --size, --bits and --evaluate".into(),
+        ));
+    }
     let layout = output.asked_layout()?.ok_or_else(|| Error::Input("give a --layout".into()))?;
     if layout == Layout::Gguf {
         check_family(source)?;
@@ -50,7 +55,10 @@ pub fn convert(cpu: &Cpu, source: &Source, output: &Output) -> Result<Report> {
 
     let plan = Plan::for_stored(&inventory, scheme.format(), Target::File(layout));
     plan.announce(&*source.observer, model)?;
-    let mut export = Export::start(source, output, &plan, scheme)?;
+    let mut export = Export::start(source, output, &plan, scheme, None)?;
+    if output.dry_run {
+        return Ok(export.preview());
+    }
     let mut task = Task::start(&*source.observer, "converting", inventory.bytes);
     let floors = layout.fuses().then(|| MarlinFloors::new(&inventory));
     let mut raised = 0;
@@ -75,7 +83,7 @@ pub fn convert(cpu: &Cpu, source: &Source, output: &Output) -> Result<Report> {
              their scales as zero"
         ));
     }
-    export.finish()
+    export.finish(|_| None)
 }
 
 fn obstacle(layout: Layout, inventory: &Inventory) -> Option<String> {

@@ -2,7 +2,9 @@
 
 use crate::Scheme;
 use halfbyte::calibrate::{Feedback, Moments};
-use halfbyte::format::{Blocks, Blockwise, FloatType, Levels, Matrix, Mxfp4, Nvfp4, Packed, Q8_0};
+use halfbyte::format::{
+    Blocks, Blockwise, FloatType, Ggml, Levels, Matrix, Mxfp4, Nvfp4, Packed, Q8_0,
+};
 use halfbyte::{Clip, Cpu, ScaleRule};
 
 /// A scheme, and how its scales and codes are chosen.
@@ -49,7 +51,10 @@ impl Encoding {
     /// The length of the blocks whose scales calibration chooses anew. Ranges that are clipped,
     /// very long or shared among rows stay as they would be without calibration.
     pub(crate) fn searched_block(&self, columns: usize) -> Option<usize> {
-        let block = self.scheme.block_len();
+        let block = match self.scheme {
+            Scheme::Ggml(kind) => kind.group_len(),
+            scheme => scheme.block_len(),
+        };
         let is_searched = block <= Feedback::LONGEST_BLOCK && columns.is_multiple_of(block);
         (is_searched && self.clip.is_none()).then_some(block)
     }
@@ -75,6 +80,9 @@ impl Encoding {
             }
             Scheme::Mxfp4 => Ok((Packed::Mxfp4(Mxfp4::encode(cpu, matrix, self.rule)?), 0)),
             Scheme::Q8_0 => Ok((Packed::Q8_0(Q8_0::encode(cpu, matrix)?), 0)),
+            Scheme::Ggml(kind) => {
+                Ok((Packed::Ggml(Ggml::encode(cpu, matrix, kind, self.rule)?), 0))
+            }
             Scheme::Q4_0 => in_blocks(Blocks::new(Levels::Q4_0)),
             Scheme::Blockwise(blocks) => in_blocks(blocks),
         }
@@ -84,7 +92,7 @@ impl Encoding {
     pub(crate) fn end_type(&self, source: FloatType) -> FloatType {
         match self.scheme {
             Scheme::Blockwise(blocks) => Blockwise::end_type_for(blocks, self.rule, source),
-            Scheme::Nvfp4 | Scheme::Mxfp4 | Scheme::Q8_0 | Scheme::Q4_0 => source,
+            Scheme::Nvfp4 | Scheme::Mxfp4 | Scheme::Q8_0 | Scheme::Q4_0 | Scheme::Ggml(_) => source,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The formats that users choose among.
 
-use halfbyte::format::{Levels, Mxfp4, Nvfp4, Q8_0};
+use halfbyte::format::{GgmlType, Levels, Mxfp4, Nvfp4, Q8_0};
 
 /// How the weights of a model's Linear layers are held.
 ///
@@ -23,6 +23,8 @@ pub enum Format {
     None,
     /// MXFP4, at 4.25 bits a weight.
     Mxfp4,
+    /// llama.cpp's K and IQ formats, and its other blocks of 32.
+    Ggml(GgmlType),
 }
 
 impl Format {
@@ -41,6 +43,15 @@ impl Format {
         Self::Blockwise(Levels::Int(8)),
         Self::Blockwise(Levels::Q4_0),
         Self::Q8_0,
+        Self::Ggml(GgmlType::Q3K),
+        Self::Ggml(GgmlType::Iq4Xs),
+        Self::Ggml(GgmlType::Iq4Nl),
+        Self::Ggml(GgmlType::Q4K),
+        Self::Ggml(GgmlType::Q4_1),
+        Self::Ggml(GgmlType::Q5_0),
+        Self::Ggml(GgmlType::Q5K),
+        Self::Ggml(GgmlType::Q5_1),
+        Self::Ggml(GgmlType::Q6K),
         Self::None,
     ];
 
@@ -56,6 +67,7 @@ impl Format {
             Self::Blockwise(Levels::Q4_0) => "q4_0",
             Self::Blockwise(_) => "an unknown format",
             Self::Q8_0 => "q8_0",
+            Self::Ggml(kind) => kind.name(),
             Self::None => "none",
         }
     }
@@ -67,7 +79,20 @@ impl Format {
             Self::Nvfp4 => Nvfp4::BLOCK,
             Self::Mxfp4 => Mxfp4::BLOCK,
             Self::Q8_0 | Self::Blockwise(Levels::Q4_0) => Q8_0::BLOCK,
+            Self::Ggml(kind) => kind.block_len(),
             Self::Blockwise(_) | Self::None => 1,
+        }
+    }
+
+    /// The nearest format in blocks of 32, for a width that blocks of 256 do not divide.
+    pub(crate) fn substitute(self) -> Option<Self> {
+        match self {
+            Self::Ggml(GgmlType::Q3K | GgmlType::Iq4Xs | GgmlType::Q4K) => {
+                Some(Self::Ggml(GgmlType::Iq4Nl))
+            }
+            Self::Ggml(GgmlType::Q5K) => Some(Self::Ggml(GgmlType::Q5_0)),
+            Self::Ggml(GgmlType::Q6K) => Some(Self::Q8_0),
+            _ => None,
         }
     }
 

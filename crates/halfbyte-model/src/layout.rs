@@ -3,9 +3,6 @@
 use crate::Scheme;
 use halfbyte::format::{BlockSize, Blocks, Levels, Range};
 
-/// GGUF joins four of NVFP4's blocks.
-const GGUF_NVFP4_WIDTH: usize = 64;
-
 /// A convention for storing quantized weights.
 ///
 /// ```
@@ -23,7 +20,7 @@ pub enum Layout {
     Bitsandbytes,
     /// halfbyte's own, which holds every format and GPT-2's `Conv1D` layers.
     Halfbyte,
-    /// One file for llama.cpp, in Q4_0, Q8_0, NVFP4 or MXFP4. It is written but not read.
+    /// One file for llama.cpp, in its own formats, NVFP4 or MXFP4.
     Gguf,
     /// The weights decoded to bf16.
     Dense,
@@ -57,7 +54,11 @@ impl Layout {
         match scheme {
             Scheme::Nvfp4 => Self::CompressedTensors,
             Scheme::Blockwise(_) if Self::Bitsandbytes.holds(scheme) => Self::Bitsandbytes,
-            Scheme::Blockwise(_) | Scheme::Mxfp4 | Scheme::Q8_0 | Scheme::Q4_0 => Self::Halfbyte,
+            Scheme::Blockwise(_)
+            | Scheme::Mxfp4
+            | Scheme::Q8_0
+            | Scheme::Q4_0
+            | Scheme::Ggml(_) => Self::Halfbyte,
         }
     }
 
@@ -68,7 +69,7 @@ impl Layout {
         match scheme {
             Scheme::Nvfp4 => self != Self::Bitsandbytes,
             Scheme::Mxfp4 => matches!(self, Self::CompressedTensors | Self::Gguf),
-            Scheme::Q8_0 | Scheme::Q4_0 => self == Self::Gguf,
+            Scheme::Q8_0 | Scheme::Q4_0 | Scheme::Ggml(_) => self == Self::Gguf,
             Scheme::Blockwise(blocks) => self.holds_blocks(blocks),
         }
     }
@@ -94,7 +95,7 @@ impl Layout {
             }
             Self::ModelOpt => "nvfp4",
             Self::Bitsandbytes => "nf4 with --range absmax in blocks of 64, 128, … 4096",
-            Self::Gguf => "q4_0, q8_0, nvfp4 and mxfp4",
+            Self::Gguf => "q4_0, q8_0, the other q and iq formats, nvfp4 and mxfp4",
             Self::Halfbyte | Self::Dense => "every format",
         }
     }
@@ -112,7 +113,7 @@ impl Layout {
     /// What a layer's number of inputs must divide by.
     pub(crate) fn width_multiple(self, scheme: Scheme) -> usize {
         match (self, scheme) {
-            (Self::Gguf, Scheme::Nvfp4) => GGUF_NVFP4_WIDTH,
+            (Self::Gguf, _) => scheme.in_gguf().map_or(1, |stored| stored.block_len),
             (
                 Self::CompressedTensors,
                 Scheme::Blockwise(Blocks { size: BlockSize::Values(size), .. }),

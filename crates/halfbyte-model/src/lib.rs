@@ -21,6 +21,7 @@
 //! ```
 
 mod architecture;
+mod budget;
 mod calibration;
 mod checkpoint;
 mod convert;
@@ -33,8 +34,10 @@ mod export;
 mod files;
 mod format;
 mod generate;
+mod gguf_file;
 mod hub;
 mod inspect;
+mod judge;
 mod layout;
 mod listing;
 mod load;
@@ -46,6 +49,7 @@ mod recipe;
 mod scheme;
 mod settings;
 mod source;
+mod splitters;
 mod staging;
 mod text;
 mod tokenizer;
@@ -55,7 +59,7 @@ pub use decoder::{Model, Session};
 pub use encoding::Encoding;
 pub use error::{Error, Result};
 pub use eval::{Quality, Windows, evaluate};
-pub use export::{Output, Report};
+pub use export::{Budget, Output, Report};
 pub use format::Format;
 pub use generate::{Answer, Finish, GenerationConfig, Generator, Prompt, Sampling, check_prompt};
 pub use inspect::{Group, Inspection, MemoryNeeds, inspect};

@@ -68,3 +68,14 @@ pub(crate) fn summarize(
         observer.notice(&format!("{opening}{}{more}: {remark}", names[0]));
     }
 }
+
+/// Passes progress on, and drops notices.
+pub(crate) struct OnlyProgress<'a>(pub(crate) &'a dyn Observer);
+
+impl Observer for OnlyProgress<'_> {
+    fn notice(&self, _: &str) {}
+
+    fn progress(&self, task: &str, done: u64, total: u64) {
+        self.0.progress(task, done, total);
+    }
+}

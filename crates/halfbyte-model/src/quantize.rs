@@ -2,10 +2,12 @@
 
 use crate::architecture::WeightId;
 use crate::architecture::guess::is_quantized_part;
+use crate::budget::{self, Allocator, Mix};
 use crate::calibration::{Sample, calibrate};
 use crate::checkpoint::{Inventory, Survey};
 use crate::decoder::Loader;
-use crate::export::{Export, check_family, check_scheme, fits, objection};
+use crate::export::{Budget, Export, check_family, check_scheme, fits, objection};
+use crate::judge::Judge;
 use crate::observer::Task;
 use crate::plan::{Plan, Target};
 use crate::{Error, Layout, Output, Recipe, Report, Result, Scheme, Source};
@@ -15,7 +17,8 @@ use std::collections::{BTreeMap, BTreeSet};
 /// Quantizes the Linear layers of any model and writes it with its config and tokenizer.
 ///
 /// Memory holds one tensor at a time, or one block and the sample's activations when calibrating.
-/// The output appears whole or not at all.
+/// Choosing a mix for [`Output::budget`] holds the model in five bits too. The output appears whole
+/// or not at all.
 ///
 /// ```no_run
 /// # use halfbyte_model::{Output, Recipe, quantize};
@@ -33,49 +36,112 @@ pub fn quantize(cpu: &Cpu, source: &Source, recipe: &Recipe, output: &Output) ->
     if !source.is_original() {
         return already_quantized();
     }
-    let (scheme, asked) = (recipe.encoding()?.scheme(), output.asked_layout()?);
-    check_scheme(asked.unwrap_or(Layout::usual(scheme)), scheme)?;
+    let asked = output.asked_layout()?;
+    let budget =
+        output.budget.map(|budget| Result::Ok((budget, budget::check(recipe, budget, asked)?)));
+    let budget = budget.transpose()?;
+    let scheme = recipe.encoding()?.scheme();
+    if budget.is_none() {
+        check_scheme(asked.unwrap_or(Layout::usual(scheme)), scheme)?;
+    }
     if asked == Some(Layout::Gguf) {
         check_family(source)?;
     }
     output.resolve(source)?;
-    let sample = Sample::read(source, recipe)?;
+    let judge = output.evaluate.as_ref().map(|text| Judge::new(source, text)).transpose()?;
+    let sample = match (Sample::read(source, recipe)?, budget) {
+        (None, Some((budget, _))) => {
+            Some(Sample::short(source, &format!("{} takes", budget.flag()))?)
+        }
+        (sample, _) => sample,
+    };
     let survey = Survey::new(source, asked == Some(Layout::Gguf) || sample.is_some())?;
     if survey.inventory.dense().any(|(weight, _)| is_quantized_part(&weight.name)) {
         return already_quantized();
     }
     let inventory = survey.into_result(&*source.observer)?;
-    let plan = plan(source, &inventory, recipe, scheme, asked)?;
+    let job = Job { cpu, source, recipe, output, judge };
+    match budget.zip(sample.clone()) {
+        Some((budget, sample)) => job.write_mix(&inventory, budget, sample),
+        None => job.write(&plan(source, &inventory, recipe, scheme, asked)?, scheme, sample),
+    }
+}
 
-    let mut export = Export::start(source, output, &plan, scheme)?;
-    // These go first, so that a damaged one is found before the long work.
-    let (mut pending, kept): (BTreeSet<WeightId>, _) =
-        (0..inventory.items.len()).partition(|&id| plan.scheme(id).is_some());
-    kept.into_iter().try_for_each(|id| export.put_item(cpu, id, None))?;
-    let mut input_scales = BTreeMap::new();
-    if let Some((sample, spec)) = sample.zip(inventory.spec.as_ref()) {
-        let loader = Loader { cpu, plan: &plan, spec, observer: &*source.observer };
-        let windows = sample.windows(loader, source)?;
-        calibrate(
-            loader,
-            &windows,
-            "calibrating".into(),
-            Some(&mut |matrix, quantized| {
-                pending.remove(&matrix.weight);
-                input_scales.insert(&spec.weights[matrix.weight].group, quantized.input_scale);
-                export.put_matrix(cpu, matrix.weight, matrix.member, quantized)
-            }),
-        )?;
+struct Job<'a> {
+    cpu: &'a Cpu,
+    source: &'a Source,
+    recipe: &'a Recipe,
+    output: &'a Output,
+    judge: Option<Judge>,
+}
+
+impl Job<'_> {
+    fn write_mix(
+        &self,
+        inventory: &Inventory,
+        budget: (Budget, Layout),
+        sample: Sample,
+    ) -> Result<Report> {
+        let &Self { cpu, source, recipe, output, .. } = self;
+        let (model, observer) = (source.name(), &*source.observer);
+        let allocator = Allocator::new(source, inventory, recipe, output, budget)?;
+        if output.dry_run {
+            observer
+                .notice("a dry run measures nothing, so the real mix will differ from this one");
+            let plan = allocator.guess(cpu)?;
+            return self.write(&plan, plan.main_scheme(model)?, None);
+        }
+        let spec = inventory.spec.as_ref().expect("the family is known");
+        let loader = Loader { cpu, plan: allocator.template(), spec, observer };
+        let (windows, calibrates) = (sample.windows(loader, source)?, recipe.calibration.is_some());
+        let Mix { plan, kl, uniform } = allocator.choose(loader, &windows, calibrates)?;
+        plan.announce(observer, model)?;
+        let sample = calibrates.then_some(Sample::Ready(windows));
+        let report = self.write(&plan, plan.main_scheme(model)?, sample)?;
+        Ok(Report { estimated_kl: Some(kl), uniform, ..report })
     }
-    let total = pending.iter().map(|&id| plan.item(id).bytes() as u64).sum();
-    let mut task = (total > 0).then(|| Task::start(&*source.observer, "quantizing", total));
-    for id in pending {
-        let item = plan.item(id);
-        let input_scale = input_scales.get(&item.weight.group).copied().flatten();
-        export.put_item(cpu, id, input_scale.filter(|_| plan.gets_input_scale(id)))?;
-        task.iter_mut().for_each(|task| task.advance(item.bytes()));
+
+    /// `scheme` is the one that the output's config names.
+    fn write(&self, plan: &Plan, scheme: Scheme, sample: Option<Sample>) -> Result<Report> {
+        let &Self { cpu, source, recipe, output, .. } = self;
+        let (inventory, observer) = (plan.inventory, &*source.observer);
+        let mut export = Export::start(source, output, plan, scheme, Some(recipe))?;
+        if output.dry_run {
+            return Ok(export.preview());
+        }
+        // These go first, so that a damaged one is found before the long work.
+        let (mut pending, kept): (BTreeSet<WeightId>, _) =
+            (0..inventory.items.len()).partition(|&id| plan.scheme(id).is_some());
+        kept.into_iter().try_for_each(|id| export.put_item(cpu, id, None))?;
+        let mut input_scales = BTreeMap::new();
+        if let Some((sample, spec)) = sample.zip(inventory.spec.as_ref()) {
+            let loader = Loader { cpu, plan, spec, observer };
+            let windows = sample.windows(loader, source)?;
+            calibrate(
+                loader,
+                &windows,
+                "calibrating".into(),
+                Some(&mut |matrix, quantized| {
+                    pending.remove(&matrix.weight);
+                    input_scales.insert(&spec.weights[matrix.weight].group, quantized.input_scale);
+                    export.put_matrix(cpu, matrix.weight, matrix.member, quantized)
+                }),
+            )?;
+        }
+        let total = pending.iter().map(|&id| plan.item(id).bytes() as u64).sum();
+        let mut task = (total > 0).then(|| Task::start(observer, "quantizing", total));
+        for id in pending {
+            let item = plan.item(id);
+            let input_scale = input_scales.get(&item.weight.group).copied().flatten();
+            export.put_item(cpu, id, input_scale.filter(|_| plan.gets_input_scale(id)))?;
+            task.iter_mut().for_each(|task| task.advance(item.bytes()));
+        }
+        // A failure to measure the output is no reason to lose it.
+        export.finish(|path| {
+            let measured = self.judge.as_ref()?.measure(cpu, source, path);
+            measured.inspect_err(|why| observer.notice(&format!("not evaluating: {why}"))).ok()
+        })
     }
-    export.finish()
 }
 
 /// Unless a layout was asked for, the scheme's usual one gives way where it would fail the model.

@@ -1,5 +1,6 @@
 //! What to do to a model's weights.
 
+use crate::architecture::Weight;
 use crate::{Encoding, Error, Format, Result, Scheme};
 use halfbyte::format::{BlockSize, Levels, Range};
 use halfbyte::{Clip, ScaleRule};
@@ -83,7 +84,9 @@ const SETTINGS: [Setting; 9] = [
         flag: "--scale",
         is_given: |recipe| recipe.scale.is_some(),
         clear: |recipe| recipe.scale = None,
-        suits: |format| matches!(format, Format::Nvfp4 | Format::Mxfp4 | Format::Blockwise(_)),
+        suits: |format| {
+            matches!(format, Format::Nvfp4 | Format::Mxfp4 | Format::Blockwise(_) | Format::Ggml(_))
+        },
     },
     Setting {
         flag: "--block-size",
@@ -202,6 +205,24 @@ impl Recipe {
         let is_plain = suited.clip.is_some() || suited.scale_shift;
         let usual_rule = if is_plain { ScaleRule::Max } else { ScaleRule::Search };
         Ok(Some(Encoding { scheme, rule: suited.scale.unwrap_or(usual_rule), clip: suited.clip }))
+    }
+
+    /// The same, with the main format for the tables among `weights` too.
+    pub(crate) fn for_tables_too<'a>(mut self, weights: impl Iterator<Item = &'a Weight>) -> Self {
+        let (format, tables) =
+            (self.format.unwrap_or_default(), weights.filter(|weight| weight.is_table()));
+        self.overrides
+            .splice(..0, tables.map(|table| (glob::Pattern::escape(&table.name), format)));
+        self
+    }
+
+    /// The first option that is given and that describes one format.
+    pub(crate) fn flag_of_one_format(&self) -> Option<&'static str> {
+        let is_narrow =
+            |setting: &&Setting| (setting.is_given)(self) && !(setting.suits)(Format::Q8_0);
+        self.format
+            .map(|_| "--format")
+            .or(SETTINGS.iter().find(is_narrow).map(|setting| setting.flag))
     }
 
     /// The main format, and those of the overrides.

@@ -31,6 +31,16 @@ impl Settings {
         Self { path: path.into(), ..Self::default() }
     }
 
+    /// The keys that start with `name` and a dot, without those.
+    pub(crate) fn under(&self, name: &str) -> Self {
+        let start = format!("{name}.");
+        let inner = |(key, value): (&String, &Value)| {
+            Some((key.strip_prefix(&start)?.into(), value.clone()))
+        };
+        let values = self.values.iter().filter_map(inner).collect();
+        Self { path: self.path.clone(), prefix: format!("{}{start}", self.prefix), values }
+    }
+
     /// The value of `key`, unless it is absent or null.
     pub(crate) fn raw(&self, key: &str) -> Option<&Value> {
         self.values.get(key).filter(|value| !value.is_null())

@@ -1,8 +1,10 @@
 //! Where a model's files come from.
 
-use crate::files::{CONFIG, SIDE_FILE, adopt_side_file, holds_tensors, stays_inside};
+use crate::files::{CONFIG, SIDE_FILE, adopt_side_file, extension, holds_tensors, stays_inside};
+use crate::gguf_file::{GgufFile, write_companions};
 use crate::hub::Repository;
 use crate::settings::Settings;
+use crate::staging::Staging;
 use crate::{Error, Observer, Result, quantization_config};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -20,7 +22,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 /// ```
 pub struct Source {
     name: String,
-    place: Place,
+    place: Arc<Place>,
     /// The one weights file to read, if the model was named by it.
     pub(crate) weights: Option<PathBuf>,
     pub(crate) config: Settings,
@@ -38,17 +40,32 @@ pub(crate) enum Precision {
 enum Place {
     Folder(PathBuf),
     Hub(Box<Repository>),
+    Gguf(Box<Unpacked>),
+}
+
+/// A GGUF file, and a temporary folder with the config and the tokenizer that its keys describe.
+struct Unpacked {
+    file: GgufFile,
+    folder: PathBuf,
+    _owner: Staging,
 }
 
 impl Source {
-    /// Finds `model`: a folder, a `.safetensors` file beside its `config.json`, or a hub id.
+    /// Finds `model`: a folder, a `.safetensors` file beside its `config.json`, a `.gguf` file, a
+    /// hub id, or `ID:FILE.gguf` on the hub.
     ///
     /// `revision` is a branch, tag or commit of a hub model. `observer` hears of everything that is
     /// later done with this source.
     pub fn open(model: &str, revision: Option<&str>, observer: Arc<dyn Observer>) -> Result<Self> {
         let path = Path::new(model);
-        let (place, weights) = if !path.exists() {
-            (Place::Hub(Repository::open(model, revision, &*observer)?.into()), None)
+        let is_gguf = extension(model) == "gguf";
+        let (place, weights) = if is_gguf
+            && !path.is_dir()
+            && (revision.is_none() || !path.exists())
+        {
+            (Place::Gguf(unpack(model, revision, &*observer)?.into()), None)
+        } else if !path.exists() {
+            (Place::Hub(Repository::open(model, CONFIG, revision, &*observer)?.into()), None)
         } else if revision.is_some() {
             return Err(Error::Input(format!("{model} is not on the hub, so drop --revision")));
         } else if path.is_dir() {
@@ -56,25 +73,23 @@ impl Source {
         } else if path.extension().is_some_and(|extension| extension == "safetensors") {
             let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
             (Place::Folder(folder.into()), Some(path.into()))
-        } else if path.extension().is_some_and(|extension| extension == "gguf") {
-            return Err(Error::Input(format!(
-                "{model} is GGUF, which halfbyte writes but does not read; load it in llama.cpp, \
-                 or name the model that it was made from"
-            )));
         } else {
             return Err(Error::Input(format!(
-                "{model} is not a model; name a folder, a .safetensors file or a hub id"
+                "{model} is not a model; name a folder, a .safetensors or .gguf file, or a hub id"
             )));
         };
         let mut source = Self {
             name: model.into(),
-            place,
+            place: place.into(),
             weights,
             config: Settings::default(),
             observer,
             uncached: Mutex::default(),
         };
         source.config = Settings::read(&source.require(CONFIG, "is it a transformers model?")?)?;
+        if let Some(path) = source.gguf().map(|file| file.keys.path.clone()) {
+            source.config.path = path;
+        }
         quantization_config::normalize(&mut source.config, &*source.observer);
         if !source.is_quantized()
             && let Some(file) = source.settings(SIDE_FILE)?
@@ -89,6 +104,29 @@ impl Source {
         &self.name
     }
 
+    /// The same source, which tells nobody anything.
+    pub(crate) fn silenced(&self) -> Self {
+        Self {
+            name: self.name.clone(),
+            place: self.place.clone(),
+            weights: self.weights.clone(),
+            config: self.config.clone(),
+            observer: Arc::new(|_: &str| ()),
+            uncached: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn hub_id(&self) -> Option<&str> {
+        self.repository().map(|_| self.name())
+    }
+
+    pub(crate) fn gguf(&self) -> Option<&GgufFile> {
+        match &*self.place {
+            Place::Gguf(unpacked) => Some(&unpacked.file),
+            Place::Folder(_) | Place::Hub(_) => None,
+        }
+    }
+
     /// Whether the stored weights are quantized, by any method.
     pub fn is_quantized(&self) -> bool {
         self.config.raw("quantization_config").is_some()
@@ -98,6 +136,12 @@ impl Source {
     #[doc(hidden)]
     pub fn is_original(&self) -> bool {
         !self.is_quantized() || self.precision().is_some()
+    }
+
+    /// Whether the decoder knows the model's family.
+    #[doc(hidden)]
+    pub fn has_known_family(&self) -> bool {
+        crate::architecture::is_known(&self.config)
     }
 
     /// The narrow type in which an original model was published.
@@ -113,9 +157,10 @@ impl Source {
 
     /// The folder that holds the files.
     pub(crate) fn folder(&self) -> &Path {
-        match &self.place {
+        match &*self.place {
             Place::Folder(folder) => folder,
             Place::Hub(repository) => repository.snapshot(),
+            Place::Gguf(unpacked) => &unpacked.folder,
         }
     }
 
@@ -159,8 +204,10 @@ impl Source {
                 self.name
             )));
         }
-        match &self.place {
-            Place::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.exists())),
+        match &*self.place {
+            Place::Folder(_) | Place::Gguf(_) => {
+                Ok(Some(self.folder().join(name)).filter(|path| path.exists()))
+            }
             Place::Hub(repository) => repository.file(name, &*self.observer),
         }
     }
@@ -188,8 +235,8 @@ impl Source {
     }
 
     fn repository(&self) -> Option<&Repository> {
-        match &self.place {
-            Place::Folder(_) => None,
+        match &*self.place {
+            Place::Folder(_) | Place::Gguf(_) => None,
             Place::Hub(repository) => Some(repository),
         }
     }
@@ -197,4 +244,34 @@ impl Source {
     pub(crate) fn settings(&self, name: &str) -> Result<Option<Settings>> {
         self.file(name)?.map(|path| Settings::read(&path)).transpose()
     }
+}
+
+/// Opens a `.gguf` file, or `ID:FILE.gguf` on the hub.
+fn unpack(model: &str, revision: Option<&str>, observer: &dyn Observer) -> Result<Unpacked> {
+    let absent = |name: &str| {
+        Error::Unavailable(format!(
+            "{name} does not exist; check the name, and that every part is there"
+        ))
+    };
+    let file = match model
+        .split_once(':')
+        .filter(|(_, name)| stays_inside(name) && !Path::new(model).exists())
+    {
+        Some((id, name)) => {
+            let repository = Repository::open(id, name, revision, observer)?;
+            let find = |name: &str| {
+                repository.file(name, observer)?.ok_or_else(|| absent(&format!("{id}:{name}")))
+            };
+            let file = GgufFile::open(name, find)?;
+            repository.adopt(observer);
+            file
+        }
+        None => GgufFile::open(model, |name| {
+            Some(PathBuf::from(name)).filter(|path| path.exists()).ok_or_else(|| absent(name))
+        })?,
+    };
+    let temporary = std::env::temp_dir();
+    let owner = Staging::inside(&temporary, &temporary)?;
+    write_companions(&file, &owner.path(), observer)?;
+    Ok(Unpacked { file, folder: owner.path(), _owner: owner })
 }

@@ -64,7 +64,8 @@ impl Staging {
 
     /// Where to create the file or folder that will become the target.
     pub(crate) fn path(&self) -> PathBuf {
-        self.folder.join("new")
+        // The extension tells a reader what a finished file is.
+        self.folder.join("new").with_extension(self.target.extension().unwrap_or_default())
     }
 
     /// Moves the output into place. Whatever stood there is kept unless that succeeds.

@@ -32,6 +32,11 @@ class TensorMatrix:
         if not self.rows * self.columns:
             raise ValueError(f"a layer cannot be {self.rows} × {self.columns}")
         format, codes = encoding.format, parts["packed"].flatten()
+        if format.startswith(("q", "iq")) and format not in LLAMA_FORMATS:
+            raise ValueError(
+                f"{format} layers run only on the CPU's own kernels; keep the model there, or "
+                "quantize to another format, such as nvfp4"
+            )
         self.bits = 4 if format in FP4_FORMATS else int(format.removesuffix("_0")[-1])
         self.factor = parts["tensor_scale"].item() if format == "nvfp4" else 1.0
         if format in FP4_FORMATS:

@@ -138,6 +138,11 @@ impl GgufTensor {
             takes_scale: true,
         }
     }
+
+    /// The name of a tensor that goes with these weights.
+    pub(crate) fn sibling(&self, leaf: &str) -> String {
+        format!("{}{leaf}", self.name.trim_end_matches("weight"))
+    }
 }
 
 /// Which of a matrix's rows are taken, and in what order.
@@ -220,5 +225,17 @@ impl ValueMap {
             Self::Affine { offset, factor } => (value + offset) * factor,
             Self::NegatedExp => -value.exp(),
         }
+    }
+
+    pub(crate) fn invert(self, stored: f32) -> f32 {
+        match self {
+            Self::Same => stored,
+            Self::Affine { offset, factor } => stored / factor - offset,
+            Self::NegatedExp => (-stored).ln(),
+        }
+    }
+
+    pub(crate) fn is_identity(self) -> bool {
+        [Self::Same, Self::Affine { offset: 0.0, factor: 1.0 }].contains(&self)
     }
 }

@@ -14,7 +14,9 @@ mod rope;
 mod spec;
 mod weight;
 
-pub(crate) use families::{is_known, tokenizer_class};
+pub(crate) use families::{
+    GgufFacts, config_from_gguf, gguf_name_hints, is_known, tokenizer_class,
+};
 pub(crate) use layer_types::layer_types;
 pub(crate) use rope::Rope;
 pub(crate) use spec::*;

@@ -2,13 +2,13 @@
 //! that is about to run, so every layer sees what the quantized layers before it make.
 
 use super::experts::ExpertInputs;
-use crate::Result;
 use crate::architecture::{MatrixRef, Product, ProductId};
 use crate::checkpoint::Quantized;
 use crate::decoder::{
     Forward, Loader, Model, Pass, Rows, Sequence, Span, Tap, explain, stored_bytes,
 };
 use crate::observer::{Task, summarize};
+use crate::{Result, Scheme};
 use halfbyte::calibrate::{Feedback, Moments};
 use halfbyte::format::{Matrix, Nvfp4};
 use halfbyte::kv;
@@ -24,7 +24,7 @@ const NEVER_ROUTED: &str =
 /// Takes each quantized matrix as soon as it is ready.
 type Consumer<'a> = &'a mut dyn FnMut(MatrixRef, &Quantized) -> Result<()>;
 
-/// Returns the model without its tables. With a `consumer`, it keeps no product either, so that
+/// Returns the model without its tables, and leaves the head's feedback in the plan. With a `consumer`, it keeps no product either, so that
 /// memory holds one layer at a time.
 pub(crate) fn calibrate(
     loader: Loader,
@@ -61,6 +61,17 @@ pub(crate) fn calibrate(
         if !keeps_products {
             model.products.iter_mut().for_each(|product| drop(product.take()));
         }
+    }
+    // At eight bits, feedback has nothing to gain.
+    let head = spec.head.table.unwrap_or(spec.embedding.table);
+    if let Some(encoding) = loader.plan.encoding(head).filter(|own| own.scheme != Scheme::Q8_0) {
+        let mut moments = Moments::new(spec.hidden)?;
+        let input = pass.head_input(&Forward { cpu, model: &model, scratch, tap: None })?;
+        moments.add(cpu, input).map_err(explain)?;
+        let feedback = encoding.feedback(cpu, &moments)?;
+        let remark = feedback.shortfall().map(|shortfall| shortfall.to_string());
+        tap.remarks.extend(remark.map(|remark| (spec.weights[head].stem.clone(), remark)));
+        loader.plan.head_feedback.get_or_init(|| (head, feedback));
     }
     summarize(loader.observer, "", tap.remarks);
     Ok(model)

@@ -17,6 +17,7 @@ pub(crate) struct SampleSize {
 }
 
 /// A sample whose file, if it has one, has been read and found sound.
+#[derive(Clone)]
 pub(crate) enum Sample {
     Ready(Vec<Vec<u32>>),
     Unwritten(SampleSize),
@@ -43,6 +44,12 @@ impl Sample {
             ));
         }
         Ok(Some(Self::Ready(found)))
+    }
+
+    /// A few short windows, for measuring a model that is not calibrated.
+    pub(crate) fn short(source: &Source, ability: &str) -> Result<Self> {
+        let spec = Spec::require(&source.config, ability, "choose a --format")?;
+        Ok(Self::Unwritten(SampleSize { windows: 4, len: spec.context.min(128), seed: 0 }))
     }
 
     pub(crate) fn windows(self, loader: Loader, source: &Source) -> Result<Vec<Vec<u32>>> {

@@ -4,11 +4,9 @@ use super::sample::SampleSize;
 use crate::decoder::{Batch, Loader};
 use crate::generate::{Sampler, Sampling};
 use crate::observer::Task;
-use crate::plan::{Plan, Target};
-use crate::{Format, Message, Recipe, Result, Source, Tokenizer};
+use crate::{Message, Result, Source, Tokenizer};
 use fastrand::Rng;
-use halfbyte::format::Levels;
-use halfbyte::{ScaleRule, kv};
+use halfbyte::kv;
 
 /// Sequences that are written at once. More would cost cache memory and gain little.
 const SEQUENCES: usize = 32;
@@ -17,11 +15,7 @@ const CHAT_INTERVAL: usize = 4;
 
 pub(super) fn windows(loader: Loader, source: &Source, size: SampleSize) -> Result<Vec<Vec<u32>>> {
     let (cpu, tokenizer) = (loader.cpu, Tokenizer::load(source)?);
-    // Five bits suit any width, and write much as the unquantized model would.
-    let format = Some(Format::Blockwise(Levels::Int(5)));
-    let recipe = Recipe { format, scale: Some(ScaleRule::Max), ..Recipe::default() };
-    let plan = Plan::new(loader.plan.inventory, &recipe, Target::Decoder, source.name())?;
-    let model = Loader { plan: &plan, ..loader }.load("loading as int5".into())?;
+    let model = loader.load_stand_in()?;
     let (opening, chat) = (tokenizer.opening()?, chat_opening(&tokenizer));
     let (mut rng, known) =
         (Rng::with_seed(size.seed), tokenizer.plain_tokens().min(model.vocabulary()));

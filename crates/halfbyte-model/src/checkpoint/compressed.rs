@@ -37,7 +37,9 @@ fn describe(scheme: Scheme) -> (&'static str, Value) {
         Scheme::Nvfp4 => (NVFP4, floats("tensor_group", "torch.float8_e4m3fn")),
         Scheme::Mxfp4 => (MXFP4, floats("group", "torch.uint8")),
         Scheme::Blockwise(_) => (INT4, weights("int", "group")),
-        Scheme::Q8_0 | Scheme::Q4_0 => unreachable!("the layout does not hold llama.cpp's formats"),
+        Scheme::Q8_0 | Scheme::Q4_0 | Scheme::Ggml(_) => {
+            unreachable!("the layout does not hold llama.cpp's formats")
+        }
     }
 }
 

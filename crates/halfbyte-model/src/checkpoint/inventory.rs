@@ -2,7 +2,7 @@
 
 use super::contents::Contents;
 use super::reader::Checkpoint;
-use super::{Repair, Storage, StoredMatrix, Tensor, Tensors, Values, fp8, repair, stack};
+use super::{Repair, Storage, StoredMatrix, Tensor, Tensors, Values, fp8, gguf, repair, stack};
 use crate::architecture::{self, Spec, Weight};
 use crate::settings::Settings;
 use crate::source::Precision;
@@ -118,15 +118,20 @@ impl Survey {
     /// With `insists`, the model must be one that the decoder runs.
     pub(crate) fn new(source: &Source, insists: bool) -> Result<Self> {
         let storage = Storage::of(source)?;
-        let checkpoint = Checkpoint::open(source)?;
+        let (checkpoint, mut stacks) = match source.gguf() {
+            Some(file) => gguf::open(source, file)?,
+            None => (Checkpoint::open(source)?, BTreeSet::new()),
+        };
         source.confirm_weights();
-        let (bytes, Checkpoint { path, mut tensors }) = (checkpoint.bytes(), checkpoint);
+        let Checkpoint { path, mut tensors, bytes } = checkpoint;
         match source.precision() {
             Some(Precision::Fp8) => fp8::widen(source, &mut tensors)?,
             Some(Precision::Mxfp4) => stack::adopt_mxfp4(&mut tensors)?,
             None => {}
         }
-        let stacks = if storage.is_some() { stack::unstack(&mut tensors) } else { BTreeSet::new() };
+        if storage.is_some() {
+            stacks.extend(stack::unstack(&mut tensors));
+        }
         let mut repairs = Vec::new();
         let mut described = describe(&source.config, &tensors, insists);
         if let Ok(Some(spec)) = &described {

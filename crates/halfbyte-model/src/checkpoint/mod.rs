@@ -5,6 +5,7 @@ mod compressed;
 mod contents;
 mod fp8;
 mod fused;
+mod gguf;
 mod header;
 mod ignore;
 mod inventory;

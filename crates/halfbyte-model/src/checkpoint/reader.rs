@@ -14,6 +14,8 @@ pub(crate) struct Checkpoint {
     /// The only shard, or the index.
     pub(crate) path: PathBuf,
     pub(crate) tensors: Tensors,
+    /// Their size in the files.
+    pub(crate) bytes: u64,
 }
 
 impl Checkpoint {
@@ -38,12 +40,13 @@ impl Checkpoint {
         Self::sharded(source, index.ok_or_else(|| source.lacks(SINGLE_FILE, remedy))?)
     }
 
-    pub(crate) fn bytes(&self) -> u64 {
-        self.tensors.values().map(|tensor| tensor.bytes as u64).sum()
+    fn new(path: PathBuf, tensors: Tensors) -> Self {
+        Self { path, bytes: tensors.values().map(|tensor| tensor.bytes as u64).sum(), tensors }
     }
 
     fn single(path: PathBuf) -> Result<Self> {
-        Ok(Self { tensors: read_header(&path)?, path })
+        let tensors = read_header(&path)?;
+        Ok(Self::new(path, tensors))
     }
 
     /// Takes every tensor in the shards that the index names, whether it lists that tensor or not.
@@ -79,7 +82,7 @@ impl Checkpoint {
         remarks.extend(absent.map(|name| (name, ONLY_LISTED)));
         let remarks = remarks.into_iter().map(|(name, remark)| (name, remark.into()));
         summarize(&*source.observer, "", remarks);
-        Ok(Self { path: index.path, tensors })
+        Ok(Self::new(index.path, tensors))
     }
 }
 

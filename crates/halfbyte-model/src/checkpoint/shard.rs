@@ -49,6 +49,11 @@ impl Data for Shard {
     }
 }
 
+/// The bytes of any file.
+pub(super) fn data(path: &Path) -> Result<Arc<dyn Data>> {
+    Ok(Arc::new(Shard { path: path.into(), version: open(path)?.1 }))
+}
+
 /// Checks the file's header, and lists its tensors.
 pub(super) fn read_header(path: &Path) -> Result<Tensors> {
     let (mut file, version) = open(path)?;

@@ -69,6 +69,9 @@ impl Storage {
                 Self { input_scales, ..new(Layout::ModelOpt, scheme) }
             }
             "bitsandbytes" => new(Layout::Bitsandbytes, bitsandbytes::read_config(&config)?),
+            "halfbyte" if source.gguf().is_some() => {
+                new(Layout::Gguf, Scheme::from_config(&config)?)
+            }
             "halfbyte" => new(Layout::Halfbyte, Scheme::from_config(&config)?),
             _ => {
                 let remedy = "halfbyte cannot read that; use the unquantized model";
@@ -164,9 +167,13 @@ impl Storage {
             (_, PackedView::Nvfp4(nvfp4)) => {
                 vec![nvfp4.codes().into(), nvfp4.scales().into(), stored(nvfp4.global_scale())]
             }
-            (_, PackedView::Mxfp4(_) | PackedView::Q8_0(_) | PackedView::Blockwise(_)) => {
-                header.scheme.split(&matrix.packed).into_iter().map(|(_, bytes)| bytes).collect()
-            }
+            (
+                _,
+                PackedView::Mxfp4(_)
+                | PackedView::Q8_0(_)
+                | PackedView::Ggml(_)
+                | PackedView::Blockwise(_),
+            ) => header.scheme.split(&matrix.packed).into_iter().map(|(_, bytes)| bytes).collect(),
         };
         data.extend(self.needs_tag(header).then(|| header.scheme.tag()));
         data.extend(matrix.input_scale.map(stored));

@@ -52,7 +52,7 @@ impl Storage {
         }
         let module = codes.module();
         let get = |leaf: &str| tensors.get(&format!("{module}.{leaf}"));
-        let tag = get(TAG).filter(|_| self.layout == Layout::Halfbyte);
+        let tag = get(TAG).filter(|_| matches!(self.layout, Layout::Halfbyte | Layout::Gguf));
         let scheme = match tag {
             Some(tag) => read_tag(tag)?,
             None if self.is_mixed => compressed::scheme_of(codes, get("weight_scale")),

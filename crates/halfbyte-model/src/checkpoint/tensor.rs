@@ -222,7 +222,7 @@ pub(super) fn module_of(name: &str) -> &str {
     name.rsplit_once('.').map_or("", |(module, _)| module)
 }
 
-fn transpose<T: Pod>(values: &[T], columns: usize) -> Vec<T> {
+pub(super) fn transpose<T: Pod>(values: &[T], columns: usize) -> Vec<T> {
     // A band of rows at a time fills whole cache lines of the result.
     const BAND: usize = 32;
     let (rows, mut result) = (values.len() / columns, bytemuck::zeroed_vec(values.len()));

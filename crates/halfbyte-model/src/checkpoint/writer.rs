@@ -135,13 +135,23 @@ impl Writer {
     }
 
     /// Waits until the data is on disk, where some systems first notice that it is full.
-    /// Returns the tensors' bytes.
-    pub(crate) fn finish(self) -> Result<u64> {
-        let declared: u64 = self.places.values().map(|(_, place)| place.end - place.start).sum();
-        assert_eq!(self.written, declared, "a tensor is unwritten");
+    /// The size of the tensors.
+    pub(crate) fn tensor_bytes(&self) -> u64 {
+        self.places.values().map(|(_, place)| place.end - place.start).sum()
+    }
+
+    /// What the files will still grow by.
+    pub(crate) fn pending_bytes(&self) -> u64 {
+        let mut ends = vec![0; self.shards.len()];
+        self.places.values().for_each(|(shard, place)| ends[*shard] = place.end.max(ends[*shard]));
+        let size = |path| fs::metadata(path).map_or(0, |file| file.len());
+        self.shards.iter().zip(ends).map(|(path, end)| end.saturating_sub(size(path))).sum()
+    }
+
+    pub(crate) fn finish(self) -> Result<()> {
+        assert_eq!(self.written, self.tensor_bytes(), "a tensor is unwritten");
         let sync = |shard: &PathBuf| reopen(shard)?.sync_all();
-        self.shards.iter().try_for_each(sync).writing(&self.destination)?;
-        Ok(self.written)
+        self.shards.iter().try_for_each(sync).writing(&self.destination)
     }
 }
 

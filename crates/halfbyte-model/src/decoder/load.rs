@@ -5,12 +5,12 @@ use super::{Layers, Model};
 use crate::architecture::{self, MatrixRef, Product, Spec, WeightId};
 use crate::checkpoint::{Quantized, Values};
 use crate::observer::{Task, summarize};
-use crate::plan::Plan;
-use crate::{Format, Observer, Result};
-use halfbyte::Cpu;
-use halfbyte::format::{Matrix, Packed};
+use crate::plan::{Plan, Target};
+use crate::{Format, Observer, Recipe, Result};
+use halfbyte::format::{Levels, Matrix, Packed};
 use halfbyte::linear::{Compute, Linear};
 use halfbyte::ops::{Norm, ShortConv};
+use halfbyte::{Cpu, ScaleRule};
 use std::sync::{Arc, OnceLock};
 
 /// Products that are read together, for each thread. Those of about one layer.
@@ -51,6 +51,14 @@ impl Loader<'_> {
         summarize(self.observer, "", remarks);
         self.load_tables(&mut model)?;
         Ok(model)
+    }
+
+    /// The model in five bits, which suit any width and predict much as the unquantized model does.
+    pub(crate) fn load_stand_in(self) -> Result<Model> {
+        let format = Some(Format::Blockwise(Levels::Int(5)));
+        let recipe = Recipe { format, scale: Some(ScaleRule::Max), ..Recipe::default() };
+        let plan = Plan::new(self.plan.inventory, &recipe, Target::Decoder, "the model")?;
+        Loader { plan: &plan, ..self }.load("loading as int5".into())
     }
 
     /// The model without its products, and with its tables still in the file.

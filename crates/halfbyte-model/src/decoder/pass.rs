@@ -12,7 +12,7 @@ use std::f32::consts::FRAC_1_SQRT_2;
 /// Tokens on their way through the layers. Each sequence's rows follow the last one's.
 pub(crate) struct Pass<'a> {
     pub(crate) spans: Vec<Span<'a>>,
-    rows: &'a mut Rows,
+    pub(super) rows: &'a mut Rows,
 }
 
 impl<'a> Pass<'a> {
@@ -115,20 +115,22 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    fn predict(&mut self, forward: &mut Forward, logits: &mut [f32]) -> Result<()> {
+    /// What the head multiplies, once all layers have run.
+    pub(crate) fn head_input(&mut self, forward: &Forward) -> Result<&[f32]> {
+        let head = &forward.model.spec.head;
+        self.begin_sublayer(forward, head.norm)?;
+        // The head has no bias, so scaling its input is the same and far less work.
+        scale(&mut self.rows.update, head.logit_scale);
+        Ok(&self.rows.update)
+    }
+
+    pub(super) fn predict(&mut self, forward: &mut Forward, logits: &mut [f32]) -> Result<()> {
         let (model, head) = (forward.model, &forward.model.spec.head);
         if logits.is_empty() {
             return Ok(());
         }
-        self.begin_sublayer(forward, head.norm)?;
-        // The head has no bias, so scaling its input is the same and far less work.
-        scale(&mut self.rows.update, head.logit_scale);
-        model.tables[&model.head].multiply(
-            forward.cpu,
-            &self.rows.update,
-            logits,
-            forward.scratch,
-        )?;
+        let input = self.head_input(forward)?;
+        model.tables[&model.head].multiply(forward.cpu, input, logits, forward.scratch)?;
         // Unlike a search that stops early, this vectorizes.
         if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
             return Err(overflow());

@@ -140,7 +140,11 @@ impl Sink for Folder<'_> {
         tensor.scan(cpu, copy).map(drop)
     }
 
-    fn finish(self: Box<Self>) -> Result<u64> {
+    fn writer(&self) -> &Writer {
+        &self.writer
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
         self.writer.finish()
     }
 }

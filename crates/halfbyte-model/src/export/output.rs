@@ -24,12 +24,51 @@ pub struct Output {
     pub force: bool,
     /// The size above which the weights are divided among several files.
     pub shard_bytes: u64,
+    /// For [`quantize`](crate::quantize): the size within which it chooses a mix of formats.
+    pub budget: Option<Budget>,
+    /// For [`quantize`](crate::quantize): a text on which the output is compared with the original.
+    pub evaluate: Option<PathBuf>,
+    /// Whether to report what would be written, and leave it at that.
+    pub dry_run: bool,
+}
+
+/// The most that an output may take.
+///
+/// ```
+/// # use halfbyte_model::{Budget, Output};
+/// let mut output = Output::new("small.gguf");
+/// output.budget = Some(Budget::Bytes(940_000_000));
+/// ```
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub enum Budget {
+    /// The size of the file, or of all files in the folder.
+    Bytes(u64),
+    /// The bits of a weight, averaged over all tensors.
+    Bits(f64),
+}
+
+impl Budget {
+    pub(crate) fn flag(self) -> &'static str {
+        match self {
+            Self::Bytes(_) => "--size",
+            Self::Bits(_) => "--bits",
+        }
+    }
 }
 
 impl Output {
     /// A new folder in the default layout, with shards of up to 5 GB.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), layout: None, force: false, shard_bytes: SHARD_BYTES }
+        Self {
+            path: path.into(),
+            layout: None,
+            force: false,
+            shard_bytes: SHARD_BYTES,
+            budget: None,
+            evaluate: None,
+            dry_run: false,
+        }
     }
 
     /// The layout that was named, or that the path implies.
@@ -67,7 +106,8 @@ impl Output {
         let holds = |inner: &Path| inner.canonicalize().is_ok_and(|inner| inner.starts_with(&path));
         // The source's files may be links to somewhere else.
         let names = source.listing().into_iter().filter(|name| !name.ends_with(".gguf"));
-        let mut files = names.map(|name| source.folder().join(name));
+        let parts = source.gguf().into_iter().flat_map(|file| file.parts.iter().cloned());
+        let mut files = names.map(|name| source.folder().join(name)).chain(parts);
         if holds(source.folder()) || files.any(|file| file.is_file() && holds(&file)) {
             return refuse("holds the source model; choose another output");
         }

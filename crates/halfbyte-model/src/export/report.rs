@@ -2,7 +2,7 @@
 
 use crate::architecture::WeightId;
 use crate::plan::{Decision, Plan, Reason};
-use crate::{Format, Layout};
+use crate::{Format, Layout, Quality};
 use std::cmp::Reverse;
 
 /// What [`quantize`](crate::quantize) or [`convert`](crate::convert) did. Sizes count the tensors' data.
@@ -39,6 +39,18 @@ pub struct Report {
     pub outliers: usize,
     /// The name of each tensor that was copied unchanged, and the reason.
     pub skipped: Vec<(String, String)>,
+    /// The name and format of each quantized embedding table and head.
+    pub tables: Vec<(String, Format)>,
+    /// The number of values in the output's tensors.
+    pub weights: u64,
+    /// The size of all the output's files.
+    pub file_bytes: u64,
+    /// Under a [`Budget`](crate::Budget): the KL that the mix was expected to have.
+    pub estimated_kl: Option<f64>,
+    /// The same for the best single format within the budget.
+    pub uniform: Option<(Format, f64)>,
+    /// What was measured on [`Output::evaluate`](crate::Output::evaluate).
+    pub quality: Option<Quality>,
 }
 
 impl Report {
@@ -54,9 +66,16 @@ impl Report {
             formats: vec![],
             outliers: plan.outliers(),
             skipped: vec![],
+            tables: vec![],
+            weights: 0,
+            file_bytes: 0,
+            estimated_kl: None,
+            uniform: None,
+            quality: None,
         };
         for &id in taken {
             let item = plan.item(id);
+            report.weights += item.weight.shape.iter().product::<usize>() as u64;
             match (&plan.decisions[id], plan.scheme(id)) {
                 (Decision::Keep(Reason::NotAsked), _) => {}
                 (Decision::Keep(reason), _) => {
@@ -64,9 +83,13 @@ impl Report {
                 }
                 (_, scheme) => {
                     report.bytes_quantized += item.bytes() as u64;
-                    let format =
-                        scheme.filter(|_| !item.weight.is_table()).map(|scheme| scheme.format());
-                    format.inspect(|&format| report.count(format, item.weight.members()));
+                    match scheme.map(|scheme| scheme.format()) {
+                        Some(format) if item.weight.is_table() => {
+                            report.tables.push((item.weight.name.clone(), format))
+                        }
+                        Some(format) => report.count(format, item.weight.members()),
+                        None => {}
+                    }
                 }
             }
         }

@@ -2,7 +2,7 @@
 
 use crate::Result;
 use crate::architecture::WeightId;
-use crate::checkpoint::Quantized;
+use crate::checkpoint::{Quantized, Writer};
 use halfbyte::Cpu;
 
 /// Where some quantized rows belong. Only tables come in more than one piece a matrix.
@@ -19,6 +19,6 @@ pub(super) trait Sink {
     fn takes(&self, id: WeightId) -> bool;
     fn put(&mut self, cpu: &Cpu, piece: Piece, rows: &Quantized) -> Result<()>;
     fn put_unquantized(&mut self, cpu: &Cpu, id: WeightId) -> Result<()>;
-    /// Returns the bytes of the tensors.
-    fn finish(self: Box<Self>) -> Result<u64>;
+    fn writer(&self) -> &Writer;
+    fn finish(self: Box<Self>) -> Result<()>;
 }

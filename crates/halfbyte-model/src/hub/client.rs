@@ -15,6 +15,8 @@ const MAX_PAGE_BYTES: u64 = 100_000_000;
 pub(super) struct Client {
     pub(super) http: Http,
     id: String,
+    /// A file that the model must have: its config, or a GGUF file.
+    anchor: String,
 }
 
 /// What the hub says of a name.
@@ -37,17 +39,20 @@ pub(super) struct RemoteFile {
 }
 
 impl Client {
-    pub(super) fn new(id: &str) -> Self {
-        Self { http: Http::new(), id: id.into() }
+    pub(super) fn new(id: &str, anchor: &str) -> Self {
+        Self { http: Http::new(), id: id.into(), anchor: anchor.into() }
     }
 
     /// The commit that `revision` stands for.
     pub(super) fn commit(&self, revision: &str) -> Attempt<String> {
-        let response = self.http.head(&self.url(revision, CONFIG))?;
+        let response = self.http.head(&self.url(revision, &self.anchor))?;
         if header(&response, "x-error-code") == Some("EntryNotFound") {
-            return Err(Failure::Absent(
-                "it has no config.json; is it a transformers model?".into(),
-            ));
+            return Err(Failure::Absent(match self.anchor.as_str() {
+                CONFIG => {
+                    "it has no config.json; if it has GGUF files, name one as ID:FILE.gguf".into()
+                }
+                name => format!("it has no {name}; check the name"),
+            }));
         }
         let response = self.http.check(response)?;
         let commit = header(&response, "x-repo-commit").filter(|commit| is_commit(commit));
@@ -76,7 +81,7 @@ impl Client {
 
     /// Every file of a commit. The hub sends them in pages.
     pub(super) fn tree(&self, commit: &str, observer: &dyn Observer) -> Attempt<Tree> {
-        let Self { http, id } = self;
+        let Self { http, id, anchor } = self;
         let first = format!("{}/api/models/{id}/tree/{commit}?recursive=true", http.endpoint);
         let (mut next, mut visited, mut entries) = (Some(first), BTreeSet::new(), Vec::new());
         while let Some(url) = next {
@@ -88,8 +93,8 @@ impl Client {
             entries.extend(page);
         }
         let tree = Tree::new(entries);
-        // The config is known to exist, so a list without it proves nothing about other files.
-        if tree.files.contains_key(CONFIG) { Ok(tree) } else { Err(self.is_no_hub()) }
+        // The anchor is known to exist, so a list without it proves nothing about other files.
+        if tree.files.contains_key(anchor) { Ok(tree) } else { Err(self.is_no_hub()) }
     }
 
     /// A page's entries, and the address of the next.

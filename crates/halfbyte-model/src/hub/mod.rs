@@ -10,7 +10,7 @@ mod lock;
 mod retry;
 mod tree;
 
-use crate::files::{CONFIG, holds_tensors, stays_inside};
+use crate::files::{holds_tensors, stays_inside};
 use crate::{Error, Observer, Result};
 use cache::Cache;
 use client::{Client, Lookup, RemoteFile};
@@ -36,7 +36,13 @@ pub(crate) struct Repository {
 }
 
 impl Repository {
-    pub(crate) fn open(id: &str, revision: Option<&str>, observer: &dyn Observer) -> Result<Self> {
+    /// `anchor` is a file that the model must have.
+    pub(crate) fn open(
+        id: &str,
+        anchor: &str,
+        revision: Option<&str>,
+        observer: &dyn Observer,
+    ) -> Result<Self> {
         if !is_model_id(id) {
             return Err(Error::Unavailable(format!(
                 "{id:?} does not exist and is not a hub id; check the path"
@@ -48,8 +54,8 @@ impl Repository {
         }
         let cache = Cache::new(id)?;
         let cached = cache.commit(revision).filter(|commit| cache.snapshot(commit).is_dir());
-        let usable = cached.clone().filter(|commit| cache.snapshot(commit).join(CONFIG).is_file());
-        let Resolved { commit, client, is_busy } = resolve(id, revision, usable, observer)?;
+        let usable = cached.clone().filter(|commit| cache.snapshot(commit).join(anchor).is_file());
+        let Resolved { commit, client, is_busy } = resolve(id, anchor, revision, usable, observer)?;
         let repository = Self {
             id: id.into(),
             revision: revision.into(),
@@ -61,7 +67,7 @@ impl Repository {
             is_busy: is_busy.into(),
         };
         // A first reference displaces nothing, but it must lead to a snapshot.
-        if cached.is_none() && repository.file(CONFIG, observer)?.is_some() {
+        if cached.is_none() && repository.file(anchor, observer)?.is_some() {
             // A read-only cache that holds the files is still usable.
             if let Err(error) = repository.cache.set_commit(revision, &repository.commit) {
                 observer.notice(&error.to_string());
@@ -188,6 +194,7 @@ struct Resolved {
 /// The commit that `revision` stands for, or the `cached` one if the hub cannot say.
 fn resolve(
     id: &str,
+    anchor: &str,
     revision: &str,
     cached: Option<String>,
     observer: &dyn Observer,
@@ -201,7 +208,7 @@ fn resolve(
             },
         );
     }
-    let client = Client::new(id);
+    let client = Client::new(id, anchor);
     let answer = match cached {
         Some(_) => client.commit(revision),
         None => Backoff::first_contact(observer).retry(|| client.commit(revision)),

@@ -40,6 +40,8 @@ pub(crate) struct Plan<'a> {
     groups: BTreeMap<&'a str, ScaleGroup>,
     /// The weights that have been clipped so far.
     outliers: AtomicUsize,
+    /// The table that gives the logits, with its feedback once calibration has reached it.
+    pub(crate) head_feedback: OnceLock<(WeightId, Feedback)>,
 }
 
 /// NVFP4 matrices that share a global scale.
@@ -99,7 +101,48 @@ impl<'a> Plan<'a> {
             }
         }
         let outliers = AtomicUsize::new(0);
-        Self { inventory, target, format, decisions, remarks, activations: false, groups, outliers }
+        Self {
+            inventory,
+            target,
+            format,
+            decisions,
+            remarks,
+            activations: false,
+            groups,
+            outliers,
+            head_feedback: OnceLock::new(),
+        }
+    }
+
+    /// The same plan with other decisions. Its format is that of most of its layers' weights.
+    pub(crate) fn with_decisions(&self, decisions: Vec<Decision>) -> Self {
+        let outcome = Outcome { decisions, remarks: vec![] };
+        let plan = Self::with(self.inventory, self.target, self.format, outcome);
+        Self { format: plan.commonest_scheme().map_or(self.format, Scheme::format), ..plan }
+    }
+
+    /// The scheme that the config of a mix names.
+    pub(crate) fn main_scheme(&self, model: &str) -> Result<Scheme> {
+        self.commonest_scheme().ok_or_else(|| {
+            Error::Input(format!(
+                "no layer of {model} would be quantized; lower the size, or check --skip"
+            ))
+        })
+    }
+
+    fn commonest_scheme(&self) -> Option<Scheme> {
+        let layers = self.quantized().filter(|&id| !self.item(id).weight.is_table());
+        let counted = |id| Some((self.scheme(id)?, self.item(id).weight.shape.iter().product()));
+        Scheme::commonest(layers.filter_map(counted))
+    }
+
+    /// The size of an item's codes and scales, or of its floats.
+    pub(crate) fn bytes(&self, id: WeightId) -> u64 {
+        let item = self.item(id);
+        let Some(header) = self.header(id, 0) else { return item.tensor().bytes as u64 };
+        let parts = header.scheme.parts(header.shape, header.end_type).into_iter();
+        let bits = parts.map(|part| part.shape.iter().product::<usize>() * part.dtype.bitsize());
+        (item.weight.members() * bits.sum::<usize>() / 8) as u64
     }
 
     /// Reports what departs from the recipe, and refuses a plan that quantizes no layer.
@@ -245,6 +288,8 @@ impl<'a> Plan<'a> {
     ) -> Result<Packed> {
         let (item, columns) = (self.item(id), self.item(id).weight.matrix_shape().1);
         let matrix = Matrix::new(values.floats(), values.len() / columns, columns)?;
+        let of_head = self.head_feedback.get().filter(|(head, _)| *head == id);
+        let feedback = feedback.or(of_head.map(|(_, feedback)| feedback));
         let encoded = encoding.encode(cpu, matrix, self.group_max(cpu, id)?, feedback);
         let (packed, outliers) = encoded.map_err(|error| item.tensor().blame(error))?;
         self.outliers.fetch_add(outliers, Relaxed);

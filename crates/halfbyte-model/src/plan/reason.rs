@@ -9,6 +9,8 @@ pub(crate) enum Reason {
     Role(Role),
     /// The source has it unquantized, or nothing is to be quantized.
     NotAsked,
+    /// The budget has room for it.
+    Affordable,
     /// A stack whose matrices cannot be told apart.
     UnknownStack,
     /// A stack that this layout's readers cannot load.
@@ -40,6 +42,7 @@ impl Reason {
         match self {
             Self::Role(_)
             | Self::NotAsked
+            | Self::Affordable
             | Self::Skip(_)
             | Self::Override(_)
             | Self::TiedTo(_)
@@ -60,6 +63,7 @@ impl fmt::Display for Reason {
         match self {
             Self::Role(role) => f.write_str(describe(*role)),
             Self::NotAsked => write!(f, "it is to stay unquantized"),
+            Self::Affordable => write!(f, "the size leaves room for it"),
             Self::UnknownStack => {
                 write!(
                     f,

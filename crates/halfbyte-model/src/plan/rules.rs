@@ -185,6 +185,15 @@ impl<'a> Rules<'a> {
                 "it becomes q4_0, of the same size, as llama.cpp has no nvfp4 scale for it";
             self.remarks.push((weight.name.clone(), remark.into()));
         }
+        let substitute = encoding.scheme.format().substitute();
+        if let Some(substitute) =
+            substitute.filter(|_| width_misfit(weight, encoding.scheme, layout).is_some())
+        {
+            let (from, to) = (encoding.scheme.format().name(), substitute.name());
+            let remark = format!("it becomes {to}, as the blocks of {from} do not fit its width");
+            self.remarks.push((weight.name.clone(), remark));
+            encoding = self.recipe.encoding_for(substitute)?.unwrap_or(encoding);
+        }
         let obstacle = candidate.obstacle.clone().or(stack_misfit);
         Ok(match obstacle.or_else(|| width_misfit(weight, encoding.scheme, layout)) {
             Some(reason) => Decision::Keep(reason),

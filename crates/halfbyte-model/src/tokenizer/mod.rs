@@ -7,7 +7,6 @@ mod python_json;
 mod stream;
 mod template;
 
-pub(crate) use pipeline::{QWEN_WORDS, QWEN3_5_WORDS};
 pub(crate) use stream::TextStream;
 pub use template::Message;
 pub(crate) use template::{Template, TemplateFailure};

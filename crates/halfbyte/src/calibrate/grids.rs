@@ -1,15 +1,18 @@
 //! Every format as calibration sees it: a block stores two numbers, which give a step and an offset.
 
+use crate::Kernels;
+use crate::cpu::dispatch;
 use crate::cpu::simd::{FloatVector, IntVector, LANES, Simd};
-use crate::format::{Blockwise, FloatType, Mxfp4, Nvfp4, Packed, Q8_0};
+use crate::format::{Blockwise, FloatType, Ggml, Mxfp4, Nvfp4, Packed, Q8_0};
 use crate::format::{bits, e2m1, e4m3, e8m0, nvfp4, q8_0};
 use crate::quantize::blockwise::Encoder;
-use crate::quantize::mxfp4;
 use crate::quantize::nvfp4::{CANDIDATES, candidate, standard_scale};
+use crate::quantize::{ggml, mxfp4};
 use crate::{Result, ScaleRule};
 use half::f16;
 
-/// A blockwise format's low and high end. The others keep their scale, or its code, in the second.
+/// A blockwise format's low and high end, or the step and offset of one of ggml's groups. The others
+/// keep their scale, or its code, in the second.
 pub(super) type Ends = [f32; 2];
 
 const Q8_0_TOP: f32 = 127.0;
@@ -26,6 +29,8 @@ enum Format<'a> {
     Mxfp4(&'a Mxfp4),
     Q8_0(&'a Q8_0),
     Blockwise(&'a Blockwise, Box<Encoder>),
+    /// A block here is one of its groups. The scales above those stay as they are.
+    Ggml(&'a Ggml, Box<ggml::Encoder>),
 }
 
 impl<'a> Grids<'a> {
@@ -38,6 +43,9 @@ impl<'a> Grids<'a> {
                 let encoder = Encoder::new(matrix.blocks, rule, matrix.end_type, None);
                 Format::Blockwise(matrix, Box::new(encoder))
             }
+            Packed::Ggml(matrix) => {
+                Format::Ggml(matrix, Box::new(ggml::Encoder::new(matrix.kind, rule)))
+            }
         };
         Self { format, rule, limit: 2.0 * largest }
     }
@@ -48,6 +56,7 @@ impl<'a> Grids<'a> {
             Format::Mxfp4(_) => Mxfp4::BLOCK,
             Format::Q8_0(_) => q8_0::BLOCK,
             Format::Blockwise(matrix, _) => matrix.block_len(),
+            Format::Ggml(matrix, _) => matrix.kind.group_len(),
         }
     }
 
@@ -58,12 +67,47 @@ impl<'a> Grids<'a> {
             Format::Mxfp4(matrix) => [0.0, matrix.scales()[block].into()],
             Format::Q8_0(matrix) => [0.0, matrix.blocks[block].scale().into()],
             Format::Blockwise(matrix, _) => matrix.ends_of(block),
+            Format::Ggml(matrix, encoder) => {
+                let (layout, groups) = (encoder.layout, encoder.layout.groups());
+                layout.grid(&layout.read_scales(matrix.block(block / groups)), block % groups)
+            }
         }
     }
 
-    /// Adds what a block with these extremes might store. Every block gets as many.
-    pub(super) fn candidates(&self, extremes: [f32; 2], list: &mut Vec<Ends>) {
-        let extremes = extremes.map(|end| end.max(-self.limit).min(self.limit));
+    /// Adds what each of sixteen blocks with these extremes might store. Every block gets as many.
+    pub(super) fn candidates(
+        &self,
+        kernels: Kernels,
+        blocks: [usize; LANES],
+        extremes: [[f32; LANES]; 2],
+        list: &mut Vec<Ends>,
+    ) {
+        let limited = |end: f32| end.max(-self.limit).min(self.limit);
+        let [lows, highs] = extremes.map(|ends| ends.map(limited));
+        let Format::Ggml(matrix, encoder) = &self.format else {
+            let pairs = lows.into_iter().zip(highs);
+            return pairs.for_each(|(low, high)| self.candidates_of_one([low, high], list));
+        };
+        let scales = blocks.map(|group| ggml_scales(matrix, group / encoder.layout.groups()));
+        let scales = [0, 1].map(|side| scales.map(|pair| pair[side]));
+        let (start, count) = (list.len(), encoder.candidate_count());
+        list.resize(start + LANES * count, [0.0; 2]);
+        dispatch!(kernels, |simd| {
+            // Adding zero drops the sign of a zero, on which processors disagree.
+            let zero = simd.splat(0.0);
+            let extremes = [simd.load(&lows) + zero, simd.load(&highs) + zero];
+            let scales = [simd.load(&scales[0]), simd.load(&scales[1])];
+            for index in 0..count {
+                let [steps, offsets] = encoder.candidate(simd, index, extremes, scales);
+                let (steps, offsets) = (steps.to_array(), offsets.to_array());
+                for lane in 0..LANES {
+                    list[start + lane * count + index] = [steps[lane], offsets[lane]];
+                }
+            }
+        });
+    }
+
+    fn candidates_of_one(&self, extremes: [f32; 2], list: &mut Vec<Ends>) {
         let largest = extremes[0].abs().max(extremes[1].abs());
         let count = if self.rule == ScaleRule::Max { 1 } else { usize::MAX };
         match &self.format {
@@ -79,6 +123,7 @@ impl<'a> Grids<'a> {
             }
             Format::Q8_0(_) => list.push([0.0, FloatType::F16.round_up(largest / Q8_0_TOP)]),
             Format::Blockwise(_, encoder) => encoder.candidates(extremes, list),
+            Format::Ggml(..) => unreachable!("its candidates come sixteen at a time"),
         }
     }
 
@@ -97,6 +142,11 @@ impl<'a> Grids<'a> {
             }
             Format::Mxfp4(_) => steps = steps.map(|code| e8m0::decode(code as u8)),
             Format::Q8_0(_) => {}
+            Format::Ggml(..) => {
+                for (lane, &grid) in ends.iter().enumerate() {
+                    [steps[lane], offsets[lane]] = grid;
+                }
+            }
             Format::Blockwise(_, encoder) => {
                 for (lane, &ends) in ends.iter().enumerate() {
                     [steps[lane], offsets[lane]] = encoder.book.grid(ends);
@@ -120,7 +170,8 @@ impl<'a> Grids<'a> {
                 let sum = scaled.max(simd.splat(-Q8_0_TOP)).min(simd.splat(Q8_0_TOP)) + rounder;
                 (sum.to_bits(), sum - rounder)
             }
-            Format::Blockwise(_, encoder) => encoder.nearest(simd, scaled),
+            Format::Blockwise(_, encoder) => encoder.nearest.find(simd, scaled),
+            Format::Ggml(_, encoder) => encoder.nearest.find(simd, scaled),
         }
     }
 
@@ -157,6 +208,21 @@ impl<'a> Grids<'a> {
                 all_ends.for_each(|ends| matrix.push_ends(ends));
                 Ok(Packed::Blockwise(matrix))
             }
+            Format::Ggml(plain, ref encoder) => {
+                let (layout, all_ends) = (encoder.layout, Vec::from_iter(all_ends));
+                let mut bytes = vec![0; plain.bytes.len()];
+                let parts = all_ends.chunks(layout.groups()).zip(codes.chunks(layout.block_len));
+                for (index, (block, (grids, codes))) in
+                    bytes.chunks_mut(layout.block_bytes).zip(parts).enumerate()
+                {
+                    encoder.write(ggml_scales(plain, index), grids, codes, block);
+                }
+                Ok(Packed::Ggml(Ggml { bytes, ..*plain }))
+            }
         }
     }
+}
+
+fn ggml_scales(matrix: &Ggml, block: usize) -> [f32; 2] {
+    matrix.kind.describe().read_outer_scales(matrix.block(block)).map(f16::to_f32)
 }

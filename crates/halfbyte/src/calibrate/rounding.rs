@@ -70,7 +70,9 @@ impl<'a> Rounder<'a> {
             let weights = Vec::from_iter(own.iter().map(|&column| by_column.panel(0)[column]));
             self.aim(kernels, &mut run, &weights, errors.panel(0));
             if chooses {
-                let chosen = self.search(kernels, &mut run);
+                let block_of =
+                    |row: usize| ((self.first_row + row.min(rows - 1)) * columns + own[0]) / block;
+                let chosen = self.search(kernels, &mut run, block_of);
                 let targets = ends[own[0] / block..].iter_mut().step_by(columns / block);
                 targets.zip(chosen).for_each(|(target, ends)| *target = ends);
             } else {
@@ -129,11 +131,17 @@ impl<'a> Rounder<'a> {
     }
 
     /// Rounds the run under each candidate, and leaves it with each row's best.
-    fn search(&self, kernels: Kernels, run: &mut Run) -> [Ends; PANEL] {
+    fn search(
+        &self,
+        kernels: Kernels,
+        run: &mut Run,
+        block_of: impl Fn(usize) -> usize,
+    ) -> [Ends; PANEL] {
         let mut list = Vec::new();
         let [lows, highs] = dispatch!(kernels, |simd| extremes(simd, &run.goals));
-        for (&low, &high) in lows.as_flattened().iter().zip(highs.as_flattened()) {
-            self.grids.candidates([low, high], &mut list);
+        for v in 0..PANEL_VECTORS {
+            let blocks = std::array::from_fn(|lane| block_of(v * LANES + lane));
+            self.grids.candidates(kernels, blocks, [lows[v], highs[v]], &mut list);
         }
         let count = list.len() / PANEL;
         let mut least = [[f32::INFINITY; LANES]; PANEL_VECTORS];

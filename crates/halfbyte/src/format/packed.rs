@@ -1,6 +1,6 @@
 //! A matrix in any quantized format.
 
-use super::{Blockwise, Mxfp4, Nvfp4, Q8_0};
+use super::{Blockwise, Ggml, Mxfp4, Nvfp4, Q8_0};
 use crate::Cpu;
 
 /// Quantized weights, with a row per output.
@@ -24,6 +24,8 @@ pub enum Packed {
     Blockwise(Blockwise),
     /// The Open Compute Project's 4-bit floats.
     Mxfp4(Mxfp4),
+    /// llama.cpp's K and IQ formats, and its other blocks of 32.
+    Ggml(Ggml),
 }
 
 /// A borrowed [`Packed`] that other crates can match exhaustively, so that a new format breaks
@@ -35,6 +37,7 @@ pub enum PackedView<'a> {
     Mxfp4(&'a Mxfp4),
     Q8_0(&'a Q8_0),
     Blockwise(&'a Blockwise),
+    Ggml(&'a Ggml),
 }
 
 impl Packed {
@@ -46,6 +49,7 @@ impl Packed {
             Self::Mxfp4(matrix) => PackedView::Mxfp4(matrix),
             Self::Q8_0(matrix) => PackedView::Q8_0(matrix),
             Self::Blockwise(matrix) => PackedView::Blockwise(matrix),
+            Self::Ggml(matrix) => PackedView::Ggml(matrix),
         }
     }
 
@@ -56,6 +60,7 @@ impl Packed {
             Self::Mxfp4(matrix) => matrix.shape(),
             Self::Q8_0(matrix) => matrix.shape(),
             Self::Blockwise(matrix) => matrix.shape(),
+            Self::Ggml(matrix) => matrix.shape(),
         }
     }
 
@@ -66,6 +71,7 @@ impl Packed {
             Self::Mxfp4(matrix) => matrix.codes().len() + matrix.scales().len(),
             Self::Q8_0(matrix) => matrix.as_bytes().len(),
             Self::Blockwise(matrix) => matrix.bytes(),
+            Self::Ggml(matrix) => matrix.as_bytes().len(),
         }
     }
 
@@ -76,6 +82,7 @@ impl Packed {
             Self::Mxfp4(matrix) => matrix.decode(cpu),
             Self::Q8_0(matrix) => matrix.decode(cpu),
             Self::Blockwise(matrix) => matrix.decode(cpu),
+            Self::Ggml(matrix) => matrix.decode(cpu),
         }
     }
 }

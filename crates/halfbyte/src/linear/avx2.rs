@@ -2,10 +2,11 @@
 #![allow(unsafe_code)]
 
 use super::activations::{ActivationBlock, BLOCK, LEVEL_OFFSET, Rounding, scale_for};
-use super::kernel::{self, ByteTile, Kernel, NibbleTile, prefetch_codes, prefetch_scales};
+use super::kernel::{self, ByteTile, Kernel, NibbleTile};
 use super::nibbles::ScaleType;
 use super::pairs::{self, Pairs};
 use super::plane_kernel::{Bytes, Numbers};
+use super::prefetch::{prefetch_codes, prefetch_scales};
 use super::staggered::{self, Stages};
 use super::tiles::ByteTiles;
 use super::{Group, Sums};

@@ -3,10 +3,11 @@
 #![allow(unsafe_code)]
 
 use super::activations::{ActivationBlock, BLOCK, Rounding};
-use super::kernel::{ByteTile, Kernel, NibbleTile, prefetch_codes, prefetch_scales};
+use super::kernel::{ByteTile, Kernel, NibbleTile};
 use super::nibbles::ScaleType;
 use super::pairs::{self, Pairs};
 use super::plane_kernel::{Bytes, Numbers};
+use super::prefetch::{prefetch_codes, prefetch_scales};
 use super::tiles::ByteTiles;
 use crate::cpu::avx512::{Avx512, Floats, Ints};
 use crate::cpu::simd::{FloatVector, IntVector, Simd};

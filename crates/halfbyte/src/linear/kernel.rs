@@ -8,35 +8,12 @@ use super::activations::{ActivationBlock, LEVEL_OFFSET};
 use super::nibbles::{E4m3, E8m0, NibbleBlock, NibbleTiles, ScaleType};
 use super::plane_kernel::{self, Bytes};
 use super::planes::PlaneTiles;
+use super::prefetch::prefetch_scales;
 use super::tiles::{ByteBlock, ByteTiles, PerRow};
 use super::{Group, IntegerKernels, Sums};
-use crate::cpu::CACHE_LINE;
 use crate::cpu::simd::{FloatVector, Simd};
 use half::f16;
 use std::marker::PhantomData;
-
-/// How far ahead codes are requested. The hardware prefetcher alone leaves bandwidth unused, and a
-/// Zen 5 core needs this much in flight to cover the latency of its memory.
-const CODES_AHEAD: usize = 6144;
-/// Scales pass more slowly. Any further, and those of a small matrix would mostly be skipped.
-const SCALES_AHEAD: usize = 2048;
-
-#[inline(always)]
-pub(super) fn prefetch_codes<T>(simd: impl Simd, codes: &T) {
-    prefetch_beyond(simd, codes, CODES_AHEAD);
-}
-
-#[inline(always)]
-pub(super) fn prefetch_scales<T>(simd: impl Simd, scales: &T) {
-    prefetch_beyond(simd, scales, SCALES_AHEAD);
-}
-
-#[inline(always)]
-fn prefetch_beyond<T>(simd: impl Simd, item: &T, distance: usize) {
-    for line in (0..size_of::<T>()).step_by(CACHE_LINE) {
-        simd.prefetch(std::ptr::from_ref(item).addr() + distance + line);
-    }
-}
 
 pub(super) struct NibbleTile<'a, E> {
     pub(super) unsigned_levels: [i8; 16],

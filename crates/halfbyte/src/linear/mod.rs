@@ -12,6 +12,7 @@ mod decode;
 mod experts;
 mod floats;
 mod gate_up;
+mod ggml_scales;
 mod input;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod kernel;
@@ -23,7 +24,9 @@ mod pairs;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod plane_kernel;
 mod planes;
+mod prefetch;
 mod product;
+mod ranges;
 mod routing;
 mod scalar;
 mod shards;
@@ -171,6 +174,9 @@ impl Linear {
                 let tiles = PlaneTiles::new(cpu, weights)?;
                 Ok((tiles.map_or_else(|| Weights::Ragged(weights.clone()), Weights::Planes), 1.0))
             }),
+            Packed::Ggml(weights) => Self::new(weights.shape(), || {
+                Ok((Weights::Planes(PlaneTiles::from_ggml(cpu, weights)?), 1.0))
+            }),
         }
     }
 
@@ -181,7 +187,7 @@ impl Linear {
             Weights::Nvfp4(tiles) => tiles.restore(rows, columns, self.factor).map(Packed::Nvfp4),
             Weights::Mxfp4(tiles) => tiles.restore(rows, columns).map(Packed::Mxfp4),
             Weights::Bytes(tiles) => tiles.restore(rows, columns).map(Packed::Q8_0),
-            Weights::Planes(tiles) => Ok(Packed::Blockwise(tiles.restore(cpu, rows, columns))),
+            Weights::Planes(tiles) => Ok(tiles.restore(cpu, rows, columns)),
             Weights::Ragged(matrix) => Ok(Packed::Blockwise(matrix.clone())),
             Weights::F32(_) | Weights::F16(_) | Weights::Bf16(_) => {
                 Err(Error::Setting("the layer is not quantized".into()))
@@ -258,7 +264,7 @@ impl Linear {
             Weights::Nvfp4(tiles) => tiles.codes.bytes() + tiles.scales.bytes(),
             Weights::Mxfp4(tiles) => tiles.codes.bytes() + tiles.scales.bytes(),
             Weights::Bytes(tiles) => tiles.codes.bytes() + tiles.scales.bytes(),
-            Weights::Planes(tiles) => tiles.words.bytes() + tiles.ends.bytes(),
+            Weights::Planes(tiles) => tiles.bytes(),
             Weights::Ragged(matrix) => matrix.bytes(),
             Weights::F32(tiles) => tiles.bytes(),
             Weights::F16(tiles) => tiles.bytes(),

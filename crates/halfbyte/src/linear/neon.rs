@@ -2,9 +2,10 @@
 #![allow(unsafe_code)]
 
 use super::activations::{ActivationBlock, BLOCK, COLUMN_ORDER, LEVEL_OFFSET, Rounding, scale_for};
-use super::kernel::{ByteTile, Kernel, NibbleTile, prefetch_codes, prefetch_scales};
+use super::kernel::{ByteTile, Kernel, NibbleTile};
 use super::nibbles::ScaleType;
 use super::plane_kernel::{Bytes, Numbers};
+use super::prefetch::{prefetch_codes, prefetch_scales};
 use super::tiles::ByteTiles;
 use crate::cpu::neon::{Floats, Ints, Neon, each};
 use crate::cpu::simd::{FloatVector, IntVector, Simd};

@@ -3,8 +3,8 @@
 //! As for NVFP4, a block is decoded into registers and stays there while a group of tokens passes.
 
 use super::activations::{ActivationBlock, BLOCK, LEVEL_OFFSET};
-use super::kernel::{prefetch_codes, prefetch_scales};
 use super::planes::{PlaneTiles, load_run};
+use super::prefetch::prefetch_codes;
 use super::staggered::{self, Stages};
 use super::tiles::PerRow;
 use super::{Group, Sums};
@@ -47,10 +47,9 @@ pub(super) fn multiply<S: Bytes>(
     group: &Group,
     sums: &mut Sums,
 ) {
-    let (bits, has_table) = (weights.blocks.bits(), weights.book.table.is_some());
     macro_rules! choose {
         ($($bits:literal $table:literal $centered:literal),+) => {
-            match (bits, has_table, weights.is_centered()) {
+            match (weights.bits, weights.whole.table_bits, weights.is_centered) {
                 $(($bits, $table, $centered) => simd.apart(
                     #[inline(always)]
                     |simd| Decoder::<S, $bits, $table, $centered>::new(simd, weights, tile)
@@ -61,18 +60,19 @@ pub(super) fn multiply<S: Bytes>(
         };
     }
     choose!(
-        2 false false, 3 false false, 4 false false, 5 false false, 6 false false, 7 false false,
-        8 false false, 3 true false, 4 true false, 4 false true, 4 true true
+        2 0 false, 3 0 false, 4 0 false, 5 0 false, 6 0 false, 7 0 false, 8 0 false,
+        3 0 true, 4 0 true, 5 0 true, 6 0 true,
+        3 6 false, 4 6 false, 4 6 true, 4 8 false
     );
 }
 
 /// Goes through a tile's blocks in order. If `CENTERED`, the level at [`LEVEL_OFFSET`] stands for
 /// zero, which spares each product an operation.
-struct Decoder<'a, S: Simd, const BITS: u32, const TABLE: bool, const CENTERED: bool> {
+struct Decoder<'a, S: Simd, const BITS: u32, const TABLE_BITS: u32, const CENTERED: bool> {
     simd: S,
     weights: &'a PlaneTiles,
     words: &'a [PerRow<i32>],
-    ends: &'a [u8],
+    scales: &'a [u8],
     next_group: usize,
     blocks_left: usize,
     grid: [S::F32; 2],
@@ -84,19 +84,19 @@ struct Decoded<S: Simd> {
     grid: [S::F32; 2],
 }
 
-impl<'a, S: Bytes, const BITS: u32, const TABLE: bool, const CENTERED: bool>
-    Decoder<'a, S, BITS, TABLE, CENTERED>
+impl<'a, S: Bytes, const BITS: u32, const TABLE_BITS: u32, const CENTERED: bool>
+    Decoder<'a, S, BITS, TABLE_BITS, CENTERED>
 {
     const NUMBERS: Numbers = Numbers {
-        bits: if TABLE { LEVEL_OFFSET.ilog2() + 1 } else { BITS },
-        shift: if CENTERED && !TABLE { LEVEL_OFFSET.ilog2() + 1 - BITS } else { 0 },
+        bits: if TABLE_BITS > 0 { TABLE_BITS } else { BITS },
+        shift: if CENTERED && TABLE_BITS == 0 { LEVEL_OFFSET.ilog2() + 1 - BITS } else { 0 },
     };
 
     #[inline(always)]
     fn new(simd: S, weights: &'a PlaneTiles, tile: usize) -> Self {
-        let (words, ends, grid) =
-            (weights.words.tile(tile), weights.ends.tile(tile), [simd.splat(0.0); 2]);
-        Self { simd, weights, words, ends, next_group: 0, blocks_left: 0, grid }
+        let (words, scales, grid) =
+            (weights.words.tile(tile), weights.tile_scales(tile), [simd.splat(0.0); 2]);
+        Self { simd, weights, words, scales, next_group: 0, blocks_left: 0, grid }
     }
 
     /// A token gets the same bits alone as in a batch.
@@ -146,10 +146,8 @@ impl<'a, S: Bytes, const BITS: u32, const TABLE: bool, const CENTERED: bool>
     fn decode_half<const HALF: usize>(&mut self, unit: &[PerRow<i32>]) -> Decoded<S> {
         let (simd, weights, whole) = (self.simd, self.weights, &self.weights.whole);
         if self.blocks_left == 0 {
-            let ends = weights.group_ends(self.ends, self.next_group);
-            prefetch_scales(simd, &ends[0]);
-            let [step, offset] = weights.grid(simd, ends);
-            let first = whole.first + if BITS == 8 { S::BYTE_BIAS } else { 0.0 };
+            let [step, offset] = weights.grid(simd, self.scales, self.next_group);
+            let first = whole.first + if Self::NUMBERS.bits == 8 { S::BYTE_BIAS } else { 0.0 };
             let lowest = step.mul_add(simd.splat(first), offset);
             // A token's correction is its sum times the negated level offset.
             self.grid = [
@@ -163,7 +161,7 @@ impl<'a, S: Bytes, const BITS: u32, const TABLE: bool, const CENTERED: bool>
         let mut runs = [simd.splat_int(0); 4];
         for (run, codes) in runs.iter_mut().enumerate() {
             *codes = load_run(simd, unit, BITS, 4 * HALF + run);
-            if TABLE {
+            if TABLE_BITS > 0 {
                 *codes = simd.lookup_bytes(&whole.table, *codes);
             }
             *codes = simd.prepare(*codes, Self::NUMBERS);
@@ -177,8 +175,8 @@ impl<'a, S: Bytes, const BITS: u32, const TABLE: bool, const CENTERED: bool>
     }
 }
 
-impl<S: Bytes, const BITS: u32, const TABLE: bool, const CENTERED: bool> Stages<S>
-    for Decoder<'_, S, BITS, TABLE, CENTERED>
+impl<S: Bytes, const BITS: u32, const TABLE_BITS: u32, const CENTERED: bool> Stages<S>
+    for Decoder<'_, S, BITS, TABLE_BITS, CENTERED>
 {
     type Factors = [S::F32; 2];
 

@@ -5,10 +5,14 @@
 //! so takes one vector per bit, and a mask and a shift free each plane of a run.
 
 use super::activations::{BLOCK, COLUMN_ORDER, LEVEL_OFFSET};
+use super::ggml_scales::GgmlScales;
+use super::ranges::RangeTiles;
 use super::tiles::{PerRow, TILE_ROWS, Tiled};
+use crate::cpu::portable::Portable;
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
+use crate::format::ggml::types::Levels;
 use crate::format::levels::Codebook;
-use crate::format::{Blocks, Blockwise, FloatType, Range, bits};
+use crate::format::{Blockwise, Ggml, Packed, Range, bits};
 use crate::{Cpu, Result};
 
 pub(super) const UNIT: usize = 2 * BLOCK;
@@ -16,15 +20,21 @@ const EACH_BYTE: u32 = 0x0101_0101;
 
 #[derive(Debug)]
 pub(super) struct PlaneTiles {
-    pub(super) blocks: Blocks,
+    pub(super) bits: u32,
     pub(super) book: Codebook,
     pub(super) whole: WholeLevels,
     pub(super) words: Tiled<PerRow<i32>>,
-    /// For each group, the rows' highs and then any lows.
-    pub(super) ends: Tiled<u8>,
-    end_type: FloatType,
-    /// The columns that share a range in every row. A range is repeated in each of its groups.
+    scales: Scales,
+    /// The columns that share a step in every row.
     pub(super) group: usize,
+    /// Whether the kernels count from the level that stands for zero, and so need no offset.
+    pub(super) is_centered: bool,
+}
+
+#[derive(Debug)]
+enum Scales {
+    Ranges(RangeTiles),
+    Ggml(GgmlScales),
 }
 
 /// Levels as `first + spacing × n` for the integer kernels, where `n` is the code or its entry in
@@ -32,6 +42,8 @@ pub(super) struct PlaneTiles {
 #[derive(Debug)]
 pub(super) struct WholeLevels {
     pub(super) table: [u8; 16],
+    /// The table's entries are at most two to the power of this. It is zero without a table.
+    pub(super) table_bits: u32,
     pub(super) first: f32,
     pub(super) spacing: f32,
 }
@@ -39,8 +51,12 @@ pub(super) struct WholeLevels {
 impl WholeLevels {
     fn new(book: &Codebook) -> Self {
         let Some(levels) = book.table else {
-            return Self { table: [0; 16], first: book.first, spacing: 1.0 };
+            return Self { table: [0; 16], table_bits: 0, first: book.first, spacing: 1.0 };
         };
+        if levels.iter().all(|level| level.fract() == 0.0) {
+            let table = std::array::from_fn(|code| (levels[code] + 128.0) as u8);
+            return Self { table, table_bits: 8, first: -128.0, spacing: 1.0 };
+        }
         // Levels within ±32 are the finest of which four products fit 16 bits.
         let center = f32::from(LEVEL_OFFSET);
         let miss = |&scale: &f32| {
@@ -51,7 +67,13 @@ impl WholeLevels {
         let entry = |code: usize| {
             levels.get(code).map_or(0, |level| ((level * scale).round() + center) as u8)
         };
-        Self { table: std::array::from_fn(entry), first: -center / scale, spacing: 1.0 / scale }
+        let table_bits = LEVEL_OFFSET.ilog2() + 1;
+        Self {
+            table: std::array::from_fn(entry),
+            table_bits,
+            first: -center / scale,
+            spacing: 1.0 / scale,
+        }
     }
 }
 
@@ -106,83 +128,107 @@ pub(super) fn load_run<S: Simd>(simd: S, unit: &[PerRow<i32>], bits: u32, run: u
     codes
 }
 
-impl PlaneTiles {
-    /// Whether the kernels count from the level that stands for zero, and so need no offset.
-    #[inline(always)]
-    pub(super) fn is_centered(&self) -> bool {
-        self.blocks.range == Range::Absmax && self.blocks.bits() == 4
-    }
+/// `read_row` gives the codes of a row.
+fn tile_codes(
+    cpu: &Cpu,
+    (rows, columns): (usize, usize),
+    bits: u32,
+    read_row: impl Fn(usize, &mut [u8]) + Sync,
+) -> Result<Tiled<PerRow<i32>>> {
+    let units = columns.div_ceil(UNIT);
+    Tiled::<PerRow<i32>>::build(cpu, rows, units * bits as usize, |tile, lane, row| {
+        let mut codes = vec![0; units * UNIT];
+        read_row(row, &mut codes[..columns]);
+        for (unit, codes) in tile.chunks_mut(bits as usize).zip(codes.as_chunks::<UNIT>().0) {
+            for run in 0..8 {
+                let word = u32::from_le_bytes(columns_of(run).map(|column| codes[column]));
+                for Field { vector, stored_at, code_bit, mask } in fields(bits, run) {
+                    unit[vector][lane] |= ((word >> code_bit & mask) << stored_at) as i32;
+                }
+            }
+        }
+    })
+}
 
+impl PlaneTiles {
     /// Nothing if some range ends inside a block of 16 columns.
     pub(super) fn new(cpu: &Cpu, matrix: &Blockwise) -> Result<Option<Self>> {
-        let &Blockwise { blocks, rows, columns, end_type, .. } = matrix;
-        let (bits, block_len, book) = (blocks.bits(), matrix.block_len(), blocks.codebook());
-        let group = greatest_common_divisor(block_len, columns);
+        let &Blockwise { blocks, columns, .. } = matrix;
+        let (bits, book) = (blocks.bits(), blocks.codebook());
+        let group = greatest_common_divisor(matrix.block_len(), columns);
         if !group.is_multiple_of(BLOCK) {
             return Ok(None);
         }
-        let units = columns.div_ceil(UNIT);
-        let words =
-            Tiled::<PerRow<i32>>::build(cpu, rows, units * bits as usize, |tile, lane, row| {
-                let mut codes = vec![0; units * UNIT];
-                bits::unpack(&matrix.codes, bits, row * columns, &mut codes[..columns]);
-                for (unit, codes) in tile.chunks_mut(bits as usize).zip(codes.as_chunks::<UNIT>().0)
-                {
-                    for run in 0..8 {
-                        let word = u32::from_le_bytes(columns_of(run).map(|column| codes[column]));
-                        for Field { vector, stored_at, code_bit, mask } in fields(bits, run) {
-                            unit[vector][lane] |= ((word >> code_bit & mask) << stored_at) as i32;
-                        }
-                    }
-                }
-            })?;
-        let (size, per_group) = (end_type.bytes(), group_bytes(blocks, end_type));
-        let ends = Tiled::build(cpu, rows, columns / group * per_group, |tile, lane, row| {
-            for (start, target) in (row * columns..).step_by(group).zip(tile.chunks_mut(per_group))
-            {
-                for (target, ends) in
-                    target.chunks_mut(TILE_ROWS * size).zip([&matrix.highs, &matrix.lows])
-                {
-                    target[lane * size..][..size]
-                        .copy_from_slice(&ends[start / block_len * size..][..size]);
-                }
-            }
-        })?;
+        let read_row =
+            |row, codes: &mut [u8]| bits::unpack(&matrix.codes, bits, row * columns, codes);
         Ok(Some(Self {
-            blocks,
+            bits,
             book,
             whole: WholeLevels::new(&book),
-            words,
-            ends,
-            end_type,
+            words: tile_codes(cpu, matrix.shape(), bits, read_row)?,
+            scales: Scales::Ranges(RangeTiles::new(cpu, matrix, group)?),
             group,
+            is_centered: blocks.range == Range::Absmax && bits == 4,
         }))
     }
 
+    pub(super) fn from_ggml(cpu: &Cpu, matrix: &Ggml) -> Result<Self> {
+        let layout = matrix.kind.describe();
+        let read_row = |row, codes: &mut [u8]| {
+            for (block, codes) in matrix.row(row).zip(codes.chunks_mut(layout.block_len)) {
+                layout.read_codes(block, codes);
+            }
+        };
+        Ok(Self {
+            bits: layout.bits,
+            book: layout.codebook(),
+            whole: WholeLevels::new(&layout.codebook()),
+            words: tile_codes(cpu, matrix.shape(), layout.bits, read_row)?,
+            scales: Scales::Ggml(GgmlScales::new(cpu, matrix)?),
+            group: layout.group_len,
+            is_centered: layout.levels == Levels::Centered,
+        })
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        let scales = match &self.scales {
+            Scales::Ranges(ranges) => ranges.bytes(),
+            Scales::Ggml(scales) => scales.bytes(),
+        };
+        self.words.bytes() + scales
+    }
+
     /// The matrix that these tiles were made from.
-    pub(super) fn restore(&self, cpu: &Cpu, rows: usize, columns: usize) -> Blockwise {
-        let (&Self { blocks, end_type, .. }, size) = (self, self.end_type.bytes());
-        let row_bytes = columns * blocks.bits() as usize / 8;
-        let mut codes = vec![0; rows * row_bytes];
-        cpu.pool.for_each_chunk(&mut codes, row_bytes, |start, stream| {
-            bits::pack(&self.row_codes(start / row_bytes)[..columns], blocks.bits(), stream);
-        });
-        let (mut highs, mut lows) = (Vec::new(), Vec::new());
-        for start in (0..rows * columns).step_by(blocks.block_len(rows * columns)) {
-            let (row, column) = (start / columns, start % columns);
-            let stored = self.group_ends(self.ends.tile(row / TILE_ROWS), column / self.group);
-            for (ends, stored) in
-                [&mut highs, &mut lows].into_iter().zip(stored.chunks(TILE_ROWS * size))
-            {
-                ends.extend(&stored[row % TILE_ROWS * size..][..size]);
+    pub(super) fn restore(&self, cpu: &Cpu, rows: usize, columns: usize) -> Packed {
+        match &self.scales {
+            Scales::Ranges(ranges) => {
+                let row_bytes = columns * self.bits as usize / 8;
+                let mut codes = vec![0; rows * row_bytes];
+                cpu.pool.for_each_chunk(&mut codes, row_bytes, |start, stream| {
+                    bits::pack(&self.row_codes(start / row_bytes)[..columns], self.bits, stream);
+                });
+                Packed::Blockwise(ranges.restore((rows, columns), self.group, codes))
+            }
+            Scales::Ggml(scales) => {
+                let layout = scales.kind.describe();
+                let row_bytes = columns / layout.block_len * layout.block_bytes;
+                let mut bytes = vec![0; rows * row_bytes];
+                cpu.pool.for_each_chunk(&mut bytes, row_bytes, |start, blocks| {
+                    let codes = self.row_codes(start / row_bytes);
+                    let parts = scales.row(start / row_bytes).zip(codes.chunks(layout.block_len));
+                    for (block, (scales, codes)) in blocks.chunks_mut(layout.block_bytes).zip(parts)
+                    {
+                        layout.write(&scales, codes, block);
+                    }
+                });
+                Packed::Ggml(Ggml { kind: scales.kind, rows, columns, bytes })
             }
         }
-        Blockwise { blocks, rows, columns, codes, end_type, lows, highs }
     }
 
     /// A row's codes, up to the end of its last unit.
     pub(super) fn row_codes(&self, row: usize) -> Vec<u8> {
-        let (bits, tile) = (self.blocks.bits(), self.words.tile(row / TILE_ROWS));
+        let (bits, tile) = (self.bits, self.words.tile(row / TILE_ROWS));
         let mut units = vec![[0; UNIT]; tile.len() / bits as usize];
         for run in 0..8 {
             let columns = columns_of(run);
@@ -200,46 +246,32 @@ impl PlaneTiles {
     }
 
     pub(super) fn read_row(&self, row: usize, out: &mut [f32]) {
-        let (codes, lane) = (self.row_codes(row), row % TILE_ROWS);
+        let (codes, scales) = (self.row_codes(row), self.tile_scales(row / TILE_ROWS));
         let groups = out.chunks_mut(self.group).zip(codes.chunks(self.group));
         for (group, (out, codes)) in groups.enumerate() {
-            let ends = self.group_ends(self.ends.tile(row / TILE_ROWS), group);
-            let high = self.end_type.read(ends, lane);
-            let low = match self.blocks.range {
-                Range::MinMax => self.end_type.read(ends, TILE_ROWS + lane),
-                Range::Absmax => 0.0 - high,
-            };
-            let [step, offset] = self.book.grid([low, high]);
+            let grid = self.grid(Portable, scales, group);
+            let [step, offset] = grid.map(|rows| rows.to_array()[row % TILE_ROWS]);
             for (out, &code) in out.iter_mut().zip(codes) {
                 *out = self.book.level(code) * step + offset;
             }
         }
     }
 
+    /// What [`grid`](Self::grid) reads.
     #[inline(always)]
-    pub(super) fn group_ends<'a>(&self, tile: &'a [u8], group: usize) -> &'a [u8] {
-        let len = group_bytes(self.blocks, self.end_type);
-        &tile[group * len..][..len]
+    pub(super) fn tile_scales(&self, tile: usize) -> &[u8] {
+        match &self.scales {
+            Scales::Ranges(ranges) => ranges.tile(tile),
+            Scales::Ggml(scales) => scales.tile(tile),
+        }
     }
 
-    /// [`Codebook::grid`] for each row of a group.
+    /// Each row's step and offset in one of a tile's groups.
     #[inline(always)]
-    pub(super) fn grid<S: Simd>(&self, simd: S, ends: &[u8]) -> [S::F32; 2] {
-        let high = self.load_ends(simd, ends);
-        let low = match self.blocks.range {
-            Range::MinMax => self.load_ends(simd, &ends[ends.len() / 2..]),
-            Range::Absmax => simd.splat(0.0) - high,
-        };
-        let span = high - low;
-        [span * simd.splat(self.book.step_share), span * simd.splat(self.book.offset_share) + low]
-    }
-
-    #[inline(always)]
-    fn load_ends<S: Simd>(&self, simd: S, ends: &[u8]) -> S::F32 {
-        match self.end_type {
-            FloatType::F32 => simd.load(&bytemuck::pod_read_unaligned(&ends[..64])),
-            FloatType::F16 => simd.load_f16(&bytemuck::pod_read_unaligned(&ends[..32])),
-            FloatType::Bf16 => simd.load_bf16(&bytemuck::pod_read_unaligned(&ends[..32])),
+    pub(super) fn grid<S: Simd>(&self, simd: S, tile: &[u8], group: usize) -> [S::F32; 2] {
+        match &self.scales {
+            Scales::Ranges(ranges) => ranges.grid(simd, tile, group),
+            Scales::Ggml(scales) => scales.grid(simd, tile, group),
         }
     }
 
@@ -251,10 +283,9 @@ impl PlaneTiles {
         block: usize,
         out: &mut [PerRow<f32>; BLOCK],
     ) {
-        let (bits, table) = (self.blocks.bits(), self.book.table.map(|table| table.as_chunks().0));
+        let (bits, table) = (self.bits, self.book.table.map(|table| table.as_chunks().0));
         let unit = &self.words.tile(tile)[block / 2 * bits as usize..];
-        let [step, offset] =
-            self.grid(simd, self.group_ends(self.ends.tile(tile), block * BLOCK / self.group));
+        let [step, offset] = self.grid(simd, self.tile_scales(tile), block * BLOCK / self.group);
         for run in 0..4 {
             let codes = load_run(simd, unit, bits, block % 2 * 4 + run);
             for (byte, column) in (0..).zip(columns_of(run)) {
@@ -273,11 +304,6 @@ impl PlaneTiles {
             }
         }
     }
-}
-
-#[inline(always)]
-fn group_bytes(blocks: Blocks, end_type: FloatType) -> usize {
-    TILE_ROWS * end_type.bytes() * if blocks.range == Range::MinMax { 2 } else { 1 }
 }
 
 fn greatest_common_divisor(a: usize, b: usize) -> usize {

@@ -45,7 +45,9 @@ impl IntegerKernels for Portable {
     fn multiply_planes(self, weights: &PlaneTiles, tile: usize, group: &Group, sums: &mut Sums) {
         let (whole, has_table) = (&weights.whole, weights.book.table.is_some());
         // The number that stands for zero, where the vector kernels count from it.
-        let center = weights.is_centered().then_some(if has_table { LEVEL_OFFSET } else { 8 });
+        let center = weights
+            .is_centered
+            .then(|| if has_table { LEVEL_OFFSET } else { 1 << (weights.bits - 1) });
         let number = |code: u8| {
             let number = if has_table { whole.table[usize::from(code)] } else { code };
             i32::from(number) - center.map_or(0, i32::from)
@@ -53,8 +55,8 @@ impl IntegerKernels for Portable {
         let rows: [_; TILE_ROWS] =
             std::array::from_fn(|lane| weights.row_codes(tile * TILE_ROWS + lane));
         for (block, inputs) in group.chunks_exact(sums.len()).enumerate() {
-            let ends = weights.group_ends(weights.ends.tile(tile), block * BLOCK / weights.group);
-            let [steps, offsets] = weights.grid(self, ends).map(FloatVector::to_array);
+            let grid = weights.grid(self, weights.tile_scales(tile), block * BLOCK / weights.group);
+            let [steps, offsets] = grid.map(FloatVector::to_array);
             for (lane, codes) in rows.iter().enumerate() {
                 let numbers = COLUMN_ORDER.map(|column| number(codes[block * BLOCK + column]));
                 let lowest = steps[lane].mul_add(whole.first, offsets[lane]);

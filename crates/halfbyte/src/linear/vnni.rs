@@ -2,8 +2,9 @@
 #![allow(unsafe_code)]
 
 use super::activations::{ActivationBlock, LEVEL_OFFSET};
-use super::kernel::{ByteTile, Kernel, NibbleTile, prefetch_codes, prefetch_scales};
+use super::kernel::{ByteTile, Kernel, NibbleTile};
 use super::nibbles::ScaleType;
+use super::prefetch::{prefetch_codes, prefetch_scales};
 use super::tiles::ByteTiles;
 use crate::cpu::avx512::{Avx512, Floats};
 use crate::cpu::simd::{FloatVector, Simd};

@@ -1,6 +1,7 @@
 //! The blockwise encoder. It fuses no operations, so every instruction set gives the same bytes.
 
 use super::clip::Threshold;
+use super::nearest::Nearest;
 use super::{Clip, ScaleRule};
 use crate::cpu::dispatch;
 use crate::cpu::simd::{FloatVector, IntVector, LANES, Simd};
@@ -75,9 +76,7 @@ pub(crate) struct Encoder {
     rule: ScaleRule,
     end_type: FloatType,
     clip: Option<Threshold>,
-    /// For a table of levels, the midpoints that each round of a binary search compares with, and
-    /// then the even and the odd levels.
-    tables: [[f32; 8]; 6],
+    pub(crate) nearest: Nearest,
 }
 
 /// A block in whole vectors.
@@ -103,16 +102,8 @@ impl Encoder {
         end_type: FloatType,
         clip: Option<Threshold>,
     ) -> Self {
-        let (book, mut tables) = (blocks.codebook(), [[0.0; 8]; 6]);
-        for (code, &level) in book.table.unwrap_or_default().iter().enumerate() {
-            tables[4 + code % 2][code / 2] = level;
-            if code > 0 {
-                let later_rounds = code.trailing_zeros();
-                tables[(blocks.bits() - 1 - later_rounds) as usize][code >> (later_rounds + 1)] =
-                    (book.level(code as u8 - 1) + level) / 2.0;
-            }
-        }
-        Self { blocks, book, rule, end_type, clip, tables }
+        let book = blocks.codebook();
+        Self { blocks, book, rule, end_type, clip, nearest: Nearest::new(book, blocks.bits()) }
     }
 
     /// Fills `stream`, and returns each block's ends and the number of outliers.
@@ -279,7 +270,7 @@ impl Encoder {
         let (inverse, offset) = (simd.splat(inverse(grid[0])), simd.splat(grid[1]));
         for (index, values) in block.vectors.iter().enumerate() {
             let scaled = (simd.load(values) - offset) * inverse;
-            let mut level = self.nearest(simd, scaled).1;
+            let mut level = self.nearest.find(simd, scaled).1;
             let mut residual = scaled - level;
             if (index + 1) * LANES > block.len {
                 let is_real =
@@ -302,31 +293,12 @@ impl Encoder {
     ) {
         let (inverse, offset) = (simd.splat(inverse(grid[0])), simd.splat(grid[1]));
         for (codes, values) in codes.iter_mut().zip(block.vectors) {
-            let wide = self.nearest(simd, (simd.load(values) - offset) * inverse).0;
+            let wide = self.nearest.find(simd, (simd.load(values) - offset) * inverse).0;
             let signed = (wide - simd.splat_int(128)).to_i8();
             *codes = bytemuck::cast(
                 bytemuck::cast::<_, u128>(signed) ^ u128::from_ne_bytes([128; LANES]),
             );
         }
-    }
-
-    /// The nearest codes and their levels. Integers tie to even, and NormalFloat downward.
-    #[inline(always)]
-    pub(crate) fn nearest<S: Simd>(&self, simd: S, scaled: S::F32) -> (S::I32, S::F32) {
-        if self.book.table.is_none() {
-            let (rounder, first) = (simd.splat((1 << 23) as f32), simd.splat(self.book.first));
-            let sum =
-                (scaled - first).max(simd.splat(0.0)).min(simd.splat(self.book.top)) + rounder;
-            return (sum.to_bits() - rounder.to_bits(), sum - rounder + first);
-        }
-        let (mut pair, mut is_above) =
-            (simd.splat_int(0), simd.splat(self.tables[0][0]).less_than(scaled));
-        for midpoints in &self.tables[1..self.blocks.bits() as usize] {
-            pair = pair + pair - is_above;
-            is_above = simd.lookup(midpoints, pair).less_than(scaled);
-        }
-        let (even, odd) = (simd.lookup(&self.tables[4], pair), simd.lookup(&self.tables[5], pair));
-        (pair + pair - is_above, is_above.select(odd.to_bits(), even.to_bits()).as_floats())
     }
 }
 

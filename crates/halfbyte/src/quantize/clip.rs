@@ -54,6 +54,17 @@ impl Clip {
         clip.check().map(|()| clip)
     }
 
+    /// The inverse of [`new`](Self::new).
+    #[doc(hidden)]
+    pub fn parts(self) -> (&'static str, f64) {
+        match self {
+            Self::BlockPercentage(setting) => ("block_percentage", setting),
+            Self::TensorPercentage(setting) => ("tensor_percentage", setting),
+            Self::ZScore(setting) => ("zscore", setting),
+            Self::Iqr(setting) => ("iqr", setting),
+        }
+    }
+
     pub(crate) fn check(self) -> Result<()> {
         let (setting, limit, rule) = match self {
             Self::BlockPercentage(share) | Self::TensorPercentage(share) => {

@@ -2,7 +2,9 @@
 
 pub(crate) mod blockwise;
 mod clip;
+pub(crate) mod ggml;
 pub(crate) mod mxfp4;
+pub(crate) mod nearest;
 pub(crate) mod nvfp4;
 
 pub use clip::Clip;

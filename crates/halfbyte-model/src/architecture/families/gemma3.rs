@@ -11,6 +11,9 @@ use crate::settings::Settings;
 use halfbyte::ops::Activation;
 use serde_json::json;
 
+/// llama.cpp tells the largest model by this, and scales its scores differently.
+pub(super) const LAYERS_OF_27B: usize = 62;
+
 pub(super) fn describe(mut model: Builder) -> Result<Spec> {
     model.config.fill(&json!({
         "vocab_size": 262208,
@@ -124,7 +127,6 @@ fn rope_parameters(config: &Settings) -> Result<[Settings; 2]> {
 }
 
 fn llama_cpp_scale(model: &Builder, heads: Heads) -> f32 {
-    const LAYERS_OF_27B: usize = 62;
     let size =
         if model.layer_count == LAYERS_OF_27B { model.hidden / heads.queries } else { heads.size };
     (size as f32).sqrt().recip()

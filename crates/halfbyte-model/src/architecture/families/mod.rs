@@ -1,5 +1,6 @@
 //! The families that the decoder runs. Each file turns a config into a [`Spec`].
 
+mod from_gguf;
 mod gemma3;
 mod gemma4;
 mod gpt2;
@@ -16,6 +17,7 @@ mod qwen3_moe;
 mod smollm3;
 mod tokenizers;
 
+pub(crate) use from_gguf::{GgufFacts, config_from_gguf, gguf_name_hints};
 pub(crate) use tokenizers::tokenizer_class;
 
 use super::Spec;

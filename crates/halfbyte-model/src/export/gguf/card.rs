@@ -5,14 +5,12 @@ mod name;
 
 use super::container::{Declaration, Fields};
 use crate::architecture::gguf::Field;
-use crate::{Result, Source, read_text};
+use crate::export::front_matter;
+use crate::{Result, Source};
 use name::{ModelName, size_label, title};
-use serde::Deserialize;
-use serde_json::{Map, Value};
-use serde_saphyr::DuplicateKeyPolicy;
+use serde_json::Value;
 use std::path::Path;
 
-const CARD: &str = "README.md";
 const HUB: &str = "https://huggingface.co/";
 
 /// Each key of a GGUF file, and the card's keys for it in order of preference.
@@ -43,17 +41,8 @@ const ORIGINS: &[(&str, &[&str])] = &[
 const ORIGIN_KEYS: &[&str] =
     &["name", "author", "version", "organization", "description", "url", "doi", "uuid", "repo_url"];
 
-#[derive(Deserialize)]
-struct FrontMatter {
-    // As a number, 1.10 would become 1.1.
-    version: Option<String>,
-    model_version: Option<String>,
-    #[serde(flatten)]
-    rest: Map<String, Value>,
-}
-
 pub(super) fn fields(source: &Source, tensors: &[Declaration]) -> Result<Fields> {
-    let card = read(source)?;
+    let card = front_matter::read(source)?;
     let first_of = |keys: &[&str]| keys.iter().find_map(|&key| card.get(key));
     let mut entries = Vec::new();
     for &(key, names) in TEXTS {
@@ -84,45 +73,6 @@ pub(super) fn fields(source: &Source, tensors: &[Declaration]) -> Result<Fields>
     Ok(fields)
 }
 
-/// The card's front matter. A model works without it, so one that does not parse only gets a note.
-fn read(source: &Source) -> Result<Map<String, Value>> {
-    let Some(path) = source.file(CARD)? else { return Ok(Map::new()) };
-    let card = read_text(&path).map_err(|error| error.to_string());
-    let parsed =
-        card.and_then(|card| parse(&card).map_err(|error| format!("{}: {error}", path.display())));
-    Ok(parsed.unwrap_or_else(|why| {
-        source.observer.notice(&format!("leaving out the model card's licence and tags: {why}"));
-        Map::new()
-    }))
-}
-
-fn parse(card: &str) -> std::result::Result<Map<String, Value>, serde_saphyr::Error> {
-    let is_fence = |line: &str| line.trim_end() == "---";
-    let mut lines = card.trim_start().lines();
-    if !lines.next().is_some_and(is_fence) {
-        return Ok(Map::new());
-    }
-    // YAML forbids tabs, but the hub has cards that are indented with them.
-    let spaced = |line: &str| {
-        let rest = line.trim_start_matches([' ', '\t']);
-        line[..line.len() - rest.len()].replace('\t', "  ") + rest + "\n"
-    };
-    let yaml = String::from_iter(lines.take_while(|line| !is_fence(line)).map(spaced));
-    // With YAML 1.1's booleans, the language `no` would be false.
-    let options = serde_saphyr::options! {
-        strict_booleans: true,
-        duplicate_keys: DuplicateKeyPolicy::LastWins,
-        with_snippet: false,
-    };
-    let front: Option<FrontMatter> = serde_saphyr::from_str_with_options(&yaml, options)?;
-    let Some(FrontMatter { version, model_version, mut rest }) = front else {
-        return Ok(Map::new());
-    };
-    rest.insert("version".into(), version.or(model_version).into());
-    rest.retain(|_, value| !value.is_null());
-    Ok(rest)
-}
-
 /// A list's members, or a lone value.
 fn members(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
@@ -141,7 +91,8 @@ fn texts(value: Option<&Value>) -> Vec<String> {
 fn from_names(source: &Source, tensors: &[Declaration]) -> Vec<(&'static str, String)> {
     let place = if source.weights.is_some() { source.folder() } else { Path::new(source.name()) };
     let place = std::path::absolute(place).unwrap_or_default();
-    let own_name = place.file_name().unwrap_or_default().to_string_lossy();
+    let own_name = if source.gguf().is_some() { place.file_stem() } else { place.file_name() };
+    let own_name = own_name.unwrap_or_default().to_string_lossy();
     // The converter puts spaces for hyphens, but llama.cpp looks for "phi-3" to set up its tokens.
     let mut entries = vec![("name", own_name.to_string())];
 

@@ -1,5 +1,6 @@
 //! GGUF's header: typed keys, then the tensors' names, shapes and offsets.
 
+use crate::Scheme;
 use crate::architecture::gguf::Field;
 use std::ops::Range;
 
@@ -15,11 +16,12 @@ pub(super) struct Kind(u32, usize, usize);
 impl Kind {
     pub(super) const F32: Self = Self(0, 1, 4);
     pub(super) const F16: Self = Self(1, 1, 2);
-    pub(super) const Q4_0: Self = Self(2, 32, 18);
-    pub(super) const Q8_0: Self = Self(8, 32, 34);
     pub(super) const BF16: Self = Self(30, 1, 2);
-    pub(super) const MXFP4: Self = Self(39, 32, 17);
-    pub(super) const NVFP4: Self = Self(40, 64, 36);
+
+    pub(super) fn of(scheme: Scheme) -> Self {
+        let stored = scheme.in_gguf().expect("the layout holds the scheme");
+        Self(stored.id, stored.block_len, stored.block_bytes)
+    }
 }
 
 pub(super) struct Declaration {

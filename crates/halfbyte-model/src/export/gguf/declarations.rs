@@ -1,6 +1,5 @@
 //! The names, types and shapes of a GGUF file's tensors.
 
-use super::blocks;
 use super::container::{Declaration, Kind};
 use crate::architecture::gguf::GgufTensor;
 use crate::architecture::{Spec, Weight, WeightId};
@@ -51,8 +50,8 @@ fn declare_weight(plan: &Plan, id: WeightId, tensor: &GgufTensor) -> Vec<Declara
     let shape = sides.into_iter().flatten().collect();
     let mut all = vec![Declaration { name: tensor.name.clone(), kind: kind(plan, id), shape }];
     if let Some(header) = header.filter(|header| header.scheme == Scheme::Nvfp4) {
-        all.push(vector(sibling(tensor, "scale"), count));
-        all.extend(header.has_input_scale.then(|| vector(sibling(tensor, "input_scale"), count)));
+        all.push(vector(tensor.sibling("scale"), count));
+        all.extend(header.has_input_scale.then(|| vector(tensor.sibling("input_scale"), count)));
     }
     all
 }
@@ -61,7 +60,7 @@ fn declare_weight(plan: &Plan, id: WeightId, tensor: &GgufTensor) -> Vec<Declara
 pub(super) fn kind(plan: &Plan, id: WeightId) -> Kind {
     let item = plan.item(id);
     match (plan.scheme(id), item.tensor().dtype) {
-        (Some(scheme), _) => blocks::types(scheme).0,
+        (Some(scheme), _) => Kind::of(scheme),
         (None, Dtype::F16) if item.weight.role.can_be_quantized() => Kind::F16,
         (None, Dtype::BF16) if item.weight.role.can_be_quantized() => Kind::BF16,
         (None, _) => Kind::F32,
@@ -71,11 +70,6 @@ pub(super) fn kind(plan: &Plan, id: WeightId) -> Kind {
 /// The place of a weight's first matrix among its layer's experts.
 pub(super) fn first_member(weight: &Weight) -> usize {
     weight.expert.as_ref().and_then(|place| place.index).unwrap_or(0)
-}
-
-/// The name of a tensor that goes with some weights.
-pub(super) fn sibling(weights: &GgufTensor, leaf: &str) -> String {
-    format!("{}{leaf}", weights.name.trim_end_matches("weight"))
 }
 
 fn vector(name: String, len: usize) -> Declaration {

@@ -1,6 +1,5 @@
 //! One GGUF file for llama.cpp, with the tokenizer and the chat template.
 
-mod blocks;
 mod card;
 mod container;
 mod declarations;
@@ -19,7 +18,7 @@ use crate::scheme::gather_rows;
 use crate::source::Precision;
 use crate::{Error, Result, Scheme, Source};
 use container::{Declaration, Fields, Kind};
-use declarations::{declare, first_member, kind, sibling};
+use declarations::{declare, first_member, kind};
 use halfbyte::Cpu;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -59,7 +58,9 @@ impl<'a> File<'a> {
         let tensors = declare(plan, spec)?;
         let mut fields = fields(source, spec, scheme, &tensors)?;
         fields.extend(weight_only_fields(source, plan));
-        if spec.gguf.hides_scales && tensors.iter().any(|tensor| tensor.kind == Kind::NVFP4) {
+        if spec.gguf.hides_scales
+            && tensors.iter().any(|tensor| tensor.kind == Kind::of(Scheme::Nvfp4))
+        {
             source.observer.notice(&format!(
                 "older releases of llama.cpp drop some nvfp4 scales of {} and give wrong output; \
                  q4_0 works in all",
@@ -135,11 +136,11 @@ impl Sink for File<'_> {
 
     fn put(&mut self, _: &Cpu, piece: Piece, rows: &Quantized) -> Result<()> {
         let weight = &self.plan.item(piece.weight).weight;
-        let (bytes, global_scale) = blocks::encode(&rows.packed);
+        let (bytes, global_scale) = Scheme::split_gguf(&rows.packed);
         for tensor in &weight.gguf {
             self.put_rows(piece, tensor, &bytes, rows.packed.shape().0)?;
             for (leaf, factor) in [("scale", global_scale), ("input_scale", rows.input_scale)] {
-                let scales = self.scales.get_mut(&sibling(tensor, leaf));
+                let scales = self.scales.get_mut(&tensor.sibling(leaf));
                 if let Some((scales, factor)) = scales.zip(factor).filter(|_| piece.first_row == 0)
                 {
                     scales[first_member(weight) + piece.member] *= factor;
@@ -163,7 +164,11 @@ impl Sink for File<'_> {
         }
     }
 
-    fn finish(mut self: Box<Self>) -> Result<u64> {
+    fn writer(&self) -> &Writer {
+        &self.writer
+    }
+
+    fn finish(mut self: Box<Self>) -> Result<()> {
         for (name, scales) in &self.scales {
             self.writer.write(name, 0, bytemuck::cast_slice(scales))?;
         }
@@ -176,7 +181,10 @@ fn fields(source: &Source, spec: &Spec, scheme: Scheme, tensors: &[Declaration])
     let mut fields = vec![
         ("general.architecture".into(), Field::Text(model.architecture.into())),
         ("general.type".into(), Field::Text("model".into())),
-        ("general.file_type".into(), Field::U32(blocks::types(scheme).1)),
+        (
+            "general.file_type".into(),
+            Field::U32(scheme.in_gguf().map_or(0, |stored| stored.file_type)),
+        ),
         ("general.quantization_version".into(), Field::U32(2)),
     ];
     fields.extend(card::fields(source, tensors)?);

@@ -2,26 +2,9 @@
 
 use crate::architecture::gguf::Field;
 use crate::generate::stop_tokens;
+use crate::splitters::KNOWN_ENDS;
 use crate::{Result, Source, Tokenizer};
 use serde_json::Value;
-
-/// llama.cpp ends an answer at these without being told. It also knows which of them end a turn,
-/// and a key would overrule that.
-const KNOWN_ENDS: &[&str] = &[
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|endoftext|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<|return|>",
-    "<|call|>",
-    "<end_of_turn>",
-    "<turn|>",
-    "<|tool_response>",
-    "<eos>",
-    "</s>",
-];
 
 /// `tokens` has the text of each row of the embedding table.
 pub(super) fn entries(

@@ -1,9 +1,12 @@
 //! The tensors and the config entries that stand for quantized weights in halfbyte's own layout.
 
+mod gguf;
+
 use crate::settings::Settings;
 use crate::{Error, Format, Result};
 use halfbyte::format::{
-    BlockSize, Blocks, Blockwise, FloatType, Levels, Mxfp4, Nvfp4, Packed, PackedView, Q8_0, Range,
+    BlockSize, Blocks, Blockwise, FloatType, Ggml, GgmlType, Levels, Mxfp4, Nvfp4, Packed,
+    PackedView, Q8_0, Range,
 };
 use safetensors::Dtype;
 use serde_json::{Value, json};
@@ -25,6 +28,7 @@ pub enum Scheme {
     Q4_0,
     /// Integers or NormalFloat.
     Blockwise(Blocks),
+    Ggml(GgmlType),
 }
 
 /// One of the tensors that replace a layer's `weight`.
@@ -63,6 +67,7 @@ impl Scheme {
             Format::Q8_0 => Some(Self::Q8_0),
             Format::Blockwise(Levels::Q4_0) => Some(Self::Q4_0),
             Format::Blockwise(levels) => Some(Self::Blockwise(Blocks::new(levels))),
+            Format::Ggml(kind) => Some(Self::Ggml(kind)),
             Format::None => None,
         }
     }
@@ -83,13 +88,27 @@ impl Scheme {
             Self::Q8_0 => Format::Q8_0,
             Self::Q4_0 => Format::Blockwise(Levels::Q4_0),
             Self::Blockwise(blocks) => Format::Blockwise(blocks.levels),
+            Self::Ggml(kind) => Format::Ggml(kind),
         }
     }
 
-    /// The number of weights that share a scale.
+    /// The scheme with the most weights among these.
+    pub(crate) fn commonest(counted: impl IntoIterator<Item = (Self, usize)>) -> Option<Self> {
+        let mut totals = Vec::<(Self, usize)>::new();
+        for (scheme, count) in counted {
+            match totals.iter_mut().find(|(known, _)| *known == scheme) {
+                Some((_, total)) => *total = total.saturating_add(count),
+                None => totals.push((scheme, count)),
+            }
+        }
+        totals.into_iter().max_by_key(|&(_, total)| total).map(|(scheme, _)| scheme)
+    }
+
+    /// The weights in a block, which a layer's width must divide by unless it is `Blockwise`.
     pub(crate) fn block_len(self) -> usize {
         match self {
             Self::Blockwise(blocks) => blocks.block_len(usize::MAX),
+            Self::Ggml(kind) => kind.block_len(),
             Self::Nvfp4 | Self::Mxfp4 | Self::Q8_0 | Self::Q4_0 => self.format().width_multiple(),
         }
     }
@@ -165,6 +184,7 @@ impl Scheme {
             Self::Mxfp4 => vec![nibbles(), part("scale", Dtype::U8, &[rows, row_blocks])],
             Self::Q8_0 => whole_blocks(Q8_0::BLOCK_BYTES),
             Self::Q4_0 => whole_blocks(Blockwise::Q4_0_BLOCK_BYTES),
+            Self::Ggml(kind) => whole_blocks(kind.block_bytes()),
             Self::Blockwise(blocks) => {
                 let (len, bits) = (rows.saturating_mul(columns), blocks.bits() as usize);
                 // Rows of whole bytes keep their shape, so that a reader can tell it.
@@ -185,6 +205,7 @@ impl Scheme {
             Self::Nvfp4 | Self::Mxfp4 => 2 * bytes,
             Self::Q8_0 => bytes / Q8_0::BLOCK_BYTES * self.block_len(),
             Self::Q4_0 => bytes / Blockwise::Q4_0_BLOCK_BYTES * self.block_len(),
+            Self::Ggml(kind) => bytes / kind.block_bytes() * kind.block_len(),
             Self::Blockwise(blocks) => bytes * 8 / blocks.bits() as usize,
         }
     }
@@ -200,6 +221,7 @@ impl Scheme {
                 (FloatType::F32, [matrix.codes(), matrix.scales()].map(Vec::from).into())
             }
             PackedView::Q8_0(matrix) => (FloatType::F16, vec![matrix.as_bytes().into()]),
+            PackedView::Ggml(matrix) => (FloatType::F16, vec![matrix.as_bytes().into()]),
             PackedView::Blockwise(matrix) => {
                 let (end_type, [lows, highs]) = matrix.ends();
                 let plain = || [matrix.codes(), highs, lows].map(Vec::from).into();
@@ -226,6 +248,7 @@ impl Scheme {
             Self::Mxfp4 => Mxfp4::from_parts(rows, columns, codes, second).map(Packed::Mxfp4),
             Self::Q8_0 => Q8_0::from_bytes(rows, columns, &codes).map(Packed::Q8_0),
             Self::Q4_0 => Blockwise::from_q4_0(rows, columns, &codes).map(Packed::Blockwise),
+            Self::Ggml(kind) => Ggml::from_bytes(kind, rows, columns, codes).map(Packed::Ggml),
             Self::Blockwise(blocks) => {
                 Blockwise::from_parts(blocks, shape, codes, end_type, [third, second])
                     .map(Packed::Blockwise)

@@ -1,0 +1,135 @@
+"""KL against bytes: llama.cpp's mixes, made with an importance matrix, beside `--size` at each
+one's size. llama-perplexity judges all, on four windows of WikiText and of Python's argparse.py.
+
+With --reading it also has halfbyte read llama.cpp's files, and compares tokens and KL with its own.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from harness import ROOT, WORK, output, print_table, program, records
+
+CONTEXT, WINDOWS, CALIBRATION_WINDOWS = 512, 4, 32
+MIXES = ["Q3_K_S", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M"]
+CODE = Path(argparse.__file__)
+
+
+@dataclass(frozen=True)
+class Point:
+    mix: str
+    maker: str
+    megabytes: float
+    prose: float
+    code: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Bench:
+    halfbyte: Path
+    tools: Path
+    model: str
+    reference: Path
+    prose: Path
+    calibration: Path
+
+    def path(self, name: str) -> Path:
+        return WORK / "mixes" / self.reference.stem / name
+
+    def perplexity(self, file: Path, text: Path, *flags: object) -> str:
+        base = self.path(f"{text.stem}.kld")
+        options = ["-m", file, "-f", text, "-c", CONTEXT, "--chunks", WINDOWS, *flags]
+        command = [self.tools / "llama-perplexity", *options, "--kl-divergence-base", base]
+        return subprocess.check_output(list(map(str, command)), text=True, stderr=subprocess.STDOUT)
+
+    def kl(self, file: Path, text: Path) -> float:
+        if not self.path(f"{text.stem}.kld").exists():
+            self.perplexity(self.reference, text)
+        report = self.perplexity(file, text, "--kl-divergence")
+        return float(re.findall(r"Mean +KLD: +([\d.]+)", report)[0])
+
+    def theirs(self, mix: str) -> Path:
+        matrix, file = self.path("imatrix.gguf"), self.path(f"{mix}.gguf")
+        if not matrix.exists():
+            sample = ["-f", self.calibration, "-c", CONTEXT, "--chunks", CALIBRATION_WINDOWS]
+            output(self.tools / "llama-imatrix", "-m", self.reference, *sample, "-o", matrix)
+        if not file.exists():
+            output(self.tools / "llama-quantize", "--imatrix", matrix, self.reference, file, mix)
+        return file
+
+    def judge(self, mix: str, maker: str, file: Path, seconds: float) -> Point:
+        divergences = [self.kl(file, text) for text in [self.prose, CODE]]
+        size = round(file.stat().st_size / 1e6, 1)
+        return Point(mix, maker, size, *divergences, seconds=round(seconds))
+
+    def compare(self, mix: str) -> Iterator[Point]:
+        theirs, ours = self.theirs(mix), self.path(f"ours-{mix}.gguf")
+        yield self.judge(mix, "llama.cpp", theirs, 0)
+        flags = ["--size", theirs.stat().st_size, "--self-calibrate", "--force"]
+        start = time.monotonic()
+        output(self.halfbyte, "quantize", self.model, "-o", ours, *flags)
+        yield self.judge(mix, "halfbyte", ours, time.monotonic() - start)
+
+    def read(self, mix: str) -> list[object]:
+        """Our KL for llama.cpp's file counts every position, and its own only the later half."""
+        file, text = self.theirs(mix), ["--text", self.prose, "--windows", WINDOWS, "--json"]
+        [found] = records(self.halfbyte, "eval", file, "--against", self.model, *text)
+        return [mix, f"{found['kl']:.4f}", f"{self.kl(file, self.prose):.4f}"]
+
+
+def draw(points: list[Point], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 3.4), layout="constrained")
+    for axes, text in zip(figure.subplots(1, 2, sharey=True), ["prose", "code"], strict=True):
+        for maker in ["llama.cpp", "halfbyte"]:
+            own = sorted((p for p in points if p.maker == maker), key=lambda p: p.megabytes)
+            sizes, losses = [p.megabytes for p in own], [getattr(p, text) for p in own]
+            axes.semilogy(sizes, losses, "o-", label=maker)
+            for point, size, loss in zip(own, sizes, losses, strict=True):
+                if maker == "llama.cpp":
+                    axes.annotate(f"  {point.mix}", (size, loss), fontsize=7)
+        axes.set(title="WikiText" if text == "prose" else "Code", xlabel="MB")
+        axes.margins(x=0.12)
+    figure.axes[0].set(ylabel="KL from the original")
+    figure.axes[0].legend()
+    figure.savefig(path, metadata={"Date": None})
+
+
+def main() -> None:
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
+    parser.add_argument("tools", type=Path, help="the folder of llama.cpp's programs")
+    parser.add_argument("model", help="the original, as a hub id or a folder")
+    parser.add_argument("reference", type=Path, help="the same as an f16 or bf16 GGUF file")
+    parser.add_argument("test", type=Path, help="WikiText-2's test set")
+    parser.add_argument("valid", type=Path, help="its validation set, for the importance matrix")
+    parser.add_argument("--mixes", nargs="+", default=MIXES)
+    parser.add_argument("--reading", action="store_true")
+    parser.add_argument("--plot", action="store_true", help="redraw docs/plots/mixes.svg")
+    parser.add_argument("--program", type=Path, help="a halfbyte to use, not the release build")
+    options = parser.parse_args()
+    files = [path.resolve() for path in [options.reference, options.test, options.valid]]
+    halfbyte = (options.program or program()).resolve()
+    bench = Bench(halfbyte, options.tools.resolve(), options.model, *files)
+    bench.path("").mkdir(parents=True, exist_ok=True)
+    if options.reading:
+        print_table(["File", "KL here", "KL in llama.cpp"], map(bench.read, options.mixes))
+        return
+    points: list[Point] = []
+    for mix in options.mixes:
+        for point in bench.compare(mix):
+            points.append(point)
+            print(json.dumps(asdict(point)), flush=True)
+    if options.plot:
+        draw(points, ROOT / "docs" / "plots" / "mixes.svg")
+
+
+if __name__ == "__main__":
+    main()
