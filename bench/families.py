@@ -27,7 +27,8 @@ import support
 # This is tests/families.py. In an import statement, mypy would take the name for this file.
 fixtures = importlib.import_module("families")
 
-FORMATS = ["q8_0", "q4_0", "nvfp4", "mxfp4", "iq4_xs", "q5_k"]
+WIDE_FORMATS = ["iq4_xs", "q5_k"]
+FORMATS = ["q8_0", "q4_0", "nvfp4", "mxfp4", *WIDE_FORMATS]
 REAL_MODELS = ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B"]
 NOT_COMPARABLE = {"phi3 sliding": "llama.cpp ignores Phi-3's window"}
 # llama.cpp has no keys for these settings, so a refusal is as right as a file that agrees.
@@ -79,6 +80,19 @@ class Programs:
         result.check_returncode()
         return target
 
+    def decode(self, file: Path) -> Path:
+        output(
+            self.halfbyte,
+            "convert",
+            file,
+            "-o",
+            file.with_suffix(""),
+            "--layout",
+            "dense",
+            "--force",
+        )
+        return file.with_suffix("")
+
 
 def predictions(folder: Path, tokens: torch.Tensor) -> torch.Tensor:
     logits: torch.Tensor = support.their_logits(fixtures.load_family(folder), tokens)
@@ -116,7 +130,9 @@ def compare(programs: Programs, name: str, formats: list[str]) -> Iterator[Row]:
             yield [name, format, "", "", f"not written: {refusal}"]
             continue
         tokens, found = log_probabilities(programs.tools, file)
-        distance = Distance.between(predictions(decoded(format), tokens), found, is_mixture)
+        # A file may have a substitute for blocks of 256 where a folder has none.
+        dense = programs.decode(file) if format in WIDE_FORMATS else decoded(format)
+        distance = Distance.between(predictions(dense, tokens), found, is_mixture)
         yield [name, format, distance, rounding, "ok" if distance.is_within(rounding) else "FAILED"]
 
 

@@ -193,7 +193,7 @@ def test_existing_output_is_safe(llama, out):
     refused("quantize", llama, "-o", out, "--force", "--skip", "*", naming=["--skip"])
     assert contents(out) == {"notes": b"mine"}
     halfbyte("quantize", llama, "-o", out, "--force")
-    assert contents(out).keys() == contents(llama).keys()
+    assert contents(out).keys() == {*contents(llama), "README.md"}
     assert list(out.parent.iterdir()) == [out]
 
 

@@ -124,7 +124,7 @@ def test_quantize_takes_every_listed_file_but_other_weights(hub, out):
     hub.files |= dict.fromkeys(others, b"weights")
     notes = halfbyte("quantize", "old/name", "-o", out, "--revision", hub.commit).stderr
     written = contents(out)
-    assert written.keys() == kept.keys()
+    assert written.keys() == {*kept, "README.md"}
     assert {name for name in kept if written[name] != kept[name]} == {"config.json", WEIGHTS}
     assert all(name in notes for name in others)
     assert not {request.name for request in hub.requests} & set(others)
@@ -158,7 +158,7 @@ def test_a_mirror_without_listings_gives_the_files_that_can_be_named(hub, out):
         "1_Pooling/config.json": b"{}",
     }
     assert "cannot be listed" in halfbyte("quantize", MODEL, "-o", out).stderr
-    assert contents(out).keys() == hub.files.keys()
+    assert contents(out).keys() == {*hub.files, "README.md"}
     assert not (hub.folder / "trees").exists()
 
 
@@ -179,7 +179,7 @@ def test_a_partly_filled_cache_is_not_taken_as_whole(is_listed, hub, out):
     assert "holds no tokenizer" in notes
     assert ("generation_config.json" if is_listed else "cannot be listed") in notes
     halfbyte("quantize", MODEL, "-o", out, "--force")
-    assert contents(out).keys() == hub.files.keys()
+    assert contents(out).keys() == {*hub.files, "README.md"}
 
 
 def test_missing_models_and_revisions(hub):

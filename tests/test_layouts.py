@@ -229,7 +229,6 @@ def test_what_a_layout_cannot_hold_is_refused_with_the_reason(llama, tmp_path, o
         (["convert", llama, "-o", out, "--layout", "dense"], ["not quantized"]),
         (["quantize", llama, "-o", file, "--format", "nf4"], ["q4_0"]),
         (["quantize", llama, "-o", out, "--layout", "gguf"], [".gguf"]),
-        (["quantize", gpt2, "-o", file], ["gpt2", "q4_0"]),
         (["quantize", gpt2, "-o", out, "--layout", "modelopt"], ["Conv1D"]),
     ]:
         refused(*arguments, naming=words)

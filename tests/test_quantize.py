@@ -224,7 +224,7 @@ def test_the_report_accounts_for_every_tensor(llama, out):
     assert report["bytes_before"] == sum(tensor.nbytes for tensor in before.values())
     assert report["bytes_after"] == sum(tensor.nbytes for tensor in after.values())
     assert report["bytes_quantized"] == sum(before[name].nbytes for name in before.keys() - kept)
-    assert contents(out).keys() == contents(llama).keys()
+    assert contents(out).keys() == {*contents(llama), "README.md"}
 
 
 def test_shards_hold_the_same_model(llama, tmp_path, out):
