@@ -42,7 +42,10 @@ def recipes(text: Path) -> dict[str, list[object]]:
         "calibrated": ["--calibrate", text],
         "calibrated-max": ["--calibrate", text, "--scale", "max"],
         "self": ["--self-calibrate"],
+        "mixed": ["--calibrate", text, "--self-calibrate"],
+        "high": ["--self-calibrate", "--effort", "high"],
         "w4a4": ["--calibrate", text, "--activations"],
+        "w4a4-high": ["--calibrate", text, "--activations", "--effort", "high"],
         "nf4": ["--calibrate", text, "--format", "nf4"],
         "int4": ["--calibrate", text, *int4],
     }
@@ -55,7 +58,7 @@ def quantize(model: str, folder: Path, flags: list[object]) -> list[str]:
 
 def load(name: str, folder: Path) -> Any:
     """W4A4 runs in compressed-tensors' simulation, which needs bf16."""
-    if name == "w4a4":
+    if name.startswith("w4a4"):
         return AutoModelForCausalLM.from_pretrained(folder)
     options = (
         {} if name == "nf4" else {"quantization_config": CompressedTensorsConfig(dequantize=True)}

@@ -1,11 +1,12 @@
 """KL against bytes: llama.cpp's mixes, made with an importance matrix, beside `--size` at each
 one's size. llama-perplexity judges all, on four windows of WikiText and of Python's argparse.py.
 
-With --reading it also has halfbyte read llama.cpp's files, and compares tokens and KL with its own.
+With --reading, halfbyte reads llama.cpp's files instead, and its KL and speed go beside llama.cpp's.
 """
 
 import argparse
 import json
+import os
 import re
 import subprocess
 import time
@@ -16,6 +17,7 @@ from pathlib import Path
 from harness import ROOT, WORK, output, print_table, program, records
 
 CONTEXT, WINDOWS, CALIBRATION_WINDOWS = 512, 4, 32
+DECODED = 64
 MIXES = ["Q3_K_S", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M"]
 CODE = Path(argparse.__file__)
 
@@ -38,6 +40,7 @@ class Bench:
     reference: Path
     prose: Path
     calibration: Path
+    effort: str
 
     def path(self, name: str) -> Path:
         return WORK / "mixes" / self.reference.stem / name
@@ -71,7 +74,14 @@ class Bench:
     def compare(self, mix: str) -> Iterator[Point]:
         theirs, ours = self.theirs(mix), self.path(f"ours-{mix}.gguf")
         yield self.judge(mix, "llama.cpp", theirs, 0)
-        flags = ["--size", theirs.stat().st_size, "--self-calibrate", "--force"]
+        flags = [
+            "--size",
+            theirs.stat().st_size,
+            "--self-calibrate",
+            "--effort",
+            self.effort,
+            "--force",
+        ]
         start = time.monotonic()
         output(self.halfbyte, "quantize", self.model, "-o", ours, *flags)
         yield self.judge(mix, "halfbyte", ours, time.monotonic() - start)
@@ -80,7 +90,33 @@ class Bench:
         """Our KL for llama.cpp's file counts every position, and its own only the later half."""
         file, text = self.theirs(mix), ["--text", self.prose, "--windows", WINDOWS, "--json"]
         [found] = records(self.halfbyte, "eval", file, "--against", self.model, *text)
-        return [mix, f"{found['kl']:.4f}", f"{self.kl(file, self.prose):.4f}"]
+        return [mix, f"{found['kl']:.4f}", f"{self.kl(file, self.prose):.4f}", *self.rates(file)]
+
+    def rates(self, file: Path) -> list[str]:
+        """Prefill and decode, each here and in llama.cpp at the better of its attention settings."""
+        threads = os.cpu_count()
+        [ours] = records(self.halfbyte, "bench", file, "--threads", threads, "--json")
+        options = [
+            "-t",
+            threads,
+            "-p",
+            CONTEXT,
+            "-n",
+            DECODED,
+            "-fa",
+            "0,1",
+            "-r",
+            2,
+            "-o",
+            "jsonl",
+        ]
+        runs = records(self.tools / "llama-bench", "-m", file, *options)
+        prefill = max(run["avg_ts"] for run in runs if run["n_prompt"])
+        decode = max(run["avg_ts"] for run in runs if run["n_gen"])
+        return [
+            f"{ours['prefill_tokens_per_s']:.1f} / {prefill:.1f}",
+            f"{ours['decode_tokens_per_s']:.1f} / {decode:.1f}",
+        ]
 
 
 def draw(points: list[Point], path: Path) -> None:
@@ -111,16 +147,20 @@ def main() -> None:
     parser.add_argument("test", type=Path, help="WikiText-2's test set")
     parser.add_argument("valid", type=Path, help="its validation set, for the importance matrix")
     parser.add_argument("--mixes", nargs="+", default=MIXES)
+    parser.add_argument("--effort", choices=["fast", "high"], default="fast")
     parser.add_argument("--reading", action="store_true")
     parser.add_argument("--plot", action="store_true", help="redraw docs/plots/mixes.svg")
     parser.add_argument("--program", type=Path, help="a halfbyte to use, not the release build")
     options = parser.parse_args()
-    files = [path.resolve() for path in [options.reference, options.test, options.valid]]
+    reference, test, valid = (p.resolve() for p in [options.reference, options.test, options.valid])
     halfbyte = (options.program or program()).resolve()
-    bench = Bench(halfbyte, options.tools.resolve(), options.model, *files)
+    bench = Bench(
+        halfbyte, options.tools.resolve(), options.model, reference, test, valid, options.effort
+    )
     bench.path("").mkdir(parents=True, exist_ok=True)
     if options.reading:
-        print_table(["File", "KL here", "KL in llama.cpp"], map(bench.read, options.mixes))
+        titles = ["File", "KL here", "KL in llama.cpp", "Prefill", "Decode"]
+        print_table(titles, map(bench.read, options.mixes))
         return
     points: list[Point] = []
     for mix in options.mixes:

@@ -1,11 +1,11 @@
 //! The arguments that commands share.
 
 use crate::console::Console;
-use clap::Args;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use clap::{ArgGroup, Args};
 use halfbyte::format::{BlockSize, Range};
 use halfbyte::{Clip, Cpu, ScaleRule, kv};
-use halfbyte_model::{Calibration, Format, Layout, Observer, Output, Recipe, Source};
+use halfbyte_model::{Calibration, Effort, Format, Layout, Observer, Output, Recipe, Source};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -32,7 +32,7 @@ impl Common {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Quantization")]
+#[command(next_help_heading = "Quantization", group = ArgGroup::new("calibration").multiple(true))]
 pub(crate) struct Method {
     /// How scales are chosen: by least error, or from a block's extremes [default: search, but max with --clip or --scale-shift]
     #[arg(long, value_parser = one_of(&[ScaleRule::Search, ScaleRule::Max], scale_name))]
@@ -58,12 +58,15 @@ pub(crate) struct Method {
     /// Round so that outputs change least on this text, or JSON Lines with `text` or `messages`
     #[arg(long, value_name = "FILE", group = "calibration")]
     calibrate: Option<PathBuf>,
-    /// The same, on text that the model writes itself
+    /// The same, on text that the model writes itself. With --calibrate, half of each
     #[arg(long, group = "calibration")]
     self_calibrate: bool,
     /// Windows of 512 tokens to calibrate on [default: 32]
     #[arg(long, value_name = "N", requires = "calibration", value_parser = RangedU64ValueParser::<usize>::new().range(1..=65536))]
     calibration_windows: Option<usize>,
+    /// How hard calibration tries. High takes gradients, and about four times as long [default: fast]
+    #[arg(long, requires = "calibration", value_parser = one_of(&[Effort::Fast, Effort::High], effort_name))]
+    effort: Option<Effort>,
     /// For nvfp4: calibrate input scales too, and compute in W4A4
     #[arg(long, requires = "calibration")]
     activations: bool,
@@ -90,6 +93,8 @@ impl Method {
             (Recipe::default(), Calibration::new(self.calibrate.clone()));
         calibration.windows = self.calibration_windows.unwrap_or(calibration.windows);
         calibration.seed = self.seed.unwrap_or(calibration.seed);
+        calibration.effort = self.effort.unwrap_or_default();
+        calibration.mixes_own_text = self.self_calibrate && self.calibrate.is_some();
         (recipe.format, recipe.scale, recipe.skip) = (format, self.scale, self.skip.clone());
         (recipe.block_size, recipe.range) = (self.block_size, self.range);
         (recipe.clip, recipe.scale_shift) = (self.clip, self.scale_shift);
@@ -197,6 +202,10 @@ fn parse_clip(text: &str) -> Result<Clip, String> {
 
 fn range_name(range: Range) -> &'static str {
     if range == Range::Absmax { "absmax" } else { "minmax" }
+}
+
+fn effort_name(effort: Effort) -> &'static str {
+    if effort == Effort::High { "high" } else { "fast" }
 }
 
 fn scale_name(rule: ScaleRule) -> &'static str {

@@ -59,6 +59,9 @@ pub(crate) struct Arguments {
     /// Report the formats and the size, and write nothing
     #[arg(long)]
     dry_run: bool,
+    /// Keep calibration's finished work beside OUT, and continue from any that is there
+    #[arg(long, requires = "calibration")]
+    resume: bool,
     #[command(flatten)]
     common: Common,
     #[command(flatten)]
@@ -70,6 +73,7 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
     output.budget = arguments.size.map(Budget::Bytes).or(arguments.bits.map(Budget::Bits));
     output.evaluate = arguments.evaluate.clone();
     output.dry_run = arguments.dry_run;
+    output.resume = arguments.resume;
     let format = match arguments.format {
         Some(FormatOrMix::Format(format)) => Some(format),
         Some(FormatOrMix::Mix(name, bits)) => {

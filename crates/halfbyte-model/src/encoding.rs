@@ -16,6 +16,14 @@ pub struct Encoding {
     pub(crate) clip: Option<Clip>,
 }
 
+/// The error feedback under which a matrix is rounded.
+#[derive(Clone, Copy)]
+pub(crate) struct Steering<'a> {
+    pub(crate) feedback: &'a Feedback,
+    /// Passes errors between rows too.
+    pub(crate) across: Option<&'a Feedback>,
+}
+
 impl Encoding {
     /// With scale search and no clipping.
     pub(crate) fn plain(scheme: Scheme) -> Self {
@@ -36,11 +44,32 @@ impl Encoding {
         group_max: f32,
         feedback: Option<&Feedback>,
     ) -> halfbyte::Result<(Packed, usize)> {
+        self.encode_steered(
+            cpu,
+            matrix,
+            group_max,
+            feedback.map(|feedback| Steering { feedback, across: None }),
+        )
+    }
+
+    pub(crate) fn encode_steered(
+        &self,
+        cpu: &Cpu,
+        matrix: Matrix,
+        group_max: f32,
+        steering: Option<Steering>,
+    ) -> halfbyte::Result<(Packed, usize)> {
         let (plain, outliers) = self.round(cpu, matrix, group_max)?;
-        match feedback {
-            Some(feedback) => Ok((feedback.refine(cpu, matrix, &plain, self.rule)?, outliers)),
-            None => Ok((plain, outliers)),
-        }
+        let packed = match steering {
+            None => plain,
+            Some(Steering { feedback, across: None }) => {
+                feedback.refine(cpu, matrix, &plain, self.rule)?
+            }
+            Some(Steering { feedback, across: Some(across) }) => {
+                feedback.refine_coupled(cpu, matrix, &plain, self.rule, across)?
+            }
+        };
+        Ok((packed, outliers))
     }
 
     /// What [`encode`](Self::encode) needs to calibrate the layers that read one input.

@@ -2,11 +2,12 @@
 
 use crate::architecture::Spec;
 use crate::architecture::guess::{is_cache_scale, is_derived_buffer};
-use crate::calibration::{Sample, calibrate};
+use crate::calibration::{Calibrator, Sample};
 use crate::checkpoint::{Inventory, Storage};
 use crate::decoder::Loader;
 use crate::observer::summarize;
 use crate::plan::{Plan, Target};
+use crate::work::Work;
 use crate::{Format, Model, Recipe, Result, Source};
 use halfbyte::Cpu;
 use std::collections::BTreeSet;
@@ -43,8 +44,10 @@ impl Model {
                 "loading".into()
             });
         };
-        let windows = sample.windows(loader, source)?;
-        let mut model = calibrate(loader, &windows, format!("calibrating {name}"), None)?;
+        let work = Work::in_temporary_folder();
+        let calibrator =
+            Calibrator::new(loader, sample.windows(loader, &work)?, recipe.effort(), &work)?;
+        let mut model = calibrator.calibrate(loader, format!("calibrating {name}"), None)?;
         loader.load_tables(&mut model)?;
         Ok(model)
     }

@@ -1,23 +1,25 @@
 //! Writes a quantized checkpoint, one tensor at a time.
 
-use crate::architecture::WeightId;
+use crate::architecture::MatrixRef;
 use crate::architecture::guess::is_quantized_part;
 use crate::budget::{self, Allocator, Mix};
-use crate::calibration::{Sample, calibrate};
-use crate::checkpoint::{Inventory, Survey};
+use crate::calibration::{Calibrator, Sample};
+use crate::checkpoint::{Inventory, Quantized, Survey};
 use crate::decoder::Loader;
 use crate::export::{Budget, Export, check_family, check_scheme, fits, objection};
 use crate::judge::Judge;
 use crate::observer::Task;
 use crate::plan::{Plan, Target};
-use crate::{Error, Layout, Output, Recipe, Report, Result, Scheme, Source};
+use crate::work::Work;
+use crate::{Effort, Error, Layout, Output, Recipe, Report, Result, Scheme, Source, fingerprint};
 use halfbyte::Cpu;
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 /// Quantizes the Linear layers of any model and writes it with its config and tokenizer.
 ///
 /// Memory holds one tensor at a time, or one block and the sample's activations when calibrating.
-/// Choosing a mix for [`Output::budget`] holds the model in five bits too. The output appears whole
+/// Choosing a mix for [`Output::budget`] holds the model in four bits too. The output appears whole
 /// or not at all.
 ///
 /// ```no_run
@@ -47,7 +49,10 @@ pub fn quantize(cpu: &Cpu, source: &Source, recipe: &Recipe, output: &Output) ->
     if asked == Some(Layout::Gguf) {
         check_family(source)?;
     }
-    output.resolve(source)?;
+    if output.resume && recipe.calibration.is_none() {
+        return Err(Error::Input("--resume needs --calibrate or --self-calibrate; drop it".into()));
+    }
+    let path = output.resolve(source)?;
     let judge = output.evaluate.as_ref().map(|text| Judge::new(source, text)).transpose()?;
     let sample = match (Sample::read(source, recipe)?, budget) {
         (None, Some((budget, _))) => {
@@ -60,10 +65,12 @@ pub fn quantize(cpu: &Cpu, source: &Source, recipe: &Recipe, output: &Output) ->
         return already_quantized();
     }
     let inventory = survey.into_result(&*source.observer)?;
-    let job = Job { cpu, source, recipe, output, judge };
-    match budget.zip(sample.clone()) {
-        Some((budget, sample)) => job.write_mix(&inventory, budget, sample),
-        None => job.write(&plan(source, &inventory, recipe, scheme, asked)?, scheme, sample),
+    let job = Job { cpu, source, recipe, output, path, judge };
+    match (budget, sample) {
+        (Some(budget), Some(sample)) => job.write_mix(&inventory, budget, sample),
+        (_, sample) => {
+            job.write_uniform(&plan(source, &inventory, recipe, scheme, asked)?, scheme, sample)
+        }
     }
 }
 
@@ -72,10 +79,35 @@ struct Job<'a> {
     source: &'a Source,
     recipe: &'a Recipe,
     output: &'a Output,
+    /// Where the output really goes.
+    path: PathBuf,
     judge: Option<Judge>,
 }
 
 impl Job<'_> {
+    fn write_uniform(&self, plan: &Plan, scheme: Scheme, sample: Option<Sample>) -> Result<Report> {
+        let mut export = Export::start(self.source, self.output, plan, scheme, Some(self.recipe))?;
+        if self.output.dry_run {
+            return Ok(export.preview());
+        }
+        // These go first, so that a damaged one is found before the long work. But high effort
+        // changes some of them.
+        let folds = self.recipe.effort() == Effort::High;
+        if !folds {
+            self.put_unquantized(&mut export, plan)?;
+        }
+        let Some(sample) = sample else { return self.finish(export, plan, None) };
+        let (loader, work) = (self.loader(plan), self.open_work(plan.inventory, &sample)?);
+        let calibrator =
+            Calibrator::new(loader, sample.windows(loader, &work)?, self.recipe.effort(), &work)?;
+        if folds {
+            self.put_unquantized(&mut export, plan)?;
+        }
+        let report = self.finish(export, plan, Some(&calibrator))?;
+        work.finish();
+        Ok(report)
+    }
+
     fn write_mix(
         &self,
         inventory: &Inventory,
@@ -89,44 +121,64 @@ impl Job<'_> {
             observer
                 .notice("a dry run measures nothing, so the real mix will differ from this one");
             let plan = allocator.guess(cpu)?;
-            return self.write(&plan, plan.main_scheme(model)?, None);
+            return self.write_uniform(&plan, plan.main_scheme(model)?, None);
         }
-        let spec = inventory.spec.as_ref().expect("the family is known");
-        let loader = Loader { cpu, plan: allocator.template(), spec, observer };
-        let (windows, calibrates) = (sample.windows(loader, source)?, recipe.calibration.is_some());
-        let Mix { plan, kl, uniform } = allocator.choose(loader, &windows, calibrates)?;
+        let (loader, work) =
+            (self.loader(allocator.template()), self.open_work(inventory, &sample)?);
+        let calibrator =
+            Calibrator::new(loader, sample.windows(loader, &work)?, recipe.effort(), &work)?;
+        let calibrates = recipe.calibration.is_some();
+        let Mix { plan, kl, uniform } =
+            allocator.choose(loader, (&calibrator, calibrates), &work)?;
         plan.announce(observer, model)?;
-        let sample = calibrates.then_some(Sample::Ready(windows));
-        let report = self.write(&plan, plan.main_scheme(model)?, sample)?;
+        let mut export =
+            Export::start(source, output, &plan, plan.main_scheme(model)?, Some(recipe))?;
+        self.put_unquantized(&mut export, &plan)?;
+        let report = self.finish(export, &plan, calibrates.then_some(&calibrator))?;
+        work.finish();
         Ok(Report { estimated_kl: Some(kl), uniform, ..report })
     }
 
-    /// `scheme` is the one that the output's config names.
-    fn write(&self, plan: &Plan, scheme: Scheme, sample: Option<Sample>) -> Result<Report> {
-        let &Self { cpu, source, recipe, output, .. } = self;
-        let (inventory, observer) = (plan.inventory, &*source.observer);
-        let mut export = Export::start(source, output, plan, scheme, Some(recipe))?;
-        if output.dry_run {
-            return Ok(export.preview());
+    fn loader<'l>(&'l self, plan: &'l Plan) -> Loader<'l> {
+        let spec = plan.inventory.spec.as_ref().expect("the family is known");
+        Loader { cpu: self.cpu, plan, spec, observer: &*self.source.observer }
+    }
+
+    fn open_work(&self, inventory: &Inventory, sample: &Sample) -> Result<Work> {
+        if !self.output.resume {
+            return Ok(Work::temporary(&self.path));
         }
-        // These go first, so that a damaged one is found before the long work.
-        let (mut pending, kept): (BTreeSet<WeightId>, _) =
-            (0..inventory.items.len()).partition(|&id| plan.scheme(id).is_some());
-        kept.into_iter().try_for_each(|id| export.put_item(cpu, id, None))?;
-        let mut input_scales = BTreeMap::new();
-        if let Some((sample, spec)) = sample.zip(inventory.spec.as_ref()) {
-            let loader = Loader { cpu, plan, spec, observer };
-            let windows = sample.windows(loader, source)?;
-            calibrate(
-                loader,
-                &windows,
-                "calibrating".into(),
-                Some(&mut |matrix, quantized| {
-                    pending.remove(&matrix.weight);
-                    input_scales.insert(&spec.weights[matrix.weight].group, quantized.input_scale);
-                    export.put_matrix(cpu, matrix.weight, matrix.member, quantized)
-                }),
-            )?;
+        let job = fingerprint::of_job(
+            self.cpu,
+            (self.source, inventory),
+            (self.recipe, sample),
+            self.output,
+        )?;
+        Work::resume(&self.path, &job, &*self.source.observer)
+    }
+
+    fn put_unquantized(&self, export: &mut Export, plan: &Plan) -> Result<()> {
+        let mut kept = (0..plan.decisions.len()).filter(|&id| plan.scheme(id).is_none());
+        kept.try_for_each(|id| export.put_item(self.cpu, id, None))
+    }
+
+    /// Writes what is quantized, and moves the output into place.
+    fn finish(
+        &self,
+        mut export: Export,
+        plan: &Plan,
+        calibrator: Option<&Calibrator>,
+    ) -> Result<Report> {
+        let (&Self { cpu, source, .. }, observer) = (self, &*self.source.observer);
+        let (mut pending, mut input_scales) =
+            (BTreeSet::from_iter(plan.quantized()), BTreeMap::new());
+        if let Some(calibrator) = calibrator {
+            let consumer = &mut |matrix: MatrixRef, quantized: &Quantized| {
+                pending.remove(&matrix.weight);
+                input_scales.insert(&plan.item(matrix.weight).weight.group, quantized.input_scale);
+                export.put_matrix(cpu, matrix.weight, matrix.member, quantized)
+            };
+            calibrator.calibrate(self.loader(plan), "calibrating".into(), Some(consumer))?;
         }
         let total = pending.iter().map(|&id| plan.item(id).bytes() as u64).sum();
         let mut task = (total > 0).then(|| Task::start(observer, "quantizing", total));

@@ -23,12 +23,34 @@ pub struct Calibration {
     pub windows: usize,
     /// Decides which parts of a file are used, or what the model writes.
     pub seed: u64,
+    /// Whether the model writes half of the windows although there is a file.
+    pub mixes_own_text: bool,
+    /// How hard it tries.
+    pub effort: Effort,
+}
+
+/// How hard calibration tries.
+///
+/// ```
+/// # use halfbyte_model::{Calibration, Effort};
+/// let mut calibration = Calibration::new(None);
+/// calibration.effort = Effort::High;
+/// ```
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Effort {
+    /// Each layer keeps its own outputs as close as it can.
+    #[default]
+    Fast,
+    /// Errors are weighed by their effect on the predictions, and layers make up for those before
+    /// them. Channels are rescaled, so adapters for the original do not fit the result.
+    High,
 }
 
 impl Calibration {
     /// 32 windows from `file`, or from the model itself.
     pub fn new(file: Option<PathBuf>) -> Self {
-        Self { file, windows: 32, seed: 0 }
+        Self { file, windows: 32, seed: 0, mixes_own_text: false, effort: Effort::Fast }
     }
 }
 
@@ -223,6 +245,10 @@ impl Recipe {
         self.format
             .map(|_| "--format")
             .or(SETTINGS.iter().find(is_narrow).map(|setting| setting.flag))
+    }
+
+    pub(crate) fn effort(&self) -> Effort {
+        self.calibration.as_ref().map_or(Effort::Fast, |calibration| calibration.effort)
     }
 
     /// The main format, and those of the overrides.

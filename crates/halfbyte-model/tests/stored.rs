@@ -4,7 +4,7 @@
 //! with the fixture's weights decoded in Python.
 
 use halfbyte::Cpu;
-use halfbyte::format::Levels;
+use halfbyte::format::{GgmlType, Levels};
 use halfbyte_model::{Error, Format, Model, Recipe, Result, Session, Source};
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -37,6 +37,7 @@ fn every_fixture_gives_its_logits() {
         ("halfbyte-v1-int5", Format::Blockwise(Levels::Int(5))),
         ("halfbyte-v1-mxfp4", Format::Mxfp4),
         ("halfbyte-v2-mix", Format::Nvfp4),
+        ("halfbyte-v2-ggml", Format::Ggml(GgmlType::Q4K)),
     ] {
         let model = load(&cpu, &fixture(name)).unwrap();
         assert_eq!(model.format(), format);

@@ -4,7 +4,7 @@ mod common;
 
 use common::{cpus, normal};
 use fastrand::Rng;
-use halfbyte::calibrate::{Feedback, Moments, Shortfall};
+use halfbyte::calibrate::{Feedback, Moments, Regression, Shortfall};
 use halfbyte::format::{
     BlockSize, Blocks, Blockwise, Levels, Matrix, Mxfp4, Nvfp4, Packed, Q8_0, Range,
 };
@@ -91,8 +91,9 @@ fn the_error_on_new_inputs_falls_and_the_bytes_are_the_same_everywhere() {
 fn merged_moments_and_priors_stand_for_their_tokens() {
     const COLUMNS: usize = 64;
     let (cpu, mut rng) = (Cpu::from_env(None).unwrap(), Rng::with_seed(9));
-    // Small integers make every sum exact.
-    let inputs = Vec::from_iter(correlated(&mut rng, 100, COLUMNS).iter().map(|x| x.round()));
+    // Integers up to 63 keep their values in seven bits, which makes every sum exact.
+    let mut inputs = Vec::from_iter(correlated(&mut rng, 100, COLUMNS).iter().map(|x| x.round()));
+    inputs[19 * COLUMNS..21 * COLUMNS].fill(63.0);
     let (few, many) = inputs.split_at(20 * COLUMNS);
     let moments_of = |parts: &[&[f32]]| {
         let mut moments = Moments::new(COLUMNS).unwrap();
@@ -162,4 +163,70 @@ fn poor_inputs_and_extreme_weights_give_a_remark_and_sound_weights() {
     }
     assert!(Moments::new(4).unwrap().add(&cpu, &[0.0, f32::NAN, 0.0, 0.0]).is_err());
     assert!(Moments::new(1 << 30).is_err());
+}
+
+#[test]
+fn regression_finds_a_planted_change() {
+    let (tokens, columns, outputs) = (3000, 100, 50);
+    let mut rng = Rng::with_seed(3);
+    let (inputs, planted) =
+        (correlated(&mut rng, tokens, columns), normal(&mut rng, outputs * columns));
+    let factors = Vec::from_iter((0..tokens).map(|_| 0.5 + rng.f32()));
+    let apply = |weights: &[f32]| {
+        let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+        Vec::from_iter(
+            inputs
+                .chunks(columns)
+                .flat_map(|x| weights.chunks(columns).map(move |row| dot(row, x))),
+        )
+    };
+    let (wanted, mut first) = (apply(&planted), None);
+    for cpu in cpus() {
+        let (mut moments, mut regression) =
+            (Moments::new(columns).unwrap(), Regression::new(columns, outputs).unwrap());
+        moments.add_weighted(&cpu, &inputs, &factors).unwrap();
+        regression.add(&cpu, &inputs, &wanted, &factors).unwrap();
+        let found =
+            regression.solve(&cpu, &Feedback::new(&cpu, &moments, Some(4)).unwrap()).unwrap();
+        assert_eq!(&found, first.get_or_insert(found.clone()));
+    }
+    let misses: f32 =
+        apply(&first.unwrap()).iter().zip(&wanted).map(|(a, b)| (a - b).powi(2)).sum();
+    assert!(misses < 0.02 * wanted.iter().map(|value| value * value).sum::<f32>());
+}
+
+#[test]
+fn feedback_between_rows_lowers_the_loss_that_gradients_see() {
+    let (mut rng, all_cpus) = (Rng::with_seed(4), cpus());
+    for (rows, columns) in [(130, 64), (410, 128)] {
+        let (weights, inputs) =
+            (normal(&mut rng, rows * columns), correlated(&mut rng, 400, columns));
+        let (gradients, cpu) = (correlated(&mut rng, 2000, rows), &all_cpus[all_cpus.len() - 1]);
+        let (training, held_out) = gradients.split_at(1980 * rows);
+        let across = feedback(cpu, training, rows, None);
+        assert!(across.remaining_loss(cpu, held_out).unwrap() < 0.3);
+        assert!(across.remaining_loss(cpu, &normal(&mut rng, 20 * rows)).unwrap() > 1.0);
+        let loss = |packed: &Packed| {
+            let (decoded, mut total) = (packed.decode(cpu), 0.0);
+            for gradient in held_out.chunks(rows) {
+                let mut errors = vec![0.0; columns];
+                for (index, (rounded, exact)) in decoded.iter().zip(&weights).enumerate() {
+                    errors[index % columns] += gradient[index / columns] * (rounded - exact);
+                }
+                let change = |x: &[f32]| x.iter().zip(&errors).map(|(x, e)| x * e).sum::<f32>();
+                total += inputs.chunks(columns).map(|x| change(x).powi(2)).sum::<f32>();
+            }
+            total
+        };
+        let matrix = Matrix::new(&weights[..], rows, columns).unwrap();
+        for (plain, block) in encodings(cpu, matrix) {
+            let own = feedback(cpu, &inputs, columns, block);
+            let refine =
+                |cpu| own.refine_coupled(cpu, matrix, &plain, ScaleRule::Search, &across).unwrap();
+            let (apart, coupled) =
+                (own.refine(cpu, matrix, &plain, ScaleRule::Search).unwrap(), refine(cpu));
+            assert!(loss(&coupled) < 0.7 * loss(&apart), "{rows} rows in blocks of {block:?}");
+            assert_eq!(coupled, refine(&all_cpus[0]));
+        }
+    }
 }

@@ -290,6 +290,16 @@ impl Spec {
         })
     }
 
+    /// Whether the stream is all that the layers from `first` on need of those before.
+    pub(crate) fn can_start_at(&self, first: usize) -> bool {
+        self.layers[first..].iter().all(|layer| match &layer.mixer {
+            Mixer::Attention(attention) => {
+                attention.shared_layer().is_none_or(|owner| owner >= first)
+            }
+            Mixer::Convolution(_) | Mixer::DeltaNet(_) => true,
+        })
+    }
+
     /// The numbers in a sequence's recurrent state for one layer.
     pub(crate) fn state_len(&self, mixer: &Mixer) -> usize {
         let history = |id: ConvolutionId| {
@@ -325,6 +335,14 @@ impl Mixer {
         }
     }
 
+    pub(crate) fn output(&self) -> ProductId {
+        match self {
+            Self::Attention(mixer) => mixer.output,
+            Self::Convolution(mixer) => mixer.output,
+            Self::DeltaNet(mixer) => mixer.output,
+        }
+    }
+
     /// Whether it keeps anything for later tokens.
     pub(crate) fn has_state(&self) -> bool {
         !matches!(self, Self::Attention(attention) if attention.shared_layer().is_some())
@@ -340,6 +358,11 @@ impl QueryGrowth {
 impl Attention {
     pub(crate) fn cache_shape(&self, batch: usize) -> kv::Shape {
         kv::Shape { batch, heads: self.heads.keys, head_size: self.heads.size }
+    }
+
+    /// The columns of the input product that come before the keys.
+    pub(crate) fn query_columns(&self) -> usize {
+        self.heads.queries * self.heads.size * if self.has_gate { 2 } else { 1 }
     }
 
     /// The earlier layer whose cache this one reads.

@@ -1,13 +1,16 @@
 //! Chooses the mix of formats that loses least within a size.
 
 mod knapsack;
+mod meter;
 mod sensitivity;
 mod units;
 
+use crate::calibration::Calibrator;
 use crate::checkpoint::Inventory;
 use crate::decoder::Loader;
 use crate::export::{Budget, Export};
 use crate::plan::{Plan, Target};
+use crate::work::Work;
 use crate::{Error, Format, Layout, Output, Recipe, Result, Source};
 use halfbyte::Cpu;
 use knapsack::Choice;
@@ -90,14 +93,16 @@ impl<'a> Allocator<'a> {
         &self.template
     }
 
-    /// Measures the model on `windows`, and chooses. `calibrates` says whether the output will be.
+    /// Measures the model on the calibrator's sample, and chooses. `calibrates` says whether the output will be.
     pub(crate) fn choose(
         &self,
         loader: Loader,
-        windows: &[Vec<u32>],
-        calibrates: bool,
+        (calibrator, calibrates): (&Calibrator, bool),
+        work: &Work,
     ) -> Result<Mix<'a>> {
-        let costs = sensitivity::measure(loader, &self.units, windows, calibrates)?;
+        let costs = work.recall("costs", || {
+            sensitivity::measure(loader, &self.units, (calibrator, calibrates), work)
+        })?;
         let mix = self.choose_by(&costs)?;
         let (size, allowed) = self.size(&mix.plan)?;
         if (size as f64) < (1.0 - SLACK) * allowed as f64 {

@@ -3,6 +3,7 @@
 //! An expert's own tokens count by their routing weights. To those come as many of the whole
 //! layer's tokens as it has inputs, which matters the more the fewer it has of its own.
 
+use super::inputs::{Inputs, first_held_out};
 use crate::Result;
 use crate::architecture::{Product, ProductId};
 use crate::decoder::{Layers, Model, explain};
@@ -10,15 +11,15 @@ use halfbyte::Cpu;
 use halfbyte::calibrate::Moments;
 use halfbyte::linear::{Routing, Scratch};
 
-/// Rows that are weighted and added at once.
-const CHUNK_ROWS: usize = 512;
-
 /// What is known of the inputs of one of a mixture's two products.
 pub(super) struct ExpertInputs {
     first_product: ProductId,
-    /// Some of the layer's tokens, from all over the sample.
-    tokens: Vec<f32>,
-    /// The moments of all its tokens, while the first product is calibrated.
+    /// How much each of the sample's tokens counts.
+    factors: Vec<f32>,
+    /// Some of those tokens from all over the sample, and their inputs.
+    picked: Vec<usize>,
+    picked_inputs: Vec<f32>,
+    /// The moments of all tokens, while the first product is calibrated.
     layer: Option<Moments>,
 }
 
@@ -27,14 +28,20 @@ impl ExpertInputs {
         cpu: &Cpu,
         id: ProductId,
         product: &Product,
-        input: &[f32],
+        inputs: &Inputs,
+        mut factors: Vec<f32>,
     ) -> Result<Self> {
-        let mut layer = Moments::new(product.inputs)?;
-        layer.add(cpu, input).map_err(explain)?;
-        let count = product.outputs.min(layer.tokens());
-        let rows = (0..count).map(|index| index * layer.tokens() / count);
-        let tokens = rows.flat_map(|row| &input[row * product.inputs..][..product.inputs]).copied();
-        Ok(Self { first_product: id, tokens: tokens.collect(), layer: Some(layer) })
+        let (tokens, count) = (inputs.tokens(), product.outputs.min(inputs.tokens()));
+        factors.resize(tokens, 1.0);
+        normalize(&mut factors);
+        // An even stride would meet the windows' first tokens, which are unlike all others, too often.
+        let mut rng = fastrand::Rng::with_seed(0);
+        let picked = Vec::from_iter(
+            (0..count).map(|index| index * tokens / count + rng.usize(..tokens / count)),
+        );
+        let picked_inputs = gather(&inputs.values, inputs.columns, &picked);
+        let layer = Some(inputs.moments(cpu, &factors)?);
+        Ok(Self { first_product: id, factors, picked, picked_inputs, layer })
     }
 
     pub(super) fn second(self) -> Self {
@@ -45,31 +52,41 @@ impl ExpertInputs {
         self.layer.is_some()
     }
 
+    /// One expert's rows of the layer's inputs, and how much each counts.
+    pub(super) fn of_expert(
+        &self,
+        all: &Inputs,
+        routing: &Routing,
+        expert: usize,
+    ) -> (Inputs<'static>, Vec<f32>) {
+        let (routed, sample_len) = (routing.rows(expert), self.factors.len());
+        let tokens =
+            Vec::from_iter(routing.tokens()[routed.clone()].iter().map(|&token| token as usize));
+        let weights = tokens.iter().zip(&routing.weights()[routed.clone()]);
+        let mut factors =
+            Vec::from_iter(weights.map(|(&token, weight)| weight * self.factors[token]));
+        normalize(&mut factors);
+        let rows = if self.is_first() { tokens.clone() } else { routed.collect() };
+        let inputs = Inputs {
+            values: gather(&all.values, all.columns, &rows).into(),
+            drift: gather(&all.drift, all.columns, &rows),
+            stream_drift: gather(&all.stream_drift, all.stream_drift.len() / sample_len, &tokens),
+            first_held_out: tokens.partition_point(|&token| token < first_held_out(sample_len)),
+            ..*all
+        };
+        (inputs, factors)
+    }
+
     pub(super) fn moments(
         &self,
         cpu: &Cpu,
         model: &Model,
-        routing: &Routing,
         expert: usize,
-        input: &[f32],
+        inputs: &Inputs,
+        factors: &[f32],
     ) -> Result<Moments> {
         let mut moments = self.prior(cpu, model, expert)?;
-        let (rows, columns) = (routing.rows(expert), moments.columns());
-        let weights = routing.weights();
-        let squares: f32 = weights[rows.clone()].iter().map(|weight| weight * weight).sum();
-        let typical = (squares / rows.len() as f32).sqrt();
-        let mut weighted = Vec::new();
-        for chunk in Vec::from_iter(rows.filter(|_| typical.is_normal())).chunks(CHUNK_ROWS) {
-            weighted.clear();
-            for &row in chunk {
-                let source = if self.is_first() { routing.tokens()[row] as usize } else { row };
-                let factor = weights[row] / typical;
-                weighted.extend(
-                    input[source * columns..][..columns].iter().map(|value| value * factor),
-                );
-            }
-            moments.add(cpu, &weighted).map_err(explain)?;
-        }
+        moments.add_weighted(cpu, &inputs.values, factors).map_err(explain)?;
         Ok(moments)
     }
 
@@ -85,13 +102,54 @@ impl ExpertInputs {
         else {
             unreachable!("a mixture's first product is gated, and has run")
         };
-        let mut hidden = vec![0.0; self.tokens.len() / product.inputs * product.outputs];
+        let mut hidden = vec![0.0; self.picked.len() * product.outputs];
         let scratch = &mut Scratch::default();
         experts[expert]
-            .forward(cpu, *activation, &self.tokens, &mut hidden, scratch)
+            .forward(cpu, *activation, &self.picked_inputs, &mut hidden, scratch)
             .map_err(explain)?;
         let mut moments = Moments::new(product.outputs)?;
-        moments.add(cpu, &hidden).map_err(explain)?;
+        moments
+            .add_weighted(cpu, &hidden, &gather(&self.factors, 1, &self.picked))
+            .map_err(explain)?;
         Ok(moments)
     }
+}
+
+/// The `original` input of a mixture's second product, in the rows of this model's `routing`.
+/// Where the original model chose another expert, the row is this model's own.
+pub(super) fn align(
+    original: &[f32],
+    original_routing: &Routing,
+    own: &[f32],
+    routing: &Routing,
+    product: &Product,
+) -> Vec<f32> {
+    let (mut aligned, width) = (own.to_vec(), product.inputs);
+    for expert in 0..product.experts {
+        let theirs = original_routing.rows(expert);
+        for row in routing.rows(expert) {
+            if let Ok(index) =
+                original_routing.tokens()[theirs.clone()].binary_search(&routing.tokens()[row])
+            {
+                let values = &original[(theirs.start + index) * width..][..width];
+                aligned[row * width..][..width].copy_from_slice(values);
+            }
+        }
+    }
+    aligned
+}
+
+/// Gives the factors a mean square of 1, unless all are zero.
+fn normalize(factors: &mut [f32]) {
+    let typical =
+        (factors.iter().map(|factor| factor * factor).sum::<f32>() / factors.len() as f32).sqrt();
+    factors
+        .iter_mut()
+        .for_each(|factor| *factor = if typical.is_normal() { *factor / typical } else { 0.0 });
+}
+
+/// Nothing, from an empty matrix.
+fn gather(matrix: &[f32], width: usize, rows: &[usize]) -> Vec<f32> {
+    Vec::from_iter(rows.iter().filter_map(|row| matrix.get(row * width..(row + 1) * width)))
+        .concat()
 }

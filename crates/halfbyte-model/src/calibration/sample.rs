@@ -1,15 +1,17 @@
 //! The text on which a model is calibrated.
 
-use super::{file, writing};
+use super::{file, openings, writing};
 use crate::architecture::Spec;
 use crate::decoder::Loader;
+use crate::work::Work;
 use crate::{Calibration, Error, Recipe, Result, Source, Tokenizer};
+use fastrand::Rng;
 
 const WINDOW_TOKENS: usize = 512;
 
 /// How much text is wanted, and the seed that picks it.
-#[derive(Clone, Copy)]
-pub(crate) struct SampleSize {
+#[derive(Debug, Clone, Copy)]
+pub(super) struct SampleSize {
     pub(super) windows: usize,
     /// The tokens of a window.
     pub(super) len: usize,
@@ -17,16 +19,20 @@ pub(crate) struct SampleSize {
 }
 
 /// A sample whose file, if it has one, has been read and found sound.
-#[derive(Clone)]
-pub(crate) enum Sample {
-    Ready(Vec<Vec<u32>>),
-    Unwritten(SampleSize),
+#[derive(Debug)]
+pub(crate) struct Sample {
+    from_file: Vec<Vec<u32>>,
+    /// The first tokens of the windows that the model has yet to write.
+    openings: Vec<Vec<u32>>,
+    size: SampleSize,
 }
 
 impl Sample {
     /// The sample that the recipe asks for, if any.
     pub(crate) fn read(source: &Source, recipe: &Recipe) -> Result<Option<Self>> {
-        let Some(&Calibration { ref file, windows, seed }) = recipe.calibration.as_ref() else {
+        let Some(&Calibration { ref file, windows, seed, mixes_own_text, .. }) =
+            recipe.calibration.as_ref()
+        else {
             return Ok(None);
         };
         if windows == 0 {
@@ -35,27 +41,68 @@ impl Sample {
         let remedy = "use halfbyte.quantize_model(model, calibration=batches) in Python";
         let spec = Spec::require(&source.config, "calibration here takes", remedy)?;
         let size = SampleSize { windows, len: WINDOW_TOKENS.min(spec.context), seed };
-        let Some(path) = file else { return Ok(Some(Self::Unwritten(size))) };
-        let found = file::windows(path, &Tokenizer::load(source)?, size, &*source.observer)?;
-        if found.len() < windows {
-            let (path, tokens) = (path.display(), found.iter().map(Vec::len).sum::<usize>());
+        let Some(path) = file else { return Self::new(source, &spec, size, vec![]).map(Some) };
+        let share = SampleSize {
+            windows: if mixes_own_text { windows.div_ceil(2) } else { windows },
+            ..size
+        };
+        let from_file = file::windows(path, &Tokenizer::load(source)?, share, &*source.observer)?;
+        if from_file.len() < share.windows {
+            let (path, tokens) = (path.display(), from_file.iter().map(Vec::len).sum::<usize>());
+            let outcome = if mixes_own_text {
+                "the model writes the rest"
+            } else {
+                "more text calibrates better"
+            };
             source.observer.notice(&format!(
-                "{path} has only {tokens} tokens, short of {windows} windows; more text calibrates better"
+                "{path} has only {tokens} tokens, short of {} windows; {outcome}",
+                share.windows
             ));
         }
-        Ok(Some(Self::Ready(found)))
+        if mixes_own_text {
+            return Self::new(source, &spec, size, from_file).map(Some);
+        }
+        Ok(Some(Self { from_file, openings: vec![], size }))
     }
 
     /// A few short windows, for measuring a model that is not calibrated.
     pub(crate) fn short(source: &Source, ability: &str) -> Result<Self> {
         let spec = Spec::require(&source.config, ability, "choose a --format")?;
-        Ok(Self::Unwritten(SampleSize { windows: 4, len: spec.context.min(128), seed: 0 }))
+        Self::new(
+            source,
+            &spec,
+            SampleSize { windows: 8, len: spec.context.min(128), seed: 0 },
+            vec![],
+        )
     }
 
-    pub(crate) fn windows(self, loader: Loader, source: &Source) -> Result<Vec<Vec<u32>>> {
-        match self {
-            Self::Ready(windows) => Ok(windows),
-            Self::Unwritten(size) => writing::windows(loader, source, size),
+    /// The model writes the windows that `from_file` lacks.
+    fn new(
+        source: &Source,
+        spec: &Spec,
+        size: SampleSize,
+        from_file: Vec<Vec<u32>>,
+    ) -> Result<Self> {
+        let (count, rng) =
+            (size.windows.saturating_sub(from_file.len()), &mut Rng::with_seed(size.seed));
+        let openings = openings::draw(&Tokenizer::load(source)?, spec.vocabulary, count, rng)?;
+        Ok(Self { from_file, openings, size })
+    }
+
+    /// The file's windows are spread evenly among those that the model writes.
+    pub(crate) fn windows(self, loader: Loader, work: &Work) -> Result<Vec<Vec<u32>>> {
+        let written = writing::windows(loader, &self.openings, self.size, work)?;
+        let mut placed = Vec::new();
+        for windows in [self.from_file, written] {
+            let count = windows.len() as f64;
+            placed.extend(
+                windows
+                    .into_iter()
+                    .enumerate()
+                    .map(|(index, window)| (index as f64 / count, window)),
+            );
         }
+        placed.sort_by(|a, b| a.0.total_cmp(&b.0));
+        Ok(placed.into_iter().map(|(_, window)| window).collect())
     }
 }

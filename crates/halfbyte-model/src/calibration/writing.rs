@@ -1,58 +1,68 @@
-//! Calibration text that the model writes itself, after Williams, Chrysostomou and Aletras.
+//! Calibration text that the model writes itself, after Williams, Chrysostomou and Aletras
+//! (<https://arxiv.org/abs/2410.17170>).
 
 use super::sample::SampleSize;
-use crate::decoder::{Batch, Loader};
+use crate::Result;
+use crate::decoder::{Batch, Loader, Model};
 use crate::generate::{Sampler, Sampling};
 use crate::observer::Task;
-use crate::{Message, Result, Source, Tokenizer};
-use fastrand::Rng;
-use halfbyte::kv;
+use crate::work::Work;
+use halfbyte::{Cpu, kv};
 
 /// Sequences that are written at once. More would cost cache memory and gain little.
 const SEQUENCES: usize = 32;
-/// One window in so many is a conversation, if the model has a chat template.
-const CHAT_INTERVAL: usize = 4;
 
-pub(super) fn windows(loader: Loader, source: &Source, size: SampleSize) -> Result<Vec<Vec<u32>>> {
-    let (cpu, tokenizer) = (loader.cpu, Tokenizer::load(source)?);
-    let model = loader.load_stand_in()?;
-    let (opening, chat) = (tokenizer.opening()?, chat_opening(&tokenizer));
-    let (mut rng, known) =
-        (Rng::with_seed(size.seed), tokenizer.plain_tokens().min(model.vocabulary()));
-    let total = size.windows.saturating_mul(size.len) as u64;
-    let (mut task, mut windows) =
-        (Task::start(&*source.observer, "writing calibration text", total), vec![]);
-    let mut sampler = Sampler::new(Sampling::unshaped(rng.u64(..)))?;
-    for first in (0..size.windows).step_by(SEQUENCES) {
-        // A random first token sends each window to another subject.
-        let start = |index: usize| match &chat {
-            Some(chat) if index % CHAT_INTERVAL == CHAT_INTERVAL - 1 => chat.clone(),
-            _ => opening.iter().copied().chain([rng.u32(..known.max(1) as u32)]).collect(),
-        };
-        let mut group = Vec::from_iter((first..size.windows.min(first + SEQUENCES)).map(start));
-        let mut batch = Batch::new(&model, group.len(), size.len, &kv::Options::new(4, 4))?;
-        for position in 0..size.len - 1 {
-            let logits = batch.feed(
-                cpu,
-                &Vec::from_iter(group.iter().map(|window| &window[position..=position])),
-            )?;
-            for (window, logits) in group.iter_mut().zip(logits.chunks_mut(model.vocabulary())) {
-                if window.len() == position + 1 {
-                    window.push(sampler.draw(cpu, logits, &[])?);
-                }
-            }
-            task.advance(group.len());
-        }
-        group.iter_mut().for_each(|window| window.truncate(size.len));
-        windows.extend(group);
+/// Continues each of the `openings` to a window.
+pub(super) fn windows(
+    loader: Loader,
+    openings: &[Vec<u32>],
+    size: SampleSize,
+    work: &Work,
+) -> Result<Vec<Vec<u32>>> {
+    let (mut writer, mut windows) = (None, Vec::new());
+    let total = openings.len().saturating_mul(size.len) as u64;
+    for (index, group) in openings.chunks(SEQUENCES).enumerate() {
+        windows.extend(work.recall(&format!("sample-{index}"), || {
+            let (model, task) = match &mut writer {
+                Some(writer) => writer,
+                None => writer.insert((
+                    loader.load_stand_in()?,
+                    Task::start(loader.observer, "writing calibration text", total),
+                )),
+            };
+            task.set((index * SEQUENCES * size.len) as u64);
+            let seed = size.seed.wrapping_add((index as u64 + 1) << 32);
+            write(loader.cpu, model, group.to_vec(), (size.len, seed), task)
+        })?);
     }
-    task.set(total);
+    writer.iter_mut().for_each(|(_, task)| task.set(total));
     Ok(windows)
 }
 
-/// The template's tokens up to where the user's first words belong.
-fn chat_opening(tokenizer: &Tokenizer) -> Option<Vec<u32>> {
-    const MARK: &str = "\u{e000}";
-    let rendered = tokenizer.render(&[Message::new("user", MARK)], false).ok()?;
-    tokenizer.encode(rendered.split_once(MARK)?.0, false).ok().filter(|tokens| !tokens.is_empty())
+fn write(
+    cpu: &Cpu,
+    model: &Model,
+    mut windows: Vec<Vec<u32>>,
+    (len, seed): (usize, u64),
+    task: &mut Task,
+) -> Result<Vec<Vec<u32>>> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let samplers = windows.iter().map(|_| Sampler::new(Sampling::unshaped(rng.u64(..))));
+    let mut samplers = samplers.collect::<Result<Vec<_>>>()?;
+    let mut batch = Batch::new(model, windows.len(), len, &kv::Options::new(4, 4))?;
+    for position in 0..len - 1 {
+        let latest = Vec::from_iter(windows.iter().map(|window| &window[position..=position]));
+        let logits = batch.feed(cpu, &latest)?.chunks_mut(model.vocabulary());
+        let sequences = windows.iter_mut().zip(&mut samplers).zip(logits);
+        let drawn = cpu.map(sequences, |((window, sampler), logits)| {
+            if window.len() == position + 1 {
+                window.push(sampler.draw(cpu, logits, &[])?);
+            }
+            Ok(())
+        });
+        drawn.into_iter().collect::<Result<()>>()?;
+        task.advance(windows.len());
+    }
+    windows.iter_mut().for_each(|window| window.truncate(len));
+    Ok(windows)
 }

@@ -139,7 +139,7 @@ impl Contents {
     pub(super) fn take(&mut self, weight: Weight) -> Option<Item> {
         let packed = self.packed.remove(&weight.stem).map(Stored::Packed);
         let stored = packed.or_else(|| self.dense.remove(&weight.name).map(Stored::Dense))?;
-        Some(Item { weight, stored })
+        Some(Item::new(weight, stored))
     }
 
     /// Describes all that is left by its names.
@@ -170,7 +170,7 @@ impl Contents {
                     guess::make_stack(&mut weight, &shapes);
                 }
             }
-            Item { weight, stored }
+            Item::new(weight, stored)
         };
         all.into_iter().map(describe).collect()
     }

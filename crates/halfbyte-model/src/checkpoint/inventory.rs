@@ -2,7 +2,9 @@
 
 use super::contents::Contents;
 use super::reader::Checkpoint;
-use super::{Repair, Storage, StoredMatrix, Tensor, Tensors, Values, fp8, gguf, repair, stack};
+use super::{
+    Factors, Repair, Storage, StoredMatrix, Tensor, Tensors, Values, fp8, gguf, repair, stack,
+};
 use crate::architecture::{self, Spec, Weight};
 use crate::settings::Settings;
 use crate::source::Precision;
@@ -10,7 +12,7 @@ use crate::{Error, Observer, Result, Source};
 use halfbyte::Cpu;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub(crate) enum Stored {
     Dense(Tensor),
@@ -21,7 +23,9 @@ pub(crate) enum Stored {
 /// A weight and its data.
 pub(crate) struct Item {
     pub(crate) weight: Weight,
-    pub(crate) stored: Stored,
+    stored: Stored,
+    /// Stands for the stored tensor, once calibration has folded scales into it.
+    rescaled: OnceLock<Tensor>,
 }
 
 pub(crate) struct Inventory {
@@ -70,9 +74,19 @@ impl Inventory {
 }
 
 impl Item {
+    pub(super) fn new(weight: Weight, stored: Stored) -> Self {
+        Self { weight, stored, rescaled: OnceLock::new() }
+    }
+
+    /// Makes every later reader get its floats times `factors`. It may be called once.
+    pub(crate) fn rescale(&self, factors: Factors) {
+        let was_unset = self.rescaled.set(self.tensor().rescaled(factors)).is_ok();
+        assert!(was_unset, "{} belongs to two layers", self.weight.name);
+    }
+
     pub(crate) fn dense(&self) -> Option<&Tensor> {
         match &self.stored {
-            Stored::Dense(tensor) => Some(tensor),
+            Stored::Dense(_) => Some(self.tensor()),
             Stored::Packed(_) => None,
         }
     }
@@ -95,21 +109,22 @@ impl Item {
     /// The tensor that errors name.
     pub(crate) fn tensor(&self) -> &Tensor {
         match &self.stored {
-            Stored::Dense(tensor) => tensor,
+            Stored::Dense(tensor) => self.rescaled.get().unwrap_or(tensor),
             Stored::Packed(matrices) => matrices[0].tensors().next().expect("a matrix has codes"),
         }
     }
 
     /// One of its matrices, with a row per output.
     pub(crate) fn values(&self, cpu: &Cpu, member: usize) -> Result<Values> {
+        let tensor = self.tensor();
         match &self.stored {
             Stored::Packed(matrices) => {
                 Ok(Values::F32(matrices[member].read()?.packed.decode(cpu)))
             }
-            Stored::Dense(tensor) if self.weight.is_stack() => {
+            Stored::Dense(_) if self.weight.is_stack() => {
                 tensor.member(member, tensor.name.clone()).matrix(self.weight.transposed)
             }
-            Stored::Dense(tensor) => tensor.matrix(self.weight.transposed),
+            Stored::Dense(_) => tensor.matrix(self.weight.transposed),
         }
     }
 }

@@ -207,6 +207,15 @@ impl Values {
         }
     }
 
+    /// Other values, rounded to the type of these.
+    pub(crate) fn in_own_type(&self, values: Vec<f32>) -> Self {
+        match self {
+            Self::F32(_) => Self::F32(values),
+            Self::F16(_) => Self::F16(values.into_iter().map(f16::from_f32).collect()),
+            Self::Bf16(_) => Self::Bf16(values.into_iter().map(bf16::from_f32).collect()),
+        }
+    }
+
     /// Swaps the axes of a row-major matrix with `columns` columns.
     pub(crate) fn transposed(&self, columns: usize) -> Self {
         match self {

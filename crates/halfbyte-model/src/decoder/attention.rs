@@ -39,11 +39,6 @@ impl Step<'_> {
         self.attention.heads.queries * self.attention.heads.size
     }
 
-    /// The columns of the input product that come before the keys.
-    fn query_columns(&self) -> usize {
-        self.query_width() * if self.attention.has_gate { 2 } else { 1 }
-    }
-
     fn attend(
         &self,
         Share { span, input, output }: Share,
@@ -56,7 +51,7 @@ impl Step<'_> {
         }
         let width = input.len() / span.rows;
         let projected = input.chunks(width).skip(span.rows - span.kept);
-        let projected = projected.map(|row| &row[..self.query_columns()]);
+        let projected = projected.map(|row| &row[..attention.query_columns()]);
         if attention.has_gate {
             let size = attention.heads.size;
             let heads = projected.flat_map(|row| row.chunks(2 * size));
@@ -94,7 +89,7 @@ impl Step<'_> {
     ) -> Result<View> {
         let attention = self.attention;
         let (first_key, key_width) =
-            (self.query_columns(), attention.heads.keys * attention.heads.size);
+            (attention.query_columns(), attention.heads.keys * attention.heads.size);
         let first_value = match attention.keys_and_values {
             KeysAndValues::Projected => first_key + key_width,
             KeysAndValues::KeysAsValues => first_key,

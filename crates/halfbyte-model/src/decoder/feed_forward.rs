@@ -21,7 +21,7 @@ pub(super) fn apply(
 }
 
 fn mixture(forward: &mut Forward, experts: &Experts, rows: &mut Rows) -> Result<()> {
-    let (cpu, model) = (forward.cpu, forward.model);
+    let model = forward.model;
     match experts.shared {
         None => {
             route(forward, experts, rows)?;
@@ -43,21 +43,22 @@ fn mixture(forward: &mut Forward, experts: &Experts, rows: &mut Rows) -> Result<
             before_experts,
             after_experts,
         }) => {
-            let normalize_stream = |norm: NormId, rows: &mut Rows| {
-                rows.update.copy(&rows.stream);
-                model.norm(norm).apply(cpu, &mut rows.update)
-            };
             run_shared(forward, mlp, rows)?;
-            model.norm(after_mlp).apply(cpu, &mut rows.mixed)?;
-            normalize_stream(before_router, rows)?;
+            forward.normalize(after_mlp, &mut rows.mixed)?;
+            normalize_stream(forward, before_router, rows)?;
             route(forward, experts, rows)?;
-            normalize_stream(before_experts, rows)?;
+            normalize_stream(forward, before_experts, rows)?;
             run_routed(forward, experts.mlp, rows)?;
-            model.norm(after_experts).apply(cpu, &mut rows.update)?;
+            forward.normalize(after_experts, &mut rows.update)?;
         }
     }
     add(&mut rows.update, &rows.mixed);
     Ok(())
+}
+
+fn normalize_stream(forward: &mut Forward, norm: NormId, rows: &mut Rows) -> Result<()> {
+    rows.update.copy(&rows.stream);
+    forward.normalize(norm, &mut rows.update)
 }
 
 /// Leaves its output in `rows.mixed`.

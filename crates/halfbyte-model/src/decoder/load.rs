@@ -33,7 +33,7 @@ pub(crate) struct Loader<'a> {
     pub(crate) observer: &'a dyn Observer,
 }
 
-impl Loader<'_> {
+impl<'a> Loader<'a> {
     /// The whole model, without calibration. `task` names the progress.
     pub(crate) fn load(self, task: String) -> Result<Model> {
         let mut model = self.skeleton()?;
@@ -59,6 +59,17 @@ impl Loader<'_> {
         let recipe = Recipe { format, scale: Some(ScaleRule::Max), ..Recipe::default() };
         let plan = Plan::new(self.plan.inventory, &recipe, Target::Decoder, "the model")?;
         Loader { plan: &plan, ..self }.load("loading as int5".into())
+    }
+
+    /// Eight bits, which are as good as the original weights and multiply several times as fast.
+    pub(crate) fn reference_plan(self) -> Result<Plan<'a>> {
+        let recipe = Recipe { format: Some(Format::Q8_0), ..Recipe::default() };
+        Plan::new(self.plan.inventory, &recipe, Target::Decoder, "the model")
+    }
+
+    /// One product, without calibration.
+    pub(super) fn product(self, product: &Product) -> Result<Layers> {
+        self.layers(product, self.read_linears(std::slice::from_ref(product))?, &mut vec![])
     }
 
     /// The model without its products, and with its tables still in the file.
@@ -94,7 +105,7 @@ impl Loader<'_> {
     }
 
     /// The table that gives the logits. A stored copy of a tied table is not loaded again.
-    fn head(self) -> Result<WeightId> {
+    pub(super) fn head(self) -> Result<WeightId> {
         let (embedding, head) = (self.spec.embedding.table, &self.spec.head);
         let Some(stored) = head.table else { return Ok(embedding) };
         let pair = self.plan.item(embedding).dense().zip(self.plan.item(stored).dense());
@@ -106,7 +117,7 @@ impl Loader<'_> {
         Ok(if self.plan.scheme(embedding) == self.plan.scheme(stored) { embedding } else { stored })
     }
 
-    fn slabs(self, id: WeightId) -> Result<Vec<Linear>> {
+    pub(super) fn slabs(self, id: WeightId) -> Result<Vec<Linear>> {
         let Some(slabs) = self.plan.slabs(id) else {
             let matrix = MatrixRef { weight: id, member: 0, bias: None };
             return Ok(vec![self.read_linear(matrix)?]);
@@ -135,7 +146,7 @@ impl Loader<'_> {
     }
 
     fn read_linear(self, matrix: MatrixRef) -> Result<Linear> {
-        let quantized = self.plan.matrix(self.cpu, matrix.weight, matrix.member, None)?;
+        let quantized = self.plan.matrix(self.cpu, matrix.weight, matrix.member)?;
         self.linear(matrix, quantized.as_ref())
     }
 

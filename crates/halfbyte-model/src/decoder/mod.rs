@@ -1,12 +1,13 @@
 //! Runs a [`Spec`] on the core's kernels. Each kind of sublayer is written once.
 
 mod attention;
+mod backward;
 mod batch;
 mod feed_forward;
 mod load;
 mod pass;
-mod probe;
 mod product;
+mod recorder;
 mod recurrent;
 mod rows;
 mod sequence;
@@ -14,11 +15,12 @@ mod session;
 mod span;
 mod table;
 
+pub(crate) use backward::{Listener, Objective, Observation, Replay};
 pub(crate) use batch::Batch;
 pub(crate) use load::{Loader, stored_bytes};
 pub(crate) use pass::Pass;
-pub(crate) use probe::{Place, Probe};
 pub(crate) use product::{Forward, Layers, Tap, explain};
+pub(crate) use recorder::{Recorder, Recording};
 pub(crate) use rows::Rows;
 pub(crate) use sequence::Sequence;
 pub use session::Session;
@@ -91,6 +93,11 @@ impl Model {
             ))),
             None => Ok(()),
         }
+    }
+
+    /// For a model whose products a tap fills as they are needed.
+    pub(crate) fn unload_products(&mut self) {
+        self.products.iter_mut().for_each(|product| drop(product.take()));
     }
 
     fn norm(&self, id: NormId) -> &Norm {

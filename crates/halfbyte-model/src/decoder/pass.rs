@@ -101,22 +101,41 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    /// Adds the update to the stream, and makes the normalized sum the next input.
-    fn begin_sublayer(&mut self, forward: &Forward, norm: NormId) -> Result<()> {
-        let Rows { stream, update, .. } = self.rows;
-        Ok(forward.model.norm(norm).apply_to_sum(forward.cpu, stream, update)?)
+    /// Runs a layer for sequences that will not grow again, and frees what it kept of them.
+    pub(crate) fn layer_once(&mut self, forward: &mut Forward, index: usize) -> Result<()> {
+        self.layer(forward, index)?;
+        self.spans.iter_mut().for_each(|span| span.sequence.release(index));
+        Ok(())
     }
 
-    fn end_sublayer(&mut self, forward: &Forward, norm: Option<NormId>) -> Result<()> {
+    /// The stream between two layers, and the update that it still lacks.
+    pub(crate) fn stream(&self) -> [&[f32]; 2] {
+        [&self.rows.stream, &self.rows.update]
+    }
+
+    pub(crate) fn set_stream(&mut self, [stream, update]: [&[f32]; 2]) {
+        self.rows.stream.copy(stream);
+        self.rows.update.copy(update);
+    }
+
+    /// Adds the update to the stream, and makes the normalized sum the next input.
+    fn begin_sublayer(&mut self, forward: &mut Forward, norm: NormId) -> Result<()> {
+        let Rows { stream, update, .. } = self.rows;
+        forward.model.norm(norm).apply_to_sum(forward.cpu, stream, update)?;
+        forward.tap_norm(norm, stream);
+        Ok(())
+    }
+
+    fn end_sublayer(&mut self, forward: &mut Forward, norm: Option<NormId>) -> Result<()> {
         if let Some(norm) = norm {
-            forward.model.norm(norm).apply(forward.cpu, &mut self.rows.update)?;
+            forward.normalize(norm, &mut self.rows.update)?;
         }
         scale(&mut self.rows.update, forward.model.spec.residual_scale);
         Ok(())
     }
 
     /// What the head multiplies, once all layers have run.
-    pub(crate) fn head_input(&mut self, forward: &Forward) -> Result<&[f32]> {
+    pub(crate) fn head_input(&mut self, forward: &mut Forward) -> Result<&[f32]> {
         let head = &forward.model.spec.head;
         self.begin_sublayer(forward, head.norm)?;
         // The head has no bias, so scaling its input is the same and far less work.
@@ -124,7 +143,7 @@ impl<'a> Pass<'a> {
         Ok(&self.rows.update)
     }
 
-    pub(super) fn predict(&mut self, forward: &mut Forward, logits: &mut [f32]) -> Result<()> {
+    fn predict(&mut self, forward: &mut Forward, logits: &mut [f32]) -> Result<()> {
         let (model, head) = (forward.model, &forward.model.spec.head);
         if logits.is_empty() {
             return Ok(());
@@ -175,5 +194,5 @@ fn add_layer_input(
     let factors = Strided { values: &rows.layer_inputs[layer * width..], stride };
     gate(cpu, Activation::Identity, factors, &mut rows.wide, width)?;
     forward.multiply(input.output, &rows.wide, &mut rows.update)?;
-    Ok(model.norm(input.norm).apply(cpu, &mut rows.update)?)
+    forward.normalize(input.norm, &mut rows.update)
 }

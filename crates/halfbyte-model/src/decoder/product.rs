@@ -2,7 +2,7 @@
 
 use super::Model;
 use super::rows::Buffer;
-use crate::architecture::{Epilogue, GateRows, Product, ProductId};
+use crate::architecture::{Epilogue, GateRows, NormId, Product, ProductId};
 use crate::{Error, Result};
 use halfbyte::Cpu;
 use halfbyte::linear::{
@@ -58,6 +58,9 @@ pub(crate) trait Tap {
         input: &[f32],
         routing: Option<&Routing>,
     ) -> Result<()>;
+
+    /// The input of a norm over whole rows. Those within heads pass no tap.
+    fn before_norm(&mut self, norm: NormId, input: &[f32]);
 }
 
 /// What every step of a pass needs.
@@ -116,6 +119,17 @@ impl<'a> Forward<'a> {
             }
         };
         result.map_err(explain)
+    }
+
+    pub(super) fn normalize(&mut self, norm: NormId, rows: &mut [f32]) -> Result<()> {
+        self.tap_norm(norm, rows);
+        Ok(self.model.norm(norm).apply(self.cpu, rows)?)
+    }
+
+    pub(super) fn tap_norm(&mut self, norm: NormId, input: &[f32]) {
+        if let Some(tap) = &mut self.tap {
+            tap.before_norm(norm, input);
+        }
     }
 
     fn tapped(

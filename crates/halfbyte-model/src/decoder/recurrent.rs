@@ -91,6 +91,6 @@ pub(super) fn delta_net(
     Ok(mixer.output)
 }
 
-fn softplus(value: f32) -> f32 {
+pub(super) fn softplus(value: f32) -> f32 {
     value.max(0.0) + (-value.abs()).exp().ln_1p()
 }

@@ -49,6 +49,16 @@ impl Sequence {
         })
     }
 
+    /// An empty sequence with a 16-bit cache for each window.
+    pub(crate) fn for_windows(spec: &Spec, windows: &[Vec<u32>]) -> Result<Vec<Self>> {
+        let start = |tokens: &Vec<u32>| {
+            let mut sequence = Self::new(spec, &kv::Options::new(16, 16))?;
+            sequence.aim_at(spec, tokens.len());
+            Ok(sequence)
+        };
+        windows.iter().map(start).collect()
+    }
+
     /// The number of tokens that every layer has seen.
     pub(crate) fn len(&self) -> usize {
         self.len

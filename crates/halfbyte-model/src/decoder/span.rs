@@ -37,6 +37,16 @@ impl<'a> Span<'a> {
         Self { sequence, tokens, wanted, rows, kept: rows, angles, shared: vec![] }
     }
 
+    /// Each window in its sequence, with an output for every token.
+    pub(crate) fn whole(
+        spec: &Spec,
+        sequences: &'a mut [Sequence],
+        windows: &'a [Vec<u32>],
+    ) -> Vec<Self> {
+        let pairs = sequences.iter_mut().zip(windows);
+        pairs.map(|(sequence, tokens)| Self::new(spec, sequence, tokens, tokens.len())).collect()
+    }
+
     /// The positions of the last `count` tokens.
     pub(super) fn positions(&self, count: usize) -> Range<usize> {
         let end = self.sequence.len() + self.tokens.len();

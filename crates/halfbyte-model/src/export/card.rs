@@ -3,7 +3,7 @@
 use super::front_matter::{self, CARD};
 use super::{Budget, Output, Report};
 use crate::error::IoContext;
-use crate::{Layout, Recipe, Result, Source, read_text};
+use crate::{Effort, Layout, Recipe, Result, Source, read_text};
 use halfbyte::format::{BlockSize, Range};
 use halfbyte::{Clip, ScaleRule};
 use serde_json::{Map, Value, json};
@@ -143,7 +143,10 @@ fn flags(recipe: &Recipe) -> Vec<String> {
         overrides.map(|(glob, format)| format!("--override {}={}", quoted(glob), format.name())),
     );
     if let Some(calibration) = &recipe.calibration {
-        flags.push(either(calibration.file.is_some(), "--calibrate FILE", "--self-calibrate"));
+        flags.extend(calibration.file.as_ref().map(|_| "--calibrate FILE".into()));
+        let writes = calibration.file.is_none() || calibration.mixes_own_text;
+        flags.extend(writes.then(|| "--self-calibrate".into()));
+        flags.extend((calibration.effort == Effort::High).then(|| "--effort high".into()));
         flags.push(format!(
             "--calibration-windows {} --seed {}",
             calibration.windows, calibration.seed

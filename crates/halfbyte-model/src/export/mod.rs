@@ -102,7 +102,7 @@ impl<'a> Export<'a> {
             });
         }
         for member in 0..plan.item(id).weight.members() {
-            let mut matrix = plan.matrix(cpu, id, member, None)?.expect("the item is quantized");
+            let mut matrix = plan.matrix(cpu, id, member)?.expect("the item is quantized");
             matrix.input_scale = matrix.input_scale.or(input_scale);
             self.put_matrix(cpu, id, member, &matrix)?;
         }

@@ -30,6 +30,9 @@ pub struct Output {
     pub evaluate: Option<PathBuf>,
     /// Whether to report what would be written, and leave it at that.
     pub dry_run: bool,
+    /// For [`quantize`](crate::quantize) with calibration: whether finished work is kept beside
+    /// `path` until the output is whole, and whether work that is found there is continued.
+    pub resume: bool,
 }
 
 /// The most that an output may take.
@@ -68,6 +71,7 @@ impl Output {
             budget: None,
             evaluate: None,
             dry_run: false,
+            resume: false,
         }
     }
 

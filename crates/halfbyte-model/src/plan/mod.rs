@@ -11,6 +11,7 @@ pub(crate) use rules::{Decision, Target, format_bundle, loses_scale, stack_misfi
 
 use crate::architecture::{Role, Spared, WeightId};
 use crate::checkpoint::{Inventory, Item, MatrixHeader, Quantized, Values};
+use crate::encoding::Steering;
 use crate::observer::summarize;
 use crate::scheme::float_type;
 use crate::{Encoding, Error, Format, Observer, Recipe, Result, Scheme};
@@ -229,21 +230,23 @@ impl<'a> Plan<'a> {
         self.outliers.load(Relaxed)
     }
 
+    pub(crate) fn count_outliers(&self, count: usize) {
+        self.outliers.fetch_add(count, Relaxed);
+    }
+
     /// One matrix of an item, unless that stays unquantized. Only stored codes have an input scale.
     pub(crate) fn matrix(
         &self,
         cpu: &Cpu,
         id: WeightId,
         member: usize,
-        feedback: Option<&Feedback>,
     ) -> Result<Option<Quantized>> {
         let item = self.item(id);
         match &self.decisions[id] {
             Decision::Keep(_) => Ok(None),
             Decision::CopyCodes => item.packed()[member].read().map(Some),
-            Decision::Encode(encoding) => {
-                let packed =
-                    self.encode(cpu, id, encoding, &item.values(cpu, member)?, feedback)?;
+            Decision::Encode(_) => {
+                let packed = self.encode(cpu, id, &item.values(cpu, member)?, None)?;
                 Ok(Some(Quantized { packed, input_scale: None }))
             }
         }
@@ -273,31 +276,32 @@ impl<'a> Plan<'a> {
     ) -> Result<(Values, Option<Packed>)> {
         let (tensor, columns) = (self.item(id).tensor(), self.item(id).weight.matrix_shape().1);
         let values = tensor.values(rows.start * columns..rows.end * columns)?;
-        let packed =
-            self.encoding(id).map(|encoding| self.encode(cpu, id, encoding, &values, None));
+        let packed = self.encoding(id).map(|_| self.encode(cpu, id, &values, None));
         Ok((values, packed.transpose()?))
     }
 
-    fn encode(
+    /// Rows of an item that the plan encodes.
+    pub(crate) fn encode(
         &self,
         cpu: &Cpu,
         id: WeightId,
-        encoding: &Encoding,
         values: &Values,
-        feedback: Option<&Feedback>,
+        steering: Option<Steering>,
     ) -> Result<Packed> {
+        let encoding = self.encoding(id).expect("the item is encoded");
         let (item, columns) = (self.item(id), self.item(id).weight.matrix_shape().1);
         let matrix = Matrix::new(values.floats(), values.len() / columns, columns)?;
         let of_head = self.head_feedback.get().filter(|(head, _)| *head == id);
-        let feedback = feedback.or(of_head.map(|(_, feedback)| feedback));
-        let encoded = encoding.encode(cpu, matrix, self.group_max(cpu, id)?, feedback);
+        let steering =
+            steering.or(of_head.map(|(_, feedback)| Steering { feedback, across: None }));
+        let encoded = encoding.encode_steered(cpu, matrix, self.group_max(cpu, id)?, steering);
         let (packed, outliers) = encoded.map_err(|error| item.tensor().blame(error))?;
-        self.outliers.fetch_add(outliers, Relaxed);
+        self.count_outliers(outliers);
         Ok(packed)
     }
 
     /// The largest magnitude under an item's global scale, or zero if each matrix has its own.
-    fn group_max(&self, cpu: &Cpu, id: WeightId) -> Result<f32> {
+    pub(crate) fn group_max(&self, cpu: &Cpu, id: WeightId) -> Result<f32> {
         let weight = &self.item(id).weight;
         let is_shared = |group: &&ScaleGroup| {
             group.members.contains(&id) && (group.members.len() > 1 || weight.is_table())

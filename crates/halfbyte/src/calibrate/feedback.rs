@@ -85,6 +85,8 @@ pub struct Feedback {
     pub(super) shares: Panels,
     /// R's diagonal: what an error at each place costs.
     pub(super) costs: Vec<f32>,
+    /// The costs are given as shares of this.
+    pub(super) highest_cost: f32,
     shortfall: Option<Shortfall>,
 }
 
@@ -108,7 +110,8 @@ impl Feedback {
         let mut alive = Vec::from_iter(powers.iter().copied().filter(|power| power.is_normal()));
         alive.sort_by(f32::total_cmp);
         let (order, shares) = (weakest_first(&powers, run), Panels::default());
-        let mut feedback = Self { block, order, shares, costs: vec![], shortfall: None };
+        let mut feedback =
+            Self { block, order, shares, costs: vec![], highest_cost: 0.0, shortfall: None };
         let is_finite = powers.iter().all(|power| power.is_finite());
         let Some(&typical) = alive.get(alive.len() / 2).filter(|_| is_finite) else {
             let shortfall = if is_finite { Shortfall::NoInputs } else { Shortfall::Unusable };
@@ -152,24 +155,40 @@ impl Feedback {
         rule: ScaleRule,
     ) -> Result<Packed> {
         let Matrix { values, rows, columns } = matrix;
-        check_len("a row of the weights", columns, 1, self.order.len())?;
-        if plain.shape() != (rows, columns) {
-            let given = plain.shape();
-            return Err(Error::Shape(format!("the encoding is {given:?}, not {rows} × {columns}")));
-        }
-        let largest = matrix.max_magnitude(cpu)?;
+        let largest = self.check(cpu, matrix, plain)?;
         if self.costs.is_empty() || !largest.is_normal() {
             return Ok(plain.clone());
         }
         let grids = Grids::new(plain, rule, largest);
         let bands = with_floats!(values, |values| {
             cpu.pool.map(values.chunks(PANEL * columns).enumerate(), |(band, values)| {
-                let rounder = Rounder::new(self, &grids, band * PANEL, 1.0 / largest);
-                rounder.round(cpu.kernels(), &Floats::from(values).as_f32())
+                let own = Vec::from_iter((band * PANEL..rows).take(PANEL));
+                let rounder = Rounder::new(self, &grids, &own, 1.0 / largest);
+                let rounded = rounder.round(cpu.kernels(), &Floats::from(values).as_f32());
+                (rounded.codes, rounded.ends)
             })
         });
         let (codes, ends): (Vec<_>, Vec<_>) = bands.into_iter().unzip();
         grids.assemble(&codes.concat(), &ends.concat())
+    }
+
+    /// What an error in each column costs after feedback, as a share of the most that any does.
+    #[doc(hidden)]
+    pub fn column_costs(&self) -> Vec<f32> {
+        let mut costs = vec![1.0; self.order.len()];
+        self.order.iter().zip(&self.costs).for_each(|(&column, cost)| costs[column] = cost * cost);
+        costs
+    }
+
+    /// Checks the shapes, and returns the largest magnitude in `matrix`.
+    pub(super) fn check(&self, cpu: &Cpu, matrix: Matrix, plain: &Packed) -> Result<f32> {
+        let Matrix { rows, columns, .. } = matrix;
+        check_len("a row of the weights", columns, 1, self.order.len())?;
+        if plain.shape() != (rows, columns) {
+            let given = plain.shape();
+            return Err(Error::Shape(format!("the encoding is {given:?}, not {rows} × {columns}")));
+        }
+        matrix.max_magnitude(cpu)
     }
 
     /// Sets the upper triangle of `matrix` to the reordered products over their `sizes`, which
@@ -212,8 +231,9 @@ impl Feedback {
                 }
             }
         });
-        let highest = costs.iter().copied().fold(0.0, f32::max);
-        (self.shares, self.costs) = (factor, costs.iter().map(|cost| cost / highest).collect());
+        self.highest_cost = costs.iter().copied().fold(0.0, f32::max);
+        self.costs = costs.iter().map(|cost| cost / self.highest_cost).collect();
+        self.shares = factor;
     }
 }
 

@@ -20,10 +20,16 @@
 //! # Ok::<(), halfbyte::Error>(())
 //! ```
 
+mod coupling;
 mod feedback;
 mod grids;
 mod moments;
+mod regression;
+mod rough;
 mod rounding;
+mod substitution;
 
 pub use feedback::{Feedback, Shortfall};
 pub use moments::Moments;
+pub use regression::Regression;
+pub use rough::RoughMatrix;

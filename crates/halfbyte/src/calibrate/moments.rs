@@ -1,17 +1,17 @@
 //! What calibration needs to know of a layer's inputs.
 
-use crate::cpu::dispatch;
-use crate::dense::panels::{Panels, Region};
-use crate::dense::product::add_gram;
+use crate::dense::integer::{Lines, RUN, Right, add_product};
+use crate::dense::panels::{PANEL, Panels};
 use crate::error::{check_len, count_rows};
 use crate::format::{Matrix, TASK_VALUES, nvfp4};
 use crate::{Cpu, Error, Result};
 
 /// Tokens that are added at once. Their products are read and written once for all of them.
-const CHUNK_TOKENS: usize = 512;
+pub(super) const CHUNK_TOKENS: usize = 4 * RUN;
 
 /// The sum over tokens of the product of every two inputs, which is the Hessian of a layer's
-/// squared error. It takes four bytes for each pair of inputs.
+/// squared error. It takes four bytes for each pair of inputs. The inputs are rounded to seven bits
+/// first, which changes it by less than its damping does.
 ///
 /// ```
 /// # use halfbyte::calibrate::Moments;
@@ -39,17 +39,52 @@ impl Moments {
 
     /// Adds inputs, with a row per token. They must be finite.
     pub fn add(&mut self, cpu: &Cpu, inputs: &[f32]) -> Result<()> {
+        self.add_weighted(cpu, inputs, &[])
+    }
+
+    /// Adds inputs, each token's times its factor. With no factors, all count alike.
+    #[doc(hidden)]
+    pub fn add_weighted(&mut self, cpu: &Cpu, inputs: &[f32], factors: &[f32]) -> Result<()> {
         let columns = self.products.columns;
         let tokens = count_rows("the input", inputs.len(), columns)?;
+        check_factors(factors, tokens)?;
         self.largest = self.largest.max(Matrix::new(inputs, tokens, columns)?.max_magnitude(cpu)?);
         self.tokens += tokens;
-        let mut panels = Panels::default();
-        for chunk in inputs.chunks(CHUNK_TOKENS * columns) {
-            let region = Region::whole(chunk.len() / columns, columns);
-            dispatch!(cpu.kernels(), |simd| panels.read_as(simd, chunk, region, 1.0, false));
-            add_gram(cpu, &panels, &mut self.products);
+        for (index, chunk) in inputs.chunks(CHUNK_TOKENS * columns).enumerate() {
+            let factors = factors.get(index * CHUNK_TOKENS..).unwrap_or_default();
+            let right = Right::new(cpu, Lines::columns(chunk, columns, factors));
+            add_product(cpu, &right.to_left(cpu), &right, true, &mut self.products);
         }
         Ok(())
+    }
+
+    /// The products on and above the diagonal, a row after another.
+    #[doc(hidden)]
+    pub fn to_triangle(&self) -> Vec<f32> {
+        let columns = self.columns();
+        let row = |row: usize| (row..columns).map(move |column| self.products.at(row, column));
+        (0..columns).flat_map(row).collect()
+    }
+
+    /// The inverse of [`to_triangle`](Self::to_triangle), with each input times its factor. The
+    /// fewer the `tokens` that it stands for, the more it is damped.
+    #[doc(hidden)]
+    pub fn from_triangle(triangle: &[f32], factors: &[f32], tokens: usize) -> Result<Self> {
+        let columns = factors.len();
+        let mut moments = Self { tokens, ..Self::new(columns)? };
+        check_len("the triangle", triangle.len(), 1, columns * (columns + 1) / 2)?;
+        let (mut products, mut values) =
+            (triangle.iter(), vec![0.0; columns.next_multiple_of(PANEL)]);
+        for (row, own) in factors.iter().enumerate() {
+            values[..row].fill(0.0);
+            for ((other, value), product) in
+                factors[row..].iter().zip(&mut values[row..]).zip(&mut products)
+            {
+                *value = product * own * other;
+            }
+            moments.products.set_row(row, &values);
+        }
+        Ok(moments)
     }
 
     /// Adds the tokens that `other` has seen.
@@ -102,5 +137,13 @@ impl Moments {
     /// The static global scale that W4A4 needs to hold every input seen, unless all were zero.
     pub fn input_scale(&self) -> Option<f32> {
         (self.largest > 0.0).then(|| nvfp4::global_scale(self.largest))
+    }
+}
+
+pub(super) fn check_factors(factors: &[f32], tokens: usize) -> Result<()> {
+    if factors.is_empty() {
+        Ok(())
+    } else {
+        check_len("the list of factors", factors.len(), 1, tokens)
     }
 }

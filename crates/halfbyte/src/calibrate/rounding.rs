@@ -2,11 +2,12 @@
 
 use super::Feedback;
 use super::grids::{Ends, Grids};
+use super::substitution::weighted_sum;
 use crate::Kernels;
 use crate::cpu::dispatch;
 use crate::cpu::simd::{FloatVector, IntVector, LANES, Number, Simd};
 use crate::dense::panels::{PANEL, PANEL_VECTORS, Panels, Region, Row, ZERO_ROW};
-use crate::dense::product::{DEPTH, Form, Strip, TILE_MULTIPLE};
+use crate::dense::product::TILE_MULTIPLE;
 use crate::quantize::blockwise::inverse;
 use std::ops::Range;
 
@@ -19,9 +20,31 @@ type Grid = [Row; 3];
 pub(super) struct Rounder<'a> {
     feedback: &'a Feedback,
     grids: &'a Grids<'a>,
-    first_row: usize,
+    /// The matrix's rows that the band holds.
+    rows: &'a [usize],
     /// Brings errors near 1, so that their squares neither overflow nor vanish.
     unit: f32,
+}
+
+/// A rounded band.
+pub(super) struct Rounded {
+    pub(super) codes: Vec<u8>,
+    /// Those of its blocks, if they were chosen here.
+    pub(super) ends: Vec<Ends>,
+    /// The values less what they became, with a row for each place.
+    errors: Panels,
+}
+
+impl Rounded {
+    pub(super) fn errors_by_row(&self, order: &[usize], rows: usize) -> Vec<f32> {
+        let mut errors = vec![0.0; rows * order.len()];
+        for (lane, row) in errors.chunks_mut(order.len()).enumerate() {
+            for (&column, place) in order.iter().zip(self.errors.panel(0)) {
+                row[column] = place.as_flattened()[lane];
+            }
+        }
+        errors
+    }
 }
 
 /// Neighbouring places that are rounded together. Vectors have an entry per place.
@@ -43,14 +66,14 @@ impl<'a> Rounder<'a> {
     pub(super) fn new(
         feedback: &'a Feedback,
         grids: &'a Grids,
-        first_row: usize,
+        rows: &'a [usize],
         unit: f32,
     ) -> Self {
-        Self { feedback, grids, first_row, unit }
+        Self { feedback, grids, rows, unit }
     }
 
-    /// The codes of up to a panel's worth of rows, and their blocks' ends if those are chosen here.
-    pub(super) fn round(&self, kernels: Kernels, values: &[f32]) -> (Vec<u8>, Vec<Ends>) {
+    /// Rounds up to a panel's worth of rows.
+    pub(super) fn round(&self, kernels: Kernels, values: &[f32]) -> Rounded {
         let (order, block) = (&self.feedback.order, self.grids.block_len());
         let (columns, rows) = (order.len(), values.len() / order.len());
         let chooses = self.feedback.block == Some(block);
@@ -70,14 +93,12 @@ impl<'a> Rounder<'a> {
             let weights = Vec::from_iter(own.iter().map(|&column| by_column.panel(0)[column]));
             self.aim(kernels, &mut run, &weights, errors.panel(0));
             if chooses {
-                let block_of =
-                    |row: usize| ((self.first_row + row.min(rows - 1)) * columns + own[0]) / block;
-                let chosen = self.search(kernels, &mut run, block_of);
+                let chosen = self.search(kernels, &mut run, |lane| self.block_of(lane, own[0]));
                 let targets = ends[own[0] / block..].iter_mut().step_by(columns / block);
                 targets.zip(chosen).for_each(|(target, ends)| *target = ends);
             } else {
                 run.grids.clear();
-                run.grids.extend(own.iter().map(|&column| self.plain_grid(kernels, column, rows)));
+                run.grids.extend(own.iter().map(|&column| self.plain_grid(kernels, column)));
             }
             dispatch!(kernels, |simd| self.pass::<_, true>(simd, &mut run));
             for (place, error) in errors.all_mut()[run.places.clone()].iter_mut().enumerate() {
@@ -91,43 +112,23 @@ impl<'a> Rounder<'a> {
         for row in 0..rows {
             by_row.extend(codes.iter().map(|column| column[row]));
         }
-        (by_row, ends)
+        Rounded { codes: by_row, ends, errors }
     }
 
     /// Sets the run's goals from the errors of the later places. Those of the others are zero.
     fn aim(&self, kernels: Kernels, run: &mut Run, weights: &[Row], errors: &[Row]) {
-        let (shares, places, len) = (&self.feedback.shares, run.places.clone(), weights.len());
-        run.shares.clear();
-        for receiver in places.clone() {
-            run.shares.extend(places.clone().map(|source| shares.at(receiver, source)));
+        self.feedback.shares_among(run.places.clone(), &mut run.shares);
+        run.misses.resize(weights.len(), ZERO_ROW);
+        run.codes.resize(weights.len(), ZERO_ROW);
+        self.feedback.compensate(
+            kernels,
+            (run.places.clone(), &run.shares),
+            errors,
+            &mut run.goals,
+        );
+        for (goal, weights) in run.goals.iter_mut().zip(weights) {
+            *goal = row_of(|row| weights.as_flattened()[row] + goal.as_flattened()[row]);
         }
-        run.misses.resize(len, ZERO_ROW);
-        run.codes.resize(len, ZERO_ROW);
-        // Whole tiles must lie within the matrix's padding.
-        let top = places.start.min(shares.height() - len.next_multiple_of(TILE_MULTIPLE));
-        let mut sums = Panels::default();
-        sums.reshape(places.end - top, PANEL);
-        run.goals.clear();
-        dispatch!(kernels, |simd| {
-            for start in (places.end / PANEL * PANEL..shares.rows).step_by(DEPTH) {
-                let terms = start..shares.rows.min(start + DEPTH);
-                let (b, vectors) = (&errors[terms.clone()], PANEL_VECTORS);
-                let strip =
-                    Strip { form: Form::Full, a: shares, b, terms, panel: 0, vectors, adds: true };
-                strip.add(simd, top..places.end, sums.all_mut());
-            }
-            let moves = &mut sums.all_mut()[places.start - top..][..len];
-            for place in (0..len).rev() {
-                let passed = weighted_sum(simd, &run.shares[place * len..][..len], moves, place);
-                for (target, passed) in moves[place].iter_mut().zip(passed) {
-                    *target = (simd.load(target) - passed).to_array();
-                }
-            }
-            for (weights, moves) in weights.iter().zip(&*moves) {
-                run.goals
-                    .push(row_of(|row| weights.as_flattened()[row] + moves.as_flattened()[row]));
-            }
-        });
     }
 
     /// Rounds the run under each candidate, and leaves it with each row's best.
@@ -189,11 +190,14 @@ impl<'a> Rounder<'a> {
         [losses[0].to_array(), losses[1].to_array(), losses[2].to_array()]
     }
 
-    fn plain_grid(&self, kernels: Kernels, column: usize, rows: usize) -> Grid {
-        let (columns, block) = (self.feedback.order.len(), self.grids.block_len());
-        self.grid(kernels, |row| {
-            self.grids.plain(((self.first_row + row.min(rows - 1)) * columns + column) / block)
-        })
+    fn plain_grid(&self, kernels: Kernels, column: usize) -> Grid {
+        self.grid(kernels, |lane| self.grids.plain(self.block_of(lane, column)))
+    }
+
+    /// Lanes beyond the band repeat its last row.
+    fn block_of(&self, lane: usize, column: usize) -> usize {
+        let row = self.rows[lane.min(self.rows.len() - 1)];
+        (row * self.feedback.order.len() + column) / self.grids.block_len()
     }
 
     fn grid(&self, kernels: Kernels, ends: impl Fn(usize) -> Ends) -> Grid {
@@ -234,21 +238,4 @@ fn extremes<S: Simd>(simd: S, places: &[Row]) -> [Row; 2] {
 #[inline(always)]
 fn row_of(value: impl FnMut(usize) -> f32) -> Row {
     bytemuck::cast(std::array::from_fn::<_, PANEL, _>(value))
-}
-
-/// Σ `shares[j] × rows[j]` over the places after `place`. The latest result is needed last.
-#[inline(always)]
-fn weighted_sum<S: Simd>(
-    simd: S,
-    shares: &[f32],
-    rows: &[Row],
-    place: usize,
-) -> [S::F32; PANEL_VECTORS] {
-    let mut sums = [simd.splat(0.0); PANEL_VECTORS];
-    for (&share, row) in shares[place + 1..].iter().zip(&rows[place + 1..]).rev() {
-        for (sum, values) in sums.iter_mut().zip(row) {
-            *sum = simd.splat(share).fma(simd.load(values), *sum);
-        }
-    }
-    sums
 }

@@ -60,6 +60,14 @@ impl Panels {
         self.values[(column / PANEL * self.height() + row) * PANEL + column % PANEL]
     }
 
+    pub(crate) fn set_row(&mut self, row: usize, values: &[f32]) {
+        let height = self.height();
+        let targets = self.all_mut()[row..].iter_mut().step_by(height);
+        for (target, values) in targets.zip(values.chunks(PANEL)) {
+            target.as_flattened_mut()[..values.len()].copy_from_slice(values);
+        }
+    }
+
     /// Makes room for a matrix, whose values are left for the caller to set.
     pub(crate) fn reshape(&mut self, rows: usize, columns: usize) {
         if (rows, columns) == (self.rows, self.columns) {

@@ -26,15 +26,6 @@ pub(crate) enum Form {
 }
 
 pub(crate) fn multiply(cpu: &Cpu, form: Form, a: &Panels, b: &Panels, result: &mut Panels) {
-    compute(cpu, form, a, b, result, false);
-}
-
-/// Adds aᵀ·a to the squares of `result` on and above the diagonal.
-pub(crate) fn add_gram(cpu: &Cpu, a: &Panels, result: &mut Panels) {
-    compute(cpu, Form::UpperOfTransposed, a, a, result, true);
-}
-
-fn compute(cpu: &Cpu, form: Form, a: &Panels, b: &Panels, result: &mut Panels, adds: bool) {
     let rows = if form == Form::UpperOfTransposed { a.columns } else { a.rows };
     result.reshape(rows, b.columns);
     let height = result.height();
@@ -46,7 +37,7 @@ fn compute(cpu: &Cpu, form: Form, a: &Panels, b: &Panels, result: &mut Panels, a
                 for panel in panels.clone() {
                     let terms = start..b.rows.min(start + DEPTH);
                     let vectors = (b.columns - panel * PANEL).div_ceil(LANES).min(PANEL_VECTORS);
-                    let (b, adds) = (&b.panel(panel)[terms.clone()], adds || start > 0);
+                    let (b, adds) = (&b.panel(panel)[terms.clone()], start > 0);
                     let strip = Strip { form, a, b, terms, panel, vectors, adds };
                     strip.add(simd, own.start..own.end.min(rows), patch.row(panel));
                 }

@@ -47,7 +47,7 @@ fn signed_dot<const WORD: i32>(
 
 impl<const DOT: bool> Neon<DOT> {
     #[inline(always)]
-    fn add_run<const WORD: i32>(
+    pub(crate) fn add_run<const WORD: i32>(
         self,
         mut sums: [int32x4_t; 4],
         run: Run,

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 /// The experts that each token goes to, as rows that are grouped by expert. Its memory is reused.
 #[doc(hidden)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Clone)]
 pub struct Routing {
     pub(super) token_count: usize,
     /// The rows of each expert.

@@ -1,6 +1,7 @@
 //! The steps between a model's matrix products, other than attention.
 
 mod activation;
+mod backward;
 mod delta_rule;
 mod norm;
 mod rope;
@@ -9,6 +10,7 @@ mod softmax;
 mod strided;
 
 pub use activation::{Activation, gate, gelu, softcap};
+pub use backward::{CausalAttention, gate_backward};
 pub use delta_rule::DeltaRule;
 pub use norm::Norm;
 pub use rope::{rotate, rotate_partial};

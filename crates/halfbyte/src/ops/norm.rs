@@ -1,6 +1,7 @@
 //! RMSNorm and LayerNorm.
 
 use super::TASK_VALUES;
+use super::backward::dot;
 use crate::cpu::dispatch;
 use crate::cpu::simd::{FloatVector, Simd, load_partial};
 use crate::error::{check_len, count_rows};
@@ -61,11 +62,52 @@ impl Norm {
         Ok(())
     }
 
+    /// Replaces the gradient of the normalized `input` with that of `input` itself.
+    pub fn backward(&self, cpu: &Cpu, input: &[f32], gradient: &mut [f32]) -> Result<()> {
+        let width = self.weight.len();
+        let rows = count_rows("the input", input.len(), width)?;
+        check_len("the gradient", gradient.len(), rows, width)?;
+        cpu.pool.for_each_chunk(
+            gradient,
+            TASK_VALUES.next_multiple_of(width),
+            |start, gradient| {
+                dispatch!(cpu.kernels(), |simd| {
+                    for (slopes, row) in
+                        gradient.chunks_mut(width).zip(input[start..].chunks(width))
+                    {
+                        self.backward_of_row(simd, row, slopes);
+                    }
+                });
+            },
+        );
+        Ok(())
+    }
+
     #[inline(always)]
-    fn apply_to_row<S: Simd>(&self, simd: S, row: &mut [f32]) {
+    fn backward_of_row<S: Simd>(&self, simd: S, row: &[f32], slopes: &mut [f32]) {
+        let (width, (mean, inverse)) = (row.len() as f32, self.mean_and_inverse(simd, row));
+        for (slope, weight) in slopes.iter_mut().zip(&self.weight) {
+            *slope *= weight;
+        }
+        let total = moments(simd, slopes, 0.0).0;
+        let along = (dot(simd, slopes, row) - mean * total) * inverse * inverse / width;
+        let shift = if self.bias.is_some() { total / width } else { 0.0 };
+        for (slope, value) in slopes.iter_mut().zip(row) {
+            *slope = (*slope - shift - (value - mean) * along) * inverse;
+        }
+    }
+
+    /// What is subtracted from a row, and what the rest is multiplied by.
+    #[inline(always)]
+    fn mean_and_inverse<S: Simd>(&self, simd: S, row: &[f32]) -> (f32, f32) {
         let width = row.len() as f32;
         let mean = if self.bias.is_some() { moments(simd, row, 0.0).0 / width } else { 0.0 };
-        let inverse = 1.0 / (moments(simd, row, mean).1 / width + self.epsilon).sqrt();
+        (mean, 1.0 / (moments(simd, row, mean).1 / width + self.epsilon).sqrt())
+    }
+
+    #[inline(always)]
+    fn apply_to_row<S: Simd>(&self, simd: S, row: &mut [f32]) {
+        let (mean, inverse) = self.mean_and_inverse(simd, row);
         for (value, weight) in row.iter_mut().zip(&self.weight) {
             *value = (*value - mean) * inverse * weight;
         }

@@ -1,8 +1,8 @@
 //! The short convolution over time of [Mamba](https://arxiv.org/abs/2312.00752), gated delta nets
 //! and LFM2.
 
-use super::Strided;
 use super::activation::silu_lanes;
+use super::{Activation, Strided, gate_backward};
 use crate::cpu::dispatch;
 use crate::cpu::simd::{FloatVector, LANES, Simd, load_first, store_first};
 use crate::error::{check_len, count_rows};
@@ -93,6 +93,24 @@ impl ShortConv {
             row.copy_from_slice(input.row(token, channels));
         }
         Ok(())
+    }
+
+    /// The gradient of a whole sequence's `input`, given that of its output.
+    pub fn backward(&self, cpu: &Cpu, input: Strided, gradient: &[f32]) -> Result<Vec<f32>> {
+        let (channels, mut of_sums) = (self.channels, gradient.to_vec());
+        count_rows("the gradient", gradient.len(), channels)?;
+        let mut linear = Self { silu: false, ..self.clone() };
+        if self.silu {
+            linear.apply(cpu, &mut vec![0.0; self.state_len()], input, &mut of_sums)?;
+            let ones = &mut vec![1.0; gradient.len()];
+            gate_backward(cpu, Activation::Silu, [&mut of_sums, ones], gradient)?;
+        }
+        // It is the same filter without its bias, with time running backwards.
+        linear.filters.iter_mut().step_by(1 + self.taps).for_each(|bias| bias.fill(0.0));
+        let reverse = |rows: &[f32]| Vec::from_iter(rows.rchunks(channels)).concat();
+        let reversed = Strided { values: &reverse(&of_sums), stride: channels };
+        linear.apply(cpu, &mut vec![0.0; self.state_len()], reversed, &mut of_sums)?;
+        Ok(reverse(&of_sums))
     }
 
     /// Computes some channels of one token from its `window`, which has a row for each tap. It

@@ -20,9 +20,9 @@ use chunked::CHUNK;
 use std::sync::{Mutex, PoisonError};
 
 /// Added to the squared length of a query or a key.
-const EPSILON: f32 = 1e-6;
+pub(super) const EPSILON: f32 = 1e-6;
 /// Smaller decays count as zero. They change no digit, and their products would be subnormal.
-const MIN_DECAY: f32 = 1e-15;
+pub(super) const MIN_DECAY: f32 = 1e-15;
 /// A chunk costs the same however full it is. With fewer tokens, the recurrent form is faster.
 const MIN_CHUNK_TOKENS: usize = 10;
 
@@ -63,13 +63,8 @@ impl DeltaRule {
         beta: &[f32],
         output: &mut [f32],
     ) -> Result<()> {
-        let Self { key_heads, value_heads, key_size, value_size } = self;
-        let has_empty_side = [key_heads, value_heads, key_size, value_size].contains(&0);
-        if has_empty_side || !value_heads.is_multiple_of(key_heads) {
-            return Err(Error::Shape(format!(
-                "{self:?} needs sizes above 0, and value heads that are a multiple of the key heads"
-            )));
-        }
+        let Self { key_heads, value_heads, value_size, .. } = self;
+        self.check()?;
         check_len("the state", state.len(), 1, self.state_len())?;
         let tokens = count_rows("the input", qkv.len(), self.qkv_width())?;
         check_len("the decay", log_decay.len(), tokens, value_heads)?;
@@ -96,11 +91,22 @@ impl DeltaRule {
         Ok(())
     }
 
+    pub(super) fn check(self) -> Result<()> {
+        let Self { key_heads, value_heads, key_size, value_size } = self;
+        let has_empty_side = [key_heads, value_heads, key_size, value_size].contains(&0);
+        if has_empty_side || !value_heads.is_multiple_of(key_heads) {
+            return Err(Error::Shape(format!(
+                "{self:?} needs sizes above 0, and value heads that are a multiple of the key heads"
+            )));
+        }
+        Ok(())
+    }
+
     fn strips(self) -> usize {
         self.value_size.div_ceil(LANES)
     }
 
-    fn qkv_width(self) -> usize {
+    pub(super) fn qkv_width(self) -> usize {
         2 * self.key_heads * self.key_size + self.value_heads * self.value_size
     }
 }

@@ -1,0 +1,70 @@
+//! W4A4: the scale of a product's input, and what rounding makes of that input.
+
+use super::inputs::{Inputs, dot};
+use crate::Result;
+use crate::architecture::{MatrixRef, Product};
+use crate::decoder::{Loader, explain};
+use halfbyte::Cpu;
+use halfbyte::format::{Matrix, Nvfp4};
+
+/// The scales that are tried, over the one that just holds the largest input. None is smaller,
+/// since other text may have larger inputs.
+const CANDIDATES: [f32; 4] = [1.0, 1.19, 1.41, 1.68];
+const SEARCHED_TOKENS: usize = 512;
+const CHUNK_TOKENS: usize = 512;
+
+/// Gives `inputs` their scale, if the product computes in W4A4. All experts of a layer share it.
+/// The values become the rounded ones, so that the weights can be fitted to those.
+pub(super) fn round(loader: Loader, product: &Product, inputs: &mut Inputs) -> Result<()> {
+    let (cpu, columns) = (loader.cpu, product.inputs);
+    let rounds = |matrix: &MatrixRef| loader.plan.gets_input_scale(matrix.weight);
+    if !product.matrices.iter().any(rounds) {
+        return Ok(());
+    }
+    let scale = choose_scale(cpu, inputs)?;
+    inputs.scale = Some(scale);
+    if product
+        .matrices
+        .iter()
+        .any(|matrix| !rounds(matrix) && loader.plan.encoding(matrix.weight).is_some())
+    {
+        return Ok(());
+    }
+    inputs.drift.resize(inputs.values.len(), 0.0);
+    let values = inputs.values.to_mut().chunks_mut(CHUNK_TOKENS * columns);
+    for (values, drifts) in values.zip(inputs.drift.chunks_mut(CHUNK_TOKENS * columns)) {
+        let rounded = rounded(cpu, values, columns, scale)?;
+        for ((value, drift), rounded) in values.iter_mut().zip(drifts).zip(rounded) {
+            *drift += *value - rounded;
+            *value = rounded;
+        }
+    }
+    Ok(())
+}
+
+fn choose_scale(cpu: &Cpu, inputs: &Inputs) -> Result<f32> {
+    let all = Matrix::new(&inputs.values[..], inputs.tokens(), inputs.columns)?;
+    let largest = all.max_magnitude(cpu).map_err(explain)?;
+    if largest == 0.0 {
+        return Ok(1.0);
+    }
+    // An odd stride meets every position of the windows.
+    let stride = (inputs.tokens() / SEARCHED_TOKENS) | 1;
+    let sample = Vec::from_iter(inputs.values.chunks(inputs.columns).step_by(stride)).concat();
+    let mut best = (f64::INFINITY, Nvfp4::global_scale_for(largest));
+    for scale in CANDIDATES.map(|factor| Nvfp4::global_scale_for(factor * largest)) {
+        let mut errors = rounded(cpu, &sample, inputs.columns, scale)?;
+        errors.iter_mut().zip(&sample).for_each(|(rounded, exact)| *rounded -= exact);
+        let error = dot(&errors, &errors);
+        if error < best.0 {
+            best = (error, scale);
+        }
+    }
+    Ok(best.1)
+}
+
+fn rounded(cpu: &Cpu, values: &[f32], columns: usize, scale: f32) -> Result<Vec<f32>> {
+    let matrix = Matrix::new(values, values.len() / columns, columns)?;
+    let encoded = Nvfp4::encode_input(cpu, matrix, scale).map_err(explain)?;
+    Ok(halfbyte::format::Packed::Nvfp4(encoded).decode(cpu))
+}

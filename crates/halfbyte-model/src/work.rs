@@ -1,0 +1,171 @@
+//! Files that hold what a long job has computed so far.
+
+use crate::error::IoContext;
+use crate::staging::{PREFIX, Staging};
+use crate::{Error, Observer, Result};
+use flate2::Crc;
+use std::fs;
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+const EXTENSION: &str = "work";
+/// The entry that tells which job the others belong to.
+const JOB: &str = "job";
+
+/// Named entries, each a list of byte strings under a checksum.
+pub(crate) enum Work {
+    /// Its folder is made beside this path when first needed, and goes with the process.
+    Temporary(PathBuf, OnceLock<Staging>),
+    /// Its folder stays until the job is finished.
+    Lasting(PathBuf),
+}
+
+impl Work {
+    pub(crate) fn temporary(beside: &Path) -> Self {
+        Self::Temporary(beside.into(), OnceLock::new())
+    }
+
+    /// For a job that has no output to work beside.
+    pub(crate) fn in_temporary_folder() -> Self {
+        Self::temporary(&std::env::temp_dir().join("halfbyte"))
+    }
+
+    /// Opens the work toward `output`. `job` must differ whenever the result could.
+    pub(crate) fn resume(output: &Path, job: &[u8], observer: &dyn Observer) -> Result<Self> {
+        let name = output.file_name().unwrap_or_default().to_string_lossy();
+        let folder = output.with_file_name(format!("{PREFIX}{name}.resume"));
+        fs::create_dir_all(&folder).writing(&folder)?;
+        let (work, shown) = (Self::Lasting(folder.clone()), folder.display());
+        let known = work.get(JOB).ok().flatten();
+        if known.as_ref().is_some_and(|known| *known != [job]) {
+            return Err(Error::Input(format!(
+                "{shown} holds work for another source, recipe or sample; repeat the command that \
+                 began it, or delete it"
+            )));
+        }
+        let files = fs::read_dir(&folder).reading(&folder)?.flatten().map(|entry| entry.path());
+        let files =
+            Vec::from_iter(files.filter(|path| path.extension() == Some(EXTENSION.as_ref())));
+        if known.is_some() && files.iter().all(|path| matches!(read(path), Ok(Some(_)))) {
+            observer.notice(&format!("continuing from {shown}"));
+            return Ok(work);
+        }
+        let opening = if files.is_empty() {
+            "keeping finished work in"
+        } else {
+            "starting again, as a file is damaged in"
+        };
+        observer.notice(&format!("{opening} {shown}"));
+        files.iter().try_for_each(|path| fs::remove_file(path).writing(path))?;
+        work.put(JOB, &[job])?;
+        Ok(work)
+    }
+
+    pub(crate) fn is_lasting(&self) -> bool {
+        matches!(self, Self::Lasting(_))
+    }
+
+    /// The entry appears whole or not at all.
+    pub(crate) fn put(&self, name: &str, parts: &[&[u8]]) -> Result<()> {
+        let path = self.path(name)?;
+        let unfinished = path.with_extension(std::process::id().to_string());
+        let (mut file, mut checksum) =
+            (fs::File::create(&unfinished).writing(&path)?, start_checksum(&path));
+        for part in parts {
+            for bytes in [&(part.len() as u64).to_le_bytes(), *part] {
+                checksum.update(bytes);
+                file.write_all(bytes).writing(&path)?;
+            }
+        }
+        file.write_all(&checksum.sum().to_le_bytes()).writing(&path)?;
+        if self.is_lasting() {
+            file.sync_data().writing(&path)?;
+        }
+        fs::rename(unfinished, &path).writing(&path)
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Result<Option<Vec<Vec<u8>>>> {
+        read(&self.path(name)?)
+    }
+
+    /// An entry that later ones show to have been written.
+    pub(crate) fn require(&self, name: &str) -> Result<Vec<Vec<u8>>> {
+        let path = self.path(name)?;
+        read(&path)?.ok_or_else(|| unusable(&path, "missing"))
+    }
+
+    pub(crate) fn has(&self, name: &str) -> Result<bool> {
+        Ok(self.path(name)?.exists())
+    }
+
+    pub(crate) fn remove(&self, name: &str) {
+        // What stays only takes room until the folder goes.
+        let _ = self.path(name).map(fs::remove_file);
+    }
+
+    /// Rows of numbers, which are computed unless lasting work has them.
+    pub(crate) fn recall<T: bytemuck::Pod>(
+        &self,
+        name: &str,
+        compute: impl FnOnce() -> Result<Vec<Vec<T>>>,
+    ) -> Result<Vec<Vec<T>>> {
+        if !self.is_lasting() {
+            return compute();
+        }
+        if let Some(parts) = self.get(name)? {
+            return Ok(parts.iter().map(|part| bytemuck::pod_collect_to_vec(part)).collect());
+        }
+        let rows = compute()?;
+        self.put(name, &Vec::from_iter(rows.iter().map(|row| bytemuck::cast_slice(row))))?;
+        Ok(rows)
+    }
+
+    pub(crate) fn finish(self) {
+        if let Self::Lasting(folder) = self {
+            let _ = fs::remove_dir_all(folder);
+        }
+    }
+
+    fn path(&self, name: &str) -> Result<PathBuf> {
+        let file = format!("{name}.{EXTENSION}");
+        match self {
+            Self::Lasting(folder) => Ok(folder.join(file)),
+            Self::Temporary(beside, staging) => {
+                let made = staging.get().is_none().then(|| Staging::new(beside)).transpose()?;
+                let staging = staging.get_or_init(|| made.expect("it was made above"));
+                Ok(staging.path().with_file_name(file))
+            }
+        }
+    }
+}
+
+/// The name counts, so that no entry passes for another.
+fn start_checksum(path: &Path) -> Crc {
+    let mut checksum = Crc::new();
+    checksum.update(path.file_name().unwrap_or_default().as_encoded_bytes());
+    checksum
+}
+
+fn read(path: &Path) -> Result<Option<Vec<Vec<u8>>>> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        bytes => bytes.reading(path)?,
+    };
+    let split = || {
+        let ((mut rest, sum), mut checksum) = (bytes.split_last_chunk()?, start_checksum(path));
+        checksum.update(rest);
+        let mut parts = Vec::new();
+        while let Some((len, after)) = rest.split_first_chunk() {
+            let part;
+            (part, rest) = after.split_at_checked(u64::from_le_bytes(*len) as usize)?;
+            parts.push(part.to_vec());
+        }
+        (checksum.sum() == u32::from_le_bytes(*sum)).then_some(parts)
+    };
+    split().map(Some).ok_or_else(|| unusable(path, "damaged"))
+}
+
+fn unusable(path: &Path, state: &str) -> Error {
+    Error::malformed(path, format!("this work file is {state}; delete its folder to start again"))
+}
