@@ -1,7 +1,7 @@
 """KL against bytes: llama.cpp's mixes, made with an importance matrix, beside `--size` at each
 one's size. llama-perplexity judges all, on four windows of WikiText and of Python's argparse.py.
 
-With --reading, halfbyte reads llama.cpp's files instead, and its KL and speed go beside llama.cpp's.
+With --reading, halfbyte reads llama.cpp's files instead, and compares KL and speed with its own.
 """
 
 import argparse
@@ -93,7 +93,7 @@ class Bench:
         return [mix, f"{found['kl']:.4f}", f"{self.kl(file, self.prose):.4f}", *self.rates(file)]
 
     def rates(self, file: Path) -> list[str]:
-        """Prefill and decode, each here and in llama.cpp at the better of its attention settings."""
+        """Prefill and decode, here and in llama.cpp at its better attention setting."""
         threads = os.cpu_count()
         [ours] = records(self.halfbyte, "bench", file, "--threads", threads, "--json")
         options = [

@@ -2,10 +2,11 @@
 
 import shutil
 import subprocess
+import time
 
 import pytest
 from families import save_family
-from support import ENGLISH, command, contents, edit_tensors, halfbyte, refused, save_model
+from support import ENGLISH, command, contents, edit_tensors, halfbyte, save_model
 
 SAMPLE = ["--calibrate", ENGLISH, "--calibration-windows", 2]
 
@@ -18,7 +19,7 @@ def run_until(condition, *arguments):
     """Kills the program once `condition` holds. Returns whether it ended by itself."""
     process = subprocess.Popen(command(*arguments, "--threads", 1), stderr=subprocess.PIPE)
     while process.poll() is None and not condition():
-        pass
+        time.sleep(0.001)
     process.kill()
     errors = process.communicate()[1]
     assert process.returncode != 1, errors
@@ -47,8 +48,8 @@ def test_a_run_that_is_killed_again_and_again_gives_the_same_bytes(name, flags, 
     seen, kills = set(), 0
     while not out.exists():
         resumed = [*arguments, "-o", out, "--resume"]
-        kills += not run_until(lambda: len(entries(out) - seen) > 1, *resumed)
-        seen |= entries(out)
+        kills += not run_until(lambda seen=seen: len(entries(out) - seen) > 2, *resumed)
+        seen = seen | entries(out)
     assert kills > 1
     assert contents(out) == contents(tmp_path / "unbroken")
 
@@ -67,7 +68,7 @@ def test_other_jobs_and_damaged_work_are_never_mixed_in(tmp_path, out):
         [text if argument == ENGLISH else argument for argument in arguments],
         [changed if argument == model else argument for argument in arguments],
     ]:
-        refused(*other, naming=[work_of(out), "another"])
+        assert f"{work_of(out)} holds work for another" in halfbyte(*other, code=1).stderr
     assert contents(work_of(out)) == contents(kept)
 
     assert "continuing" in halfbyte(*arguments).stderr

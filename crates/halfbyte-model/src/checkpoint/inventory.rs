@@ -210,7 +210,9 @@ fn describe(config: &Settings, tensors: &Tensors, insists: bool) -> Result<Optio
         spec => spec?,
     };
     let ends = [Some(spec.embedding.table), spec.norms[spec.head.norm.0].gain];
-    let has_usual_names =
-        ends.into_iter().flatten().any(|id| names.contains(&spec.weights[id].name));
+    let is_stored = |weight: &Weight| {
+        names.contains(&weight.name) || names.contains(&format!("{}.weight_packed", weight.stem))
+    };
+    let has_usual_names = ends.into_iter().flatten().any(|id| is_stored(&spec.weights[id]));
     Ok(has_usual_names.then_some(spec))
 }
