@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from families import load_family, save_family
 from support import (
     ENGLISH,
     contents,
@@ -137,6 +138,20 @@ def test_python_calibrates_any_model(tmp_path, kind, monkeypatch):
     assert damage(dense, again) == pytest.approx(damage(dense, model), rel=0.25)
 
 
+@pytest.mark.parametrize(("name", "is_chain"), [("qwen3_5", True), ("gemma4 small", False)])
+def test_python_goes_block_by_block_on_quantized_inputs(name, is_chain, tmp_path):
+    model = load_family(save_family(name, tmp_path))
+    batch, layers = english_tokens(tmp_path, 200)[None], model.model.layers
+    inputs, first_runs = [], []
+    layers[-1].register_forward_pre_hook(lambda _, given: inputs.append(given[0].clone()))
+    layers[0].mlp.register_forward_pre_hook(lambda *_: first_runs.append(1))
+    quantize_model(model, calibration=[batch], compute="float")
+    assert (len(first_runs) < len(layers) + 2) == is_chain
+    calibrated_on, original = inputs[-1], inputs[0]
+    model(batch)
+    assert (inputs[-1] - calibrated_on).norm() < 0.05 * (inputs[-1] - original).norm()
+
+
 def test_an_expert_that_is_never_chosen_is_rounded_plainly(tmp_path, out):
     dense = save_model(tmp_path / "dense", "mixtral", num_local_experts=4, num_experts_per_tok=1)
     model, tokens = load(dense), torch.tensor([[5, 6]])
@@ -164,3 +179,31 @@ def test_bad_batches_leave_the_model_as_it_was():
         with pytest.raises(ValueError, match="calibrat"):
             quantize_model(model, calibration=batches)
         assert not isinstance(model[0], nn.Linear)
+
+
+def test_a_templates_date_and_length_leave_the_sample_alone(llama, tmp_path):
+    def written(name, preamble):
+        template = preamble + "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+        (llama / "chat_template.jinja").write_text(template)
+        halfbyte(
+            "quantize", llama, "-o", tmp_path / name, "--self-calibrate", "--calibration-windows", 4
+        )
+        return (tmp_path / name / "model.safetensors").read_bytes()
+
+    assert written("a", "{{ strftime_now('%Y-%m-%d %H') }}") == written("b", "2026-01-01 00")
+    # Only the ends of a long preamble are kept.
+    padding = "the work " * 100
+    assert written("c", f"{padding}license {padding}") == written("d", f"{padding}notice {padding}")
+
+
+def test_a_dry_run_estimates_more_for_more_work(llama, out):
+    def estimate(*flags):
+        [report] = results("quantize", llama, "-o", out, "--dry-run", *flags)
+        return report["estimated_seconds"], report["estimated_memory"]
+
+    assert estimate() == (None, None)
+    small = estimate("--self-calibrate", "--calibration-windows", 1)
+    large = estimate("--self-calibrate", "--calibration-windows", 4096, "--effort", "high")
+    assert 0 < small[0] < large[0]
+    assert 0 < 100 * small[1] < large[1]
+    assert not list(out.parent.iterdir())

@@ -51,6 +51,8 @@ def test_a_run_that_is_killed_again_and_again_gives_the_same_bytes(name, flags, 
         kills += not run_until(lambda seen=seen: len(entries(out) - seen) > 2, *resumed)
         seen = seen | entries(out)
     assert kills > 1
+    # The last kill may come between the output and the tidying.
+    assert set(out.parent.iterdir()) - {work_of(out)} == {out}
     assert contents(out) == contents(tmp_path / "unbroken")
 
 

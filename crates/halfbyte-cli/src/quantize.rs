@@ -56,7 +56,7 @@ pub(crate) struct Arguments {
     /// Measure the output against the original on this text
     #[arg(long, value_name = "FILE")]
     evaluate: Option<PathBuf>,
-    /// Report the formats and the size, and write nothing
+    /// Report the formats, the size and calibration's time and memory, and write nothing
     #[arg(long)]
     dry_run: bool,
     /// Keep calibration's finished work beside OUT, and continue from any that is there
@@ -117,6 +117,8 @@ pub(crate) fn print_report(report: &Report, output: &Output, json: bool) -> anyh
             "weights": report.weights,
             "file_bytes": report.file_bytes,
             "estimated_kl": report.estimated_kl,
+            "estimated_seconds": report.estimated_seconds,
+            "estimated_memory": report.estimated_memory,
             "uniform": report.uniform.map(|(format, kl)| json!({"format": format.name(), "estimated_kl": kl})),
             "kl": report.quality.and_then(|quality| quality.kl),
         }));
@@ -152,6 +154,10 @@ fn print_summary(report: &Report) -> anyhow::Result<()> {
     }
     if let Some(Quality { kl: Some(kl), tokens, .. }) = report.quality {
         print_line(format!("Measured KL: {kl:.4}, over {tokens} tokens"))?;
+    }
+    if let Some((seconds, memory)) = report.estimated_seconds.zip(report.estimated_memory) {
+        let time = indicatif::HumanDuration(std::time::Duration::from_secs(seconds.ceil() as u64));
+        print_line(format!("Calibration: about {time} and {} of memory", size(memory)))?;
     }
     if report.outliers > 0 {
         print_line(format!("Clipped: {} weights", report.outliers))?;

@@ -29,6 +29,7 @@ mod dataset;
 mod decoder;
 mod encoding;
 mod error;
+mod estimate;
 mod eval;
 mod export;
 mod files;

@@ -6,6 +6,7 @@ use crate::budget::{self, Allocator, Mix};
 use crate::calibration::{Calibrator, Sample};
 use crate::checkpoint::{Inventory, Quantized, Survey};
 use crate::decoder::Loader;
+use crate::estimate::{self, Estimate};
 use crate::export::{Budget, Export, check_family, check_scheme, fits, objection};
 use crate::judge::Judge;
 use crate::observer::Task;
@@ -86,18 +87,35 @@ struct Job<'a> {
 
 impl Job<'_> {
     fn write_uniform(&self, plan: &Plan, scheme: Scheme, sample: Option<Sample>) -> Result<Report> {
-        let mut export = Export::start(self.source, self.output, plan, scheme, Some(self.recipe))?;
+        let start = || Export::start(self.source, self.output, plan, scheme, Some(self.recipe));
         if self.output.dry_run {
-            return Ok(export.preview());
+            let report = start()?.preview();
+            let Some(sample) = sample.filter(|_| self.recipe.calibration.is_some()) else {
+                return Ok(report);
+            };
+            let Estimate { seconds, memory } = estimate::calibration(
+                self.cpu,
+                plan,
+                (self.recipe, &sample),
+                self.output.budget.is_some(),
+            )?;
+            return Ok(Report {
+                estimated_seconds: Some(seconds),
+                estimated_memory: Some(memory),
+                ..report
+            });
         }
+        let work =
+            sample.as_ref().map(|sample| self.open_work(plan.inventory, sample)).transpose()?;
+        let mut export = start()?;
         // These go first, so that a damaged one is found before the long work. But high effort
         // changes some of them.
         let folds = self.recipe.effort() == Effort::High;
         if !folds {
             self.put_unquantized(&mut export, plan)?;
         }
-        let Some(sample) = sample else { return self.finish(export, plan, None) };
-        let (loader, work) = (self.loader(plan), self.open_work(plan.inventory, &sample)?);
+        let Some((sample, work)) = sample.zip(work) else { return self.finish(export, plan, None) };
+        let loader = self.loader(plan);
         let calibrator =
             Calibrator::new(loader, sample.windows(loader, &work)?, self.recipe.effort(), &work)?;
         if folds {
@@ -121,7 +139,7 @@ impl Job<'_> {
             observer
                 .notice("a dry run measures nothing, so the real mix will differ from this one");
             let plan = allocator.guess(cpu)?;
-            return self.write_uniform(&plan, plan.main_scheme(model)?, None);
+            return self.write_uniform(&plan, plan.main_scheme(model)?, Some(sample));
         }
         let (loader, work) =
             (self.loader(allocator.template()), self.open_work(inventory, &sample)?);

@@ -33,33 +33,45 @@ impl Work {
 
     /// Opens the work toward `output`. `job` must differ whenever the result could.
     pub(crate) fn resume(output: &Path, job: &[u8], observer: &dyn Observer) -> Result<Self> {
-        let name = output.file_name().unwrap_or_default().to_string_lossy();
-        let folder = output.with_file_name(format!("{PREFIX}{name}.resume"));
+        let folder = lasting_folder(output);
         fs::create_dir_all(&folder).writing(&folder)?;
         let (work, shown) = (Self::Lasting(folder.clone()), folder.display());
-        let known = work.get(JOB).ok().flatten();
-        if known.as_ref().is_some_and(|known| *known != [job]) {
-            return Err(Error::Input(format!(
-                "{shown} holds work for another source, recipe or sample; repeat the command that \
-                 began it, or delete it"
-            )));
+        let paths = fs::read_dir(&folder).reading(&folder)?.flatten().map(|entry| entry.path());
+        let (entries, unfinished): (Vec<_>, Vec<_>) =
+            paths.partition(|path| path.extension() == Some(EXTENSION.as_ref()));
+        let (known, has_work) = (work.get(JOB).ok().flatten(), entries.len() > 1);
+        if has_work && known.as_ref().is_some_and(|known| *known != [job]) {
+            return Err(work.for_another_job());
         }
-        let files = fs::read_dir(&folder).reading(&folder)?.flatten().map(|entry| entry.path());
-        let files =
-            Vec::from_iter(files.filter(|path| path.extension() == Some(EXTENSION.as_ref())));
-        if known.is_some() && files.iter().all(|path| matches!(read(path), Ok(Some(_)))) {
+        // A run that was killed has left its output here.
+        for path in unfinished {
+            let _ = fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path));
+        }
+        if has_work
+            && known.is_some()
+            && entries.iter().all(|path| matches!(read(path), Ok(Some(_))))
+        {
             observer.notice(&format!("continuing from {shown}"));
             return Ok(work);
         }
-        let opening = if files.is_empty() {
-            "keeping finished work in"
-        } else {
+        let opening = if has_work {
             "starting again, as a file is damaged in"
+        } else {
+            "keeping finished work in"
         };
         observer.notice(&format!("{opening} {shown}"));
-        files.iter().try_for_each(|path| fs::remove_file(path).writing(path))?;
+        entries.iter().try_for_each(|path| fs::remove_file(path).writing(path))?;
         work.put(JOB, &[job])?;
         Ok(work)
+    }
+
+    pub(crate) fn for_another_job(&self) -> Error {
+        let (Self::Lasting(path) | Self::Temporary(path, _)) = self;
+        Error::Input(format!(
+            "{} holds work for another source, recipe or sample; repeat the command that began it, \
+             or delete it",
+            path.display()
+        ))
     }
 
     pub(crate) fn is_lasting(&self) -> bool {
@@ -138,6 +150,12 @@ impl Work {
             }
         }
     }
+}
+
+/// Where lasting work toward `output` lies.
+pub(crate) fn lasting_folder(output: &Path) -> PathBuf {
+    let name = output.file_name().unwrap_or_default().to_string_lossy();
+    output.with_file_name(format!("{PREFIX}{name}.resume"))
 }
 
 /// The name counts, so that no entry passes for another.

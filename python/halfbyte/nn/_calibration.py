@@ -12,11 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from halfbyte import _cpu, _native, _tensors
 from halfbyte._encoding import Encoding
+from halfbyte.nn._blocks import Blocks
 from halfbyte.nn._matrix import Matrix
 from halfbyte.nn._plan import Target, shared_magnitude
 from halfbyte.nn._stack import Stack
 
-# The statistics that are held at once. A model that needs more reads the batches several times.
+# The statistics that are held at once. A block that needs more reads the batches several times.
 PASS_BYTES = 1 << 30
 # For each product, the names of its arguments up to the weights. The input comes just before.
 PRODUCTS: dict[Any, tuple[str, ...]] = {
@@ -40,9 +41,20 @@ class Layer:
     outliers: int = 0
     input_scale: float | None = None
 
+    def rounded(self, view: torch.Tensor) -> torch.Tensor:
+        """What `view` of the weights becomes with the codes."""
+        assert self.packed is not None
+        if view.shape not in (self.weights.shape, self.weights.mT.shape):
+            return view
+        values = _tensors.from_bytes(self.packed.decode(_cpu.current()), torch.float32)
+        values = _tensors.narrow(values.view(self.weights.shape), view.dtype).to(view.device)
+        is_transposed = view.stride() != self.weights.stride() or view.shape != values.shape
+        return values.mT if is_transposed else values
+
 
 class Watcher(TorchFunctionMode):
-    """Shows `visit` the input of every product with one of the layers."""
+    """Shows `visit` the input of every product with a layer that has no codes yet. The others
+    multiply by their rounded weights."""
 
     def __init__(self, layers: Iterable[Layer], visit: Callable[[Layer, torch.Tensor], None]):
         self.layers, self.visit = {one.weights.data_ptr(): one for one in layers}, visit
@@ -53,7 +65,12 @@ class Watcher(TorchFunctionMode):
             *_, input, weights = [*args, *map(kwargs.get, names[len(args) :])][: len(names)]
             layer = self.layers.get(weights.data_ptr()) if weights is not None else None
             if layer is not None and input.shape[-1] == layer.weights.shape[1]:
-                self.visit(layer, input)
+                if layer.packed is None:
+                    self.visit(layer, input)
+                elif len(args) < len(names):
+                    kwargs = kwargs | {names[-1]: layer.rounded(weights)}
+                else:
+                    args = (*args[: len(names) - 1], layer.rounded(weights), *args[len(names) :])
         return func(*args, **kwargs)
 
 
@@ -82,8 +99,17 @@ def calibrate(
             watched += members
     with _observable(model), torch.no_grad():
         groups = _by_input(model, watched, batches[0])
-        for share in _in_passes(groups):
-            moments = _gather(model, [group[0] for group in share], batches)
+        blocks = Blocks.find(model, lambda: _call(model, batches[0]))
+        for index, share in _in_passes(groups, blocks):
+            passes = [
+                blocks.up_to(index, batch)
+                if blocks and index is not None
+                else contextlib.nullcontext()
+                for batch in range(len(batches))
+            ]
+            moments = _gather(
+                model, watched, [group[0] for group in share], zip(batches, passes, strict=True)
+            )
             for group in share:
                 if remark := _encode_readers(group, moments.pop(group[0])):
                     remarks[remark].append(group[0].name)
@@ -135,12 +161,11 @@ def _observable(model: torch.nn.Module) -> Iterator[None]:
             config._experts_implementation = implementation
 
 
-def _run(model: torch.nn.Module, batch: Any, watcher: Watcher) -> None:
-    with watcher:
-        if isinstance(batch, Mapping):
-            model(**batch)
-        else:
-            model(*(batch if isinstance(batch, tuple | list) else [batch]))
+def _call(model: torch.nn.Module, batch: Any) -> None:
+    if isinstance(batch, Mapping):
+        model(**batch)
+    else:
+        model(*(batch if isinstance(batch, tuple | list) else [batch]))
 
 
 def _by_input(model: torch.nn.Module, layers: list[Layer], batch: Any) -> list[list[Layer]]:
@@ -154,32 +179,45 @@ def _by_input(model: torch.nn.Module, layers: list[Layer], batch: Any) -> list[l
             recent[:] = [(input, version, recent[0][2] + 1 if recent else 0)]
         calls[layer].append(recent[0][2])
 
-    _run(model, batch, Watcher(layers, visit))
+    with Watcher(layers, visit):
+        _call(model, batch)
     groups: dict[object, list[Layer]] = defaultdict(list)
     for layer, inputs in calls.items():
         groups[tuple(inputs) or layer].append(layer)
     return list(groups.values())
 
 
-def _in_passes(groups: list[list[Layer]]) -> Iterator[list[list[Layer]]]:
-    share: list[list[Layer]] = []
-    filled = 0
+def _in_passes(
+    groups: list[list[Layer]], blocks: Blocks | None
+) -> Iterator[tuple[int | None, list[list[Layer]]]]:
+    """The groups of each block with its index, and then all others."""
+    by_block: dict[int | None, list[list[Layer]]] = defaultdict(list)
     for group in groups:
-        size = 4 * group[0].weights.shape[1] ** 2
-        if share and filled + size > PASS_BYTES:
-            yield share
-            share, filled = [], 0
-        share.append(group)
-        filled += size
-    yield share
+        by_block[blocks.index_of(group[0].name) if blocks else None].append(group)
+    for index in sorted(by_block, key=lambda index: (index is None, index)):
+        share: list[list[Layer]] = []
+        filled = 0
+        for group in by_block[index]:
+            size = 4 * group[0].weights.shape[1] ** 2
+            if share and filled + size > PASS_BYTES:
+                yield index, share
+                share, filled = [], 0
+            share.append(group)
+            filled += size
+        yield index, share
 
 
 def _gather(
-    model: torch.nn.Module, layers: list[Layer], batches: list[Any]
+    model: torch.nn.Module,
+    watched: list[Layer],
+    layers: list[Layer],
+    passes: Iterable[tuple[Any, contextlib.AbstractContextManager[None]]],
 ) -> dict[Layer, _native.Moments]:
     moments = {layer: _native.Moments(layer.weights.shape[1]) for layer in layers}
 
     def visit(layer: Layer, input: torch.Tensor) -> None:
+        if layer not in moments:
+            return
         # A decoder's tokens may number as many as the encoder's, but have a mask of their own.
         key = "decoder_attention_mask" if ".decoder." in f".{layer.name}" else "attention_mask"
         mask = batch.get(key) if isinstance(batch, Mapping) else None
@@ -190,8 +228,9 @@ def _gather(
         except ValueError as error:
             raise ValueError(f"cannot calibrate {layer.name} on its input: {error}") from None
 
-    for batch in batches:
-        _run(model, batch, Watcher(layers, visit))
+    for batch, context in passes:
+        with context, Watcher(watched, visit):
+            _call(model, batch)
     return moments
 
 

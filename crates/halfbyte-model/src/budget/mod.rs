@@ -104,6 +104,11 @@ impl<'a> Allocator<'a> {
             sensitivity::measure(loader, &self.units, (calibrator, calibrates), work)
         })?;
         let mix = self.choose_by(&costs)?;
+        // The room for weights depends on the other files too, which may change between runs.
+        let chosen = vec![format!("{:?}", mix.plan.decisions).into_bytes()];
+        if work.recall("mix", || Ok(chosen.clone()))? != chosen {
+            return Err(work.for_another_job());
+        }
         let (size, allowed) = self.size(&mix.plan)?;
         if (size as f64) < (1.0 - SLACK) * allowed as f64 {
             let unused = 100.0 * (1.0 - size as f64 / allowed as f64);

@@ -85,8 +85,14 @@ fn divergences(
     windows: &[Vec<u32>],
     work: &Work,
 ) -> Result<BTreeMap<WeightId, f64>> {
-    let windows =
-        &windows[windows.len().saturating_sub(MEASURED_TOKENS.div_ceil(windows[0].len()))..];
+    let unused = if meter.rounded.is_empty() {
+        windows
+    } else {
+        &windows[windows.len().div_ceil(2).min(windows.len() - 1)..]
+    };
+    let count_tokens = |windows: &[Vec<u32>]| windows.iter().map(Vec::len).sum::<usize>();
+    let mut ends = (0..unused.len()).rev().map(|first| &unused[first..]);
+    let windows = ends.find(|end| count_tokens(end) >= MEASURED_TOKENS).unwrap_or(unused);
     let (layers, reference) = (loader.spec.layers.len(), loader.reference_plan()?);
     let mut task = Task::start(loader.observer, "measuring sensitivity", 4 * layers as u64);
     let mut replay =
@@ -97,7 +103,7 @@ fn divergences(
         task.advance(3);
     }
     replay.finish(gradient, &mut meter)?;
-    let tokens = windows.iter().map(Vec::len).sum::<usize>() as f64;
+    let tokens = count_tokens(windows) as f64;
     Ok(meter
         .sums
         .into_iter()

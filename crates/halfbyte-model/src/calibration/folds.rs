@@ -3,6 +3,7 @@
 //! (<https://arxiv.org/abs/2306.00978>).
 
 use crate::Result;
+use crate::architecture::guess::is_cache_scale;
 use crate::architecture::{
     Attention, Epilogue, FeedForward, GateRows, KeysAndValues, MatrixRef, Mixer, Mlp, NormId,
     ProductId, Role, SharedExpert, Spec, WeightId,
@@ -40,7 +41,11 @@ pub(super) fn list(loader: Loader, index: usize) -> Vec<Fold> {
     let (before_mixer, before_mlp) = (layer.norms.before_mixer, layer.norms.before_feed_forward);
     let mut folds = match &layer.mixer {
         Mixer::Attention(mixer) => {
-            let values = into_values(spec, mixer).filter(|_| !spec.shares_cache_of(index));
+            // A checkpoint's scale for cached values would no longer fit them.
+            let mut extras = loader.plan.inventory.extras().iter();
+            let has_cache_scales = extras.any(|item| is_cache_scale(&item.weight.name));
+            let values = into_values(spec, mixer)
+                .filter(|_| !spec.shares_cache_of(index) && !has_cache_scales);
             [into_norm(spec, before_mixer, &[mixer.input])].into_iter().chain(values).collect()
         }
         Mixer::Convolution(mixer) => {

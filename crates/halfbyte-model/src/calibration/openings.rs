@@ -22,11 +22,16 @@ const KINDS: [Kind; 8] = {
 
 pub(super) fn draw(
     tokenizer: &Tokenizer,
-    vocabulary: usize,
+    (vocabulary, window_len): (usize, usize),
     count: usize,
     rng: &mut Rng,
 ) -> Result<Vec<Vec<u32>>> {
-    let (start, chat) = (tokenizer.opening()?, chat_opening(tokenizer));
+    let start = tokenizer.opening()?;
+    // A long system prompt would leave no room, so only its two ends stay.
+    let (kept, mut chat) = (window_len.div_ceil(8), chat_opening(tokenizer));
+    for tokens in chat.iter_mut().filter(|tokens| tokens.len() > 2 * kept) {
+        tokens.drain(kept..tokens.len() - kept);
+    }
     let known = tokenizer.plain_tokens().min(vocabulary).max(1) as u32;
     let mut languages = CODE.iter().cycle();
     let opening = |kind: &Kind| {

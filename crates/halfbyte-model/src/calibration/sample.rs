@@ -46,7 +46,8 @@ impl Sample {
             windows: if mixes_own_text { windows.div_ceil(2) } else { windows },
             ..size
         };
-        let from_file = file::windows(path, &Tokenizer::load(source)?, share, &*source.observer)?;
+        let from_file =
+            file::windows(path, &Tokenizer::load_timeless(source)?, share, &*source.observer)?;
         if from_file.len() < share.windows {
             let (path, tokens) = (path.display(), from_file.iter().map(Vec::len).sum::<usize>());
             let outcome = if mixes_own_text {
@@ -85,8 +86,23 @@ impl Sample {
     ) -> Result<Self> {
         let (count, rng) =
             (size.windows.saturating_sub(from_file.len()), &mut Rng::with_seed(size.seed));
-        let openings = openings::draw(&Tokenizer::load(source)?, spec.vocabulary, count, rng)?;
+        let openings = openings::draw(
+            &Tokenizer::load_timeless(source)?,
+            (spec.vocabulary, size.len),
+            count,
+            rng,
+        )?;
         Ok(Self { from_file, openings, size })
+    }
+
+    pub(crate) fn window_len(&self) -> usize {
+        self.size.len
+    }
+
+    /// All its tokens, and those that are yet to be written.
+    pub(crate) fn token_counts(&self) -> [usize; 2] {
+        let written = self.openings.len() * self.size.len;
+        [written + self.from_file.iter().map(Vec::len).sum::<usize>(), written]
     }
 
     /// The file's windows are spread evenly among those that the model writes.

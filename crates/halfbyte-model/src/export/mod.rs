@@ -21,6 +21,7 @@ use crate::checkpoint::Quantized;
 use crate::listing::Listing;
 use crate::plan::{Decision, Plan};
 use crate::staging::Staging;
+use crate::work::lasting_folder;
 use crate::{Layout, Quality, Recipe, Result, Scheme, Source};
 use card::Card;
 use halfbyte::Cpu;
@@ -51,7 +52,11 @@ impl<'a> Export<'a> {
     ) -> Result<Self> {
         fit::check(plan)?;
         fit::caveat(plan).inspect(|caveat| source.observer.notice(caveat));
-        let staging = Staging::new(&output.resolve(source)?)?;
+        let target = output.resolve(source)?;
+        let staging = match lasting_folder(&target) {
+            work if output.resume && work.is_dir() => Staging::inside(&work, &target)?,
+            _ => Staging::new(&target)?,
+        };
         let sink: Box<dyn Sink> = match plan.target.layout() {
             Layout::Gguf => {
                 Box::new(gguf::File::create(source, &staging.path(), output, plan, scheme)?)

@@ -51,6 +51,10 @@ pub struct Report {
     pub uniform: Option<(Format, f64)>,
     /// What was measured on [`Output::evaluate`](crate::Output::evaluate).
     pub quality: Option<Quality>,
+    /// For a dry run with calibration: the seconds that the real one would take on this machine.
+    pub estimated_seconds: Option<f64>,
+    /// The same for its peak memory, in bytes.
+    pub estimated_memory: Option<u64>,
 }
 
 impl Report {
@@ -72,6 +76,8 @@ impl Report {
             estimated_kl: None,
             uniform: None,
             quality: None,
+            estimated_seconds: None,
+            estimated_memory: None,
         };
         for &id in taken {
             let item = plan.item(id);

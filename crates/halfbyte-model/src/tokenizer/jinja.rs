@@ -1,10 +1,11 @@
 //! Jinja with the settings and helpers that transformers gives it.
 
 use super::python_json::to_json;
+use chrono::{DateTime, Local, TimeZone};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Kwargs;
 use minijinja::{Environment, Error, ErrorKind, State, Value};
-use std::fmt::Write;
+use std::fmt::{Display, Write};
 
 pub(super) const TEMPLATE_NAME: &str = "chat";
 
@@ -15,10 +16,7 @@ pub(super) fn compile(template: &str) -> Result<Environment<'static>, Error> {
     jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     jinja.add_function("raise_exception", |message: String| Err::<String, _>(failure(message)));
-    jinja.add_function("strftime_now", |format: &str| {
-        let mut text = String::new();
-        write!(text, "{}", chrono::Local::now().format(format)).map(|()| text).map_err(failure)
-    });
+    jinja.add_function("strftime_now", |format: &str| strftime(Local::now(), format));
     jinja.add_filter("tojson", to_json);
     jinja.add_filter("indent", indent);
     // minijinja iterates over none. Python does not, and templates test `tools` that way.
@@ -27,6 +25,20 @@ pub(super) fn compile(template: &str) -> Result<Environment<'static>, Error> {
     let template = template.replace("\r\n", "\n").replace('\r', "\n");
     jinja.add_template_owned(TEMPLATE_NAME, without_generation_tags(&template))?;
     Ok(jinja)
+}
+
+/// Makes it always the first of January 2026.
+pub(super) fn stop_clock(jinja: &mut Environment) {
+    let time = DateTime::from_timestamp(1_767_225_600, 0).unwrap_or_default();
+    jinja.add_function("strftime_now", move |format: &str| strftime(time, format));
+}
+
+fn strftime<Z: TimeZone<Offset: Display>>(
+    time: DateTime<Z>,
+    format: &str,
+) -> Result<String, Error> {
+    let mut text = String::new();
+    write!(text, "{}", time.format(format)).map(|()| text).map_err(failure)
 }
 
 /// Jinja's filter, which unlike minijinja's keeps a final line end.

@@ -50,6 +50,13 @@ impl Tokenizer {
         Ok(Self { inner, path, special_tokens, template })
     }
 
+    /// Some templates print the date. This one's never changes, so a sample is the same every day.
+    pub(crate) fn load_timeless(source: &Source) -> Result<Self> {
+        let mut tokenizer = Self::load(source)?;
+        tokenizer.template.iter_mut().for_each(Template::stop_clock);
+        Ok(tokenizer)
+    }
+
     /// The tokens of `text`. With `special`, those that the model expects around it are added.
     pub fn encode(&self, text: &str, special: bool) -> Result<Vec<u32>> {
         self.attempt(|| Ok(self.inner.encode_fast(text, special)?.get_ids().into()))

@@ -63,6 +63,10 @@ pub(crate) enum TemplateFailure {
 }
 
 impl Template {
+    pub(super) fn stop_clock(&mut self) {
+        self.compiled.iter_mut().for_each(super::jinja::stop_clock);
+    }
+
     /// `special` holds `bos_token` and its like.
     pub(super) fn find(
         source: &Source,

@@ -8,7 +8,7 @@ use crate::cpu::dispatch;
 use crate::cpu::simd::{FloatVector, IntVector, LANES, Number, Simd};
 use crate::dense::panels::{PANEL, PANEL_VECTORS, Panels, Region, Row};
 
-/// The terms under one scale. Rounding them adds at most 1.1% to their power, whatever they are.
+/// The terms under one scale. Even beside an outlier, rounding adds only 1% to their power on average.
 pub(crate) const RUN: usize = 512;
 const WORD_TERMS: usize = 4;
 const TILE_TERMS: usize = WORD_TERMS * LANES;
