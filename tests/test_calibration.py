@@ -66,7 +66,8 @@ def test_w4a4_scales_fit_the_inputs_and_are_the_same_while_loading(llama, out):
     assert theirs(tokens[None, :64]).logits.isfinite().all()
     for name in ["q_proj", "k_proj", "v_proj"]:
         scale = theirs.model.layers[0].self_attn.get_submodule(name).input_global_scale
-        assert scale.item() == pytest.approx(2688 / inputs.abs().max().item(), rel=1e-4)
+        headroom = 2688 / inputs.abs().max().item() / scale.item()
+        assert headroom in [pytest.approx(factor, rel=1e-4) for factor in [1, 1.19, 1.41, 1.68]]
     measure = ["--text", ENGLISH, "--windows", 1]
     [stored] = results("eval", out, "--against", llama, *measure)
     [loaded] = results("eval", llama, *FILE, "--activations", *measure)

@@ -128,7 +128,7 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(name, setting, tmp
         ("mixtral", {"intermediate_size": 32}, "experts.0.w1"),
         ("qwen3_5", {"linear_conv_kernel_dim": 3}, "conv1d"),
         ("qwen3_5", {"linear_num_key_heads": 7}, "linear_num_key_heads"),
-        ("gemma4 small", {"hidden_size_per_layer_input": 0}, "per_layer"),
+        ("gemma4 small", {"hidden_size_per_layer_input": 96}, "per_layer"),
         ("gpt_oss mxfp4", {"intermediate_size": 32}, "gate_up_proj"),
         ("lfm2", {"conv_L_cache": 4}, "conv.conv"),
     ],
@@ -139,6 +139,12 @@ def test_a_config_that_disagrees_with_its_tensors_is_one_line(name, setting, nam
     refused("run", folder, "Hi", naming=[naming])
     refused("quantize", folder, "-o", out, naming=[naming])
     assert not out.exists()
+
+
+def test_tensors_that_the_config_switches_off_are_left_out_with_a_note(tmp_path):
+    edit_json(save_family("gemma4 small", tmp_path) / "config.json", hidden_size_per_layer_input=0)
+    notes = halfbyte("run", tmp_path, "Hi", "--max-tokens", 1).stderr
+    assert "embed_tokens_per_layer.weight and 20 more" in notes
 
 
 @pytest.mark.parametrize("ending", ["A_log", "gate_up_proj", "mlp.gate.weight", "conv1d.weight"])

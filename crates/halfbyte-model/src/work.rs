@@ -4,6 +4,7 @@ use crate::error::IoContext;
 use crate::staging::{PREFIX, Staging};
 use crate::{Error, Observer, Result};
 use flate2::Crc;
+use halfbyte::Cpu;
 use std::fs;
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
@@ -131,6 +132,13 @@ impl Work {
         let rows = compute()?;
         self.put(name, &Vec::from_iter(rows.iter().map(|row| bytemuck::cast_slice(row))))?;
         Ok(rows)
+    }
+
+    /// Threads like `cpu`'s, whose layers lie in nameless files among the work.
+    pub(crate) fn paging(&self, cpu: &Cpu) -> Result<Cpu> {
+        let folder = self.path(JOB)?.with_file_name("");
+        let new_file = move || tempfile::tempfile_in(&folder);
+        Ok(Cpu::new(cpu.threads(), cpu.kernels())?.with_weights_in_files(new_file))
     }
 
     pub(crate) fn finish(self) {

@@ -7,7 +7,7 @@ use crate::Result;
 use crate::architecture::WeightId;
 use crate::decoder::{Listener, Loader, Observation};
 use halfbyte::calibrate::RoughMatrix;
-use halfbyte::format::Packed;
+use halfbyte::linear::Linear;
 use std::collections::{BTreeMap, BTreeSet};
 
 /// The products with the gradients are summed in parts, each of which is squared. Terms that are
@@ -20,7 +20,7 @@ pub(super) struct Meter<'a> {
     /// Its plan does the rounding.
     pub(super) trial: Loader<'a>,
     /// The matrices that calibration has rounded, by weight and member. Others are rounded plainly.
-    pub(super) rounded: BTreeMap<(WeightId, usize), Packed>,
+    pub(super) rounded: BTreeMap<(WeightId, usize), Linear>,
     pub(super) are_rows_coupled: bool,
     /// The errors of the tables' rows that have been used so far.
     pub(super) table_errors: BTreeMap<(WeightId, usize), Vec<f32>>,
@@ -39,7 +39,7 @@ impl Listener for Meter<'_> {
             let (values, (rows, columns)) =
                 (plan.item(id).values(cpu, member)?, plan.item(id).weight.matrix_shape());
             let mut errors = match self.rounded.get(&(id, member)) {
-                Some(packed) => packed.decode(cpu),
+                Some(linear) => linear.to_packed(cpu)?.decode(cpu),
                 None => plan.encode(cpu, id, &values, None)?.decode(cpu),
             };
             errors

@@ -15,6 +15,7 @@ use crate::plan::{Decision, Plan, Target};
 use crate::work::Work;
 use crate::{Effort, Encoding, Format, Recipe, Result, Scheme};
 use halfbyte::format::{BlockSize, Levels, Matrix, Range};
+use halfbyte::linear::Linear;
 use halfbyte::{Cpu, ScaleRule};
 use std::collections::BTreeMap;
 
@@ -49,8 +50,10 @@ pub(super) fn measure(
     if calibrates {
         // The calibration proper makes the same remarks.
         let observer = &OnlyProgress(loader.observer);
+        let paging = &work.paging(cpu)?;
         let consumer = &mut |matrix: MatrixRef, quantized: &Quantized| {
-            rounded.insert((matrix.weight, matrix.member), quantized.packed.clone());
+            let linear = Linear::from_packed(paging, &quantized.packed)?;
+            rounded.insert((matrix.weight, matrix.member), linear);
             Ok(())
         };
         calibrator.try_out(Loader { observer, ..trial }, "trying four bits".into(), consumer)?;

@@ -26,7 +26,7 @@ pub(super) fn windows(
             let (model, task) = match &mut writer {
                 Some(writer) => writer,
                 None => writer.insert((
-                    loader.load_stand_in()?,
+                    Loader { cpu: &work.paging(loader.cpu)?, ..loader }.load_stand_in()?,
                     Task::start(loader.observer, "writing calibration text", total),
                 )),
             };

@@ -89,12 +89,10 @@ pub(crate) fn calibration(
     }
     let seconds = parts.iter().filter(|part| part.0).map(|part| part.1).sum();
 
-    // The model takes 5.5 bits a weight while it writes, and 5 while a mix is tried out.
-    let writing = written.min(1.0)
-        * (0.69 * counts.weights + 1.06 * counts.head + cache_bytes(spec, written));
+    // Whole models lie in work files, and the system pages them out when it must.
+    let writing = cache_bytes(spec, written);
     let layer = layer_bytes(spec, tokens) * if is_high { 2.5 } else { 1.0 };
-    let rounding = layer + if chooses_mix { 0.63 * counts.weights } else { 0.0 };
-    Ok(Estimate { seconds, memory: writing.max(rounding) as u64 })
+    Ok(Estimate { seconds, memory: writing.max(layer) as u64 })
 }
 
 impl Counts {

@@ -2,12 +2,16 @@
 //!
 //! Decoding reads every weight once per token, so with small pages it misses the TLB every 4 KiB.
 //! Most matrices of a small model are less than one huge page, hence buffers share regions.
+//!
+//! Regions can also lie in files, so that a model need not fit in memory.
 #![allow(unsafe_code)]
 
 use super::CACHE_LINE;
-use crate::{Error, Result};
+use crate::{Cpu, Error, Result};
 use bytemuck::Pod;
 use memmap2::{MmapMut, MmapRaw};
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
@@ -15,8 +19,64 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 /// Only the pages that are written become resident.
 const REGION_BYTES: usize = 64 << 20;
 
-/// The region being filled and the bytes of it handed out. Its last buffer frees it.
-static OPEN_REGION: Mutex<(Weak<MmapRaw>, usize)> = Mutex::new((Weak::new(), 0));
+static IN_MEMORY: Mutex<Regions> = Mutex::new(Regions::new(None));
+
+/// Makes an empty file that nothing else uses.
+pub(super) type NewFile = Box<dyn Fn() -> io::Result<File> + Send>;
+
+/// Hands out zeroed ranges of regions.
+pub(crate) struct Regions {
+    /// The region being filled. Its last buffer frees it.
+    open: Weak<MmapRaw>,
+    used: usize,
+    new_file: Option<NewFile>,
+    /// The file behind the open region.
+    file: Option<File>,
+}
+
+impl Regions {
+    pub(super) const fn new(new_file: Option<NewFile>) -> Self {
+        Self { open: Weak::new(), used: 0, new_file, file: None }
+    }
+
+    /// A region, and where in it the range starts.
+    fn take(&mut self, bytes: usize) -> io::Result<(Arc<MmapRaw>, usize)> {
+        let (region, offset) = match self.open.upgrade() {
+            Some(region) if bytes <= region.len().saturating_sub(self.used) => (region, self.used),
+            _ => (Arc::new(self.map(bytes.max(REGION_BYTES))?), 0),
+        };
+        self.open = Arc::downgrade(&region);
+        self.used = (offset + bytes).next_multiple_of(CACHE_LINE);
+        // A full disk must fail here. In the mapping, it would kill the process.
+        if let Some(file) = &mut self.file {
+            file.seek(SeekFrom::Start(offset as u64))?;
+            io::copy(&mut io::repeat(0).take(bytes as u64), file)?;
+        }
+        Ok((region, offset))
+    }
+
+    fn map(&mut self, bytes: usize) -> io::Result<MmapRaw> {
+        let bytes = bytes.checked_next_multiple_of(2 << 20).unwrap_or(bytes);
+        if let Some(new_file) = &self.new_file {
+            let file = new_file()?;
+            file.set_len(bytes as u64)?;
+            let region = MmapRaw::map_raw(&file)?;
+            self.file = Some(file);
+            return Ok(region);
+        }
+        let region = MmapMut::map_anon(bytes)?;
+        // Only a hint: small pages are slower, not wrong.
+        #[cfg(target_os = "linux")]
+        let _ = region.advise(memmap2::Advice::HugePage);
+        Ok(region.into())
+    }
+}
+
+impl std::fmt::Debug for Regions {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.debug_struct("Regions").field("file", &self.file).finish_non_exhaustive()
+    }
+}
 
 /// A slice that starts zeroed and on a cache line.
 #[derive(Debug)]
@@ -28,32 +88,21 @@ pub(crate) struct Buffer<T> {
 }
 
 impl<T: Pod> Buffer<T> {
-    pub(crate) fn zeroed(len: usize) -> Result<Self> {
+    pub(crate) fn zeroed(cpu: &Cpu, len: usize) -> Result<Self> {
         const { assert!(align_of::<T>() <= CACHE_LINE) };
         let bytes = len.saturating_mul(size_of::<T>());
-        let mut open = OPEN_REGION.lock().unwrap_or_else(PoisonError::into_inner);
-        let (region, offset) = match open.0.upgrade() {
-            Some(region) if bytes <= region.len().saturating_sub(open.1) => (region, open.1),
-            _ => (Arc::new(map_region(bytes.max(REGION_BYTES))?), 0),
-        };
-        *open = (Arc::downgrade(&region), (offset + bytes).next_multiple_of(CACHE_LINE));
+        let regions = cpu.in_files.as_ref().unwrap_or(&IN_MEMORY);
+        let taken = regions.lock().unwrap_or_else(PoisonError::into_inner).take(bytes);
+        let (region, offset) = taken.map_err(|error| {
+            let place = if cpu.in_files.is_some() { " in a work file" } else { "" };
+            Error::Resource(format!("cannot allocate {bytes} bytes for weights{place}: {error}"))
+        })?;
         Ok(Self { offset: offset.min(region.len()), region, len, values: PhantomData })
     }
 
     fn start(&self) -> *mut T {
         self.region.as_mut_ptr().wrapping_add(self.offset).cast()
     }
-}
-
-fn map_region(bytes: usize) -> Result<MmapRaw> {
-    let region = MmapMut::map_anon(bytes.checked_next_multiple_of(2 << 20).unwrap_or(bytes));
-    let region = region.map_err(|error| {
-        Error::Resource(format!("cannot allocate {bytes} bytes for weights: {error}"))
-    })?;
-    // Only a hint: small pages are slower, not wrong.
-    #[cfg(target_os = "linux")]
-    let _ = region.advise(memmap2::Advice::HugePage);
-    Ok(region.into())
 }
 
 impl<T: Pod> Deref for Buffer<T> {
@@ -77,20 +126,35 @@ impl<T: Pod> DerefMut for Buffer<T> {
 mod tests {
     use super::*;
 
+    fn in_memory() -> Cpu {
+        Cpu::from_env(Some(1)).unwrap()
+    }
+
     #[test]
     fn buffers_are_zeroed_aligned_and_disjoint() {
-        let lens = [1, 0, 63, 4097, REGION_BYTES / 4 + 1, 5];
-        let mut buffers = lens.map(|len| Buffer::<u32>::zeroed(len).unwrap());
-        for (mark, buffer) in (1..).zip(&mut buffers) {
-            assert!(buffer.iter().all(|&value| value == 0));
-            assert_eq!(buffer.as_ptr().addr() % CACHE_LINE, 0);
-            buffer.fill(mark);
+        for cpu in [in_memory(), in_memory().with_weights_in_files(tempfile::tempfile)] {
+            let lens = [1, 0, 63, 4097, REGION_BYTES / 4 + 1, 5];
+            let mut buffers = lens.map(|len| Buffer::<u32>::zeroed(&cpu, len).unwrap());
+            drop(cpu);
+            for (mark, buffer) in (1..).zip(&mut buffers) {
+                assert!(buffer.iter().all(|&value| value == 0));
+                assert_eq!(buffer.as_ptr().addr() % CACHE_LINE, 0);
+                buffer.fill(mark);
+            }
+            assert!((1..).zip(&buffers).all(|(mark, buffer)| buffer.iter().all(|&v| v == mark)));
         }
-        assert!((1..).zip(&buffers).all(|(mark, buffer)| buffer.iter().all(|&v| v == mark)));
     }
 
     #[test]
     fn an_absurd_size_is_an_error() {
-        assert!(matches!(Buffer::<u32>::zeroed(usize::MAX / 2), Err(Error::Resource(_))));
+        let buffer = Buffer::<u32>::zeroed(&in_memory(), usize::MAX / 2);
+        assert!(matches!(buffer, Err(Error::Resource(_))));
+    }
+
+    #[test]
+    fn a_file_that_cannot_be_made_is_an_error() {
+        let cpu = in_memory().with_weights_in_files(|| Err(io::ErrorKind::StorageFull.into()));
+        let error = Buffer::<u32>::zeroed(&cpu, 1).unwrap_err();
+        assert!(error.to_string().contains("work file"), "{error}");
     }
 }

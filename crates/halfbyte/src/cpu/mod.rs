@@ -116,6 +116,7 @@ impl Kernels {
 pub struct Cpu {
     pub(crate) pool: Pool,
     kernels: Kernels,
+    in_files: Option<std::sync::Mutex<memory::Regions>>,
 }
 
 impl Cpu {
@@ -129,7 +130,7 @@ impl Cpu {
         let pool = Pool::new(threads).map_err(|error| {
             Error::Resource(format!("cannot start {threads} threads ({error}); ask for fewer"))
         })?;
-        Ok(Self { pool, kernels })
+        Ok(Self { pool, kernels, in_files: None })
     }
 
     /// Uses the kernels that `HALFBYTE_KERNELS` names, or else the fastest. The thread count is
@@ -155,6 +156,16 @@ impl Cpu {
     #[doc(hidden)]
     pub fn on_team(self, team: Team) -> Self {
         Self { pool: self.pool.on_team(team), ..self }
+    }
+
+    /// Keeps the layers that it builds in mapped files, which the system pages out when it must.
+    /// `new_file` must make an empty file that nothing else can open.
+    #[doc(hidden)]
+    pub fn with_weights_in_files(
+        self,
+        new_file: impl Fn() -> std::io::Result<std::fs::File> + Send + 'static,
+    ) -> Self {
+        Self { in_files: Some(memory::Regions::new(Some(Box::new(new_file))).into()), ..self }
     }
 
     /// Maps `items` on the threads, in order. Operations within `visit` stay on their thread.

@@ -33,7 +33,7 @@ impl<T: Pod + Send> Tiled<T> {
         per_tile: usize,
         fill: impl Fn(&mut [T], usize, usize) + Sync,
     ) -> Result<Self> {
-        let mut items = Buffer::zeroed(rows.div_ceil(TILE_ROWS) * per_tile)?;
+        let mut items = Buffer::zeroed(cpu, rows.div_ceil(TILE_ROWS) * per_tile)?;
         cpu.pool.for_each_chunk(&mut items, per_tile, |start, items| {
             let top = start / per_tile * TILE_ROWS;
             (top..rows.min(top + TILE_ROWS)).for_each(|row| fill(items, row % TILE_ROWS, row));
