@@ -69,7 +69,10 @@ def test_engines_get_one_expert_at_a_time_with_the_same_codes(name, tmp_path, ou
     served = convert(out, "compressed-tensors")
     direct = out.with_name("direct")
     halfbyte("quantize", source, "-o", direct, *CALIBRATE, "--activations", *ENGINES)
-    assert contents(direct) == contents(served)
+    # Each card gives its own command.
+    files = [contents(folder) for folder in [direct, served]]
+    assert files[0].pop("README.md") != files[1].pop("README.md")
+    assert files[0] == files[1]
     assert results("inspect", served, "--against", source)[0]["faults"] == []
 
     stored = tensors(served)
