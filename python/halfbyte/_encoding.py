@@ -75,14 +75,23 @@ class Encoding:
         self, matrix: torch.Tensor, group_max: float = 0.0, feedback: _native.Feedback | None = None
     ) -> tuple[_native.Packed, int]:
         """The codes, and the number of values that were clipped."""
-        values = matrix.detach() if matrix.dtype in FLOAT_NAMES else matrix.detach().float()
         rows, columns = matrix.shape
-        return self._native.encode(
-            _cpu.current(),
-            _tensors.lend(values.cpu().contiguous()),
-            (rows, columns),
-            group_max,
-            feedback,
+        values = _lend_weights(matrix)
+        return self._native.encode(_cpu.current(), values, (rows, columns), group_max, feedback)
+
+    def calibrate(
+        self,
+        matrix: torch.Tensor,
+        group_max: float,
+        observed: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
+        rounds_inputs: bool,
+    ) -> tuple[_native.Packed, int, float | None, str | None]:
+        """Encodes for the inputs, the original's inputs and its gradients. Also returns the input
+        scale, and any remark."""
+        rows, columns = matrix.shape
+        values, lent = _lend_weights(matrix), list(map(_tensors.lend_floats, observed))
+        return _native.calibrate(
+            _cpu.current(), self._native, (values, (rows, columns), group_max), lent, rounds_inputs
         )
 
     def feedback(self, moments: _native.Moments) -> _native.Feedback:
@@ -116,6 +125,11 @@ class Encoding:
 def as_matrix(tensor: torch.Tensor) -> torch.Tensor:
     *outer, columns = tensor.shape or (1,)
     return tensor.reshape(math.prod(outer), columns)
+
+
+def _lend_weights(matrix: torch.Tensor) -> object:
+    values = matrix.detach() if matrix.dtype in FLOAT_NAMES else matrix.detach().float()
+    return _tensors.lend(values.cpu().contiguous())
 
 
 def _rebuild(format: str, options: dict[str, Any]) -> Encoding:

@@ -57,7 +57,7 @@ mod text;
 mod tokenizer;
 mod work;
 
-pub use calibration::stream_gradient;
+pub use calibration::{Calibrated, Observed, stream_gradient};
 pub use convert::convert;
 pub use decoder::{Model, Session};
 pub use encoding::Encoding;

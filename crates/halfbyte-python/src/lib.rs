@@ -49,6 +49,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<plan::Recipe>()?;
     module.add_class::<weights::Encoding>()?;
     module.add_class::<weights::Packed>()?;
+    module.add_function(wrap_pyfunction!(calibrate::calibrate_matrix, module)?)?;
     module.add_function(wrap_pyfunction!(cpu::surroundings, module)?)?;
     module.add_function(wrap_pyfunction!(linear::forward, module)?)?;
     module.add_function(wrap_pyfunction!(weights::interleaved_rows, module)?)?;

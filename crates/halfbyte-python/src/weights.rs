@@ -83,7 +83,7 @@ fn float_type(name: &str) -> PyResult<FloatType> {
 }
 
 #[pyclass(frozen, module = "halfbyte._native")]
-pub(crate) struct Encoding(halfbyte_model::Encoding);
+pub(crate) struct Encoding(pub(crate) halfbyte_model::Encoding);
 
 #[pymethods]
 impl Encoding {

@@ -44,20 +44,29 @@ class Blocks:
         found._outputs.clear()
         return found
 
+    def unstarted(self) -> "Blocks":
+        """The same list, for passes that share no outputs with this one's."""
+        other = copy.copy(self)
+        other._outputs = {}
+        return other
+
     def index_of(self, path: str) -> int | None:
         """The block that holds a parameter."""
         is_inside = path.startswith(self.prefix)
         return int(path.removeprefix(self.prefix).partition(".")[0]) if is_inside else None
 
     @contextlib.contextmanager
-    def up_to(self, index: int, batch: int) -> Iterator[None]:
-        """A forward pass on that batch ends after block `index`. Those before it must be final."""
+    def up_to(self, index: int, batch: int) -> Iterator[list[Any]]:
+        """A forward pass on that batch ends after block `index`, and leaves its output in the list.
+        The blocks before it must be final."""
+        reached: list[Any] = []
         known, output = self._outputs.get(batch, (-1, None))
 
         def keep(_block: Any, _inputs: Any, output: Any) -> None:
             self._outputs[batch] = (index - 1, copy.deepcopy(output))
 
-        def stop(*_: Any) -> None:
+        def stop(_block: Any, _inputs: Any, output: Any) -> None:
+            reached.append(output)
             raise _Reached
 
         with contextlib.ExitStack() as stack:
@@ -67,7 +76,7 @@ class Blocks:
                 stack.enter_context(self.blocks[index - 1].register_forward_hook(keep))
             stack.enter_context(self.blocks[index].register_forward_hook(stop))
             stack.enter_context(contextlib.suppress(_Reached))
-            yield
+            yield reached
 
     def _trace(self, run: Callable[[], None]) -> list[tuple[int, Any]]:
         """The index of each block that `run` calls, with the outputs of the last two."""

@@ -36,6 +36,7 @@ def quantize_model(
     *,
     calibration: Iterable[Any] | None = None,
     activations: bool = False,
+    effort: str = "fast",
     skip: Iterable[str] = (),
     overrides: Mapping[str, str] | None = None,
     compute: str = "int8",
@@ -50,12 +51,17 @@ def quantize_model(
 
     `calibration` holds batches of inputs, each a tensor, a tuple of arguments or a dict of them.
     The weights are then rounded so that each layer's output on them changes least. With
-    `activations`, NVFP4 layers also get static input scales and compute in W4A4.
+    `activations`, NVFP4 layers also get static input scales and compute in W4A4. With
+    `effort="high"`, they are rounded so that the model's own output changes least.
     """
     recipe, compute = Recipe(format, skip, overrides, options), check_compute(compute)
     takes_input_scales = "nvfp4" in recipe.encodings and compute == "int8"
     if activations and (calibration is None or not takes_input_scales):
         raise ValueError('activations=True needs calibration, nvfp4 and compute="int8"')
+    if effort not in ("fast", "high"):
+        raise ValueError(f'effort is {effort!r}, but must be "fast" or "high"')
+    if effort == "high" and calibration is None:
+        raise ValueError('effort="high" needs calibration')
     owners = outermost_models(model).values()
     for owner in owners:
         is_foreign = getattr(owner, "hf_quantizer", None) is not None
@@ -70,7 +76,7 @@ def quantize_model(
             for target in group:
                 stacks[target] = encode(target, target.place.parameter, compute, group_max)
     else:
-        stacks = calibrate(model, planned.groups, calibration, compute, activations)
+        stacks = calibrate(model, planned.groups, calibration, compute, activations, effort)
     if not owners and any(
         type(one).__module__.startswith("transformers.models") for one in model.modules()
     ):

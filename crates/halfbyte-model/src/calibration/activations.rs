@@ -16,20 +16,19 @@ const CHUNK_TOKENS: usize = 512;
 /// Gives `inputs` their scale, if the product computes in W4A4. All experts of a layer share it.
 /// The values become the rounded ones, so that the weights can be fitted to those.
 pub(super) fn round(loader: Loader, product: &Product, inputs: &mut Inputs) -> Result<()> {
-    let (cpu, columns) = (loader.cpu, product.inputs);
     let rounds = |matrix: &MatrixRef| loader.plan.gets_input_scale(matrix.weight);
     if !product.matrices.iter().any(rounds) {
         return Ok(());
     }
-    let scale = choose_scale(cpu, inputs)?;
-    inputs.scale = Some(scale);
-    if product
-        .matrices
-        .iter()
-        .any(|matrix| !rounds(matrix) && loader.plan.encoding(matrix.weight).is_some())
-    {
-        return Ok(());
-    }
+    inputs.scale = Some(choose_scale(loader.cpu, inputs)?);
+    let mut encoded =
+        product.matrices.iter().filter(|own| loader.plan.encoding(own.weight).is_some());
+    if encoded.all(rounds) { apply_scale(loader.cpu, inputs) } else { Ok(()) }
+}
+
+/// Rounds the values, if they have a scale.
+pub(super) fn apply_scale(cpu: &Cpu, inputs: &mut Inputs) -> Result<()> {
+    let (columns, Some(scale)) = (inputs.columns, inputs.scale) else { return Ok(()) };
     inputs.drift.resize(inputs.values.len(), 0.0);
     let values = inputs.values.to_mut().chunks_mut(CHUNK_TOKENS * columns);
     for (values, drifts) in values.zip(inputs.drift.chunks_mut(CHUNK_TOKENS * columns)) {
@@ -42,7 +41,7 @@ pub(super) fn round(loader: Loader, product: &Product, inputs: &mut Inputs) -> R
     Ok(())
 }
 
-fn choose_scale(cpu: &Cpu, inputs: &Inputs) -> Result<f32> {
+pub(super) fn choose_scale(cpu: &Cpu, inputs: &Inputs) -> Result<f32> {
     let all = Matrix::new(&inputs.values[..], inputs.tokens(), inputs.columns)?;
     let largest = all.max_magnitude(cpu).map_err(explain)?;
     if largest == 0.0 {

@@ -32,15 +32,15 @@ impl ExpertInputs {
         mut factors: Vec<f32>,
     ) -> Result<Self> {
         let (tokens, count) = (inputs.tokens(), product.outputs.min(inputs.tokens()));
-        factors.resize(tokens, 1.0);
         normalize(&mut factors);
+        let layer = Some(inputs.judged_moments(cpu, &mut factors)?);
+        factors.resize(tokens, 1.0);
         // An even stride would meet the windows' first tokens, which are unlike all others, too often.
         let mut rng = fastrand::Rng::with_seed(0);
         let picked = Vec::from_iter(
             (0..count).map(|index| index * tokens / count + rng.usize(..tokens / count)),
         );
         let picked_inputs = gather(&inputs.values, inputs.columns, &picked);
-        let layer = Some(inputs.moments(cpu, &factors)?);
         Ok(Self { first_product: id, factors, picked, picked_inputs, layer })
     }
 

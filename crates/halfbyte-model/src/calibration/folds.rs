@@ -2,6 +2,7 @@
 //! computes what it did, and the channels that matter get finer steps. The idea is that of AWQ
 //! (<https://arxiv.org/abs/2306.00978>).
 
+use super::channels::ChannelCosts;
 use crate::Result;
 use crate::architecture::guess::is_cache_scale;
 use crate::architecture::{
@@ -164,14 +165,8 @@ impl Fold {
         has_source && self.readers.iter().all(may_change)
     }
 
-    /// The factor on each channel's weights, from what an error in each column `costs`. With a
-    /// `confidence` below 1, they stay nearer to 1.
-    pub(super) fn choose(
-        &self,
-        loader: Loader,
-        costs: &[f32],
-        confidence: f32,
-    ) -> Result<Vec<f32>> {
+    /// The factor on each channel's weights. All are 1 unless the held-out tokens gain too.
+    pub(super) fn choose(&self, loader: Loader, costs: &ChannelCosts) -> Result<Vec<f32>> {
         let mut powers = vec![0.0; self.channels.len()];
         for matrix in
             self.readers.iter().filter(|matrix| loader.plan.encoding(matrix.weight).is_some())
@@ -181,21 +176,16 @@ impl Fold {
                 powers.iter_mut().zip(row).for_each(|(power, weight)| *power += weight * weight);
             }
         }
-        let mut sums = vec![(0.0, 0.0); self.channels.iter().max().map_or(0, |last| last + 1)];
-        for ((&channel, cost), power) in self.channels.iter().zip(costs).zip(powers) {
-            sums[channel] = (sums[channel].0 + cost, sums[channel].1 + power);
-        }
-        // A block's loss is Σ cost / factor² times Σ power × factor², which is least at the fourth root.
-        let ratios = Vec::from_iter(sums.iter().map(|(cost, power)| cost / power));
-        let mut usable = Vec::from_iter(ratios.iter().copied().filter(|ratio| ratio.is_normal()));
-        usable.sort_by(f32::total_cmp);
-        let factor = |ratio: &f32| match usable.get(usable.len() / 2) {
-            Some(median) if ratio.is_normal() => {
-                (ratio / median).powf(0.25 * confidence).clamp(LIMIT.recip(), LIMIT)
-            }
-            _ => 1.0,
-        };
-        self.representable(loader, ratios.iter().map(factor).collect())
+        let [training, held_out, powers] =
+            [&costs.training, &costs.held_out, &powers].map(|columns| self.by_channel(columns));
+        let factors = judged(&training, &held_out, &powers, costs.confidence);
+        self.representable(loader, factors)
+    }
+
+    fn by_channel(&self, columns: &[f32]) -> Vec<f32> {
+        let mut sums = vec![0.0; self.channels.iter().max().map_or(0, |last| last + 1)];
+        self.channels.iter().zip(columns).for_each(|(&channel, value)| sums[channel] += value);
+        sums
     }
 
     /// Moves the factors so that a norm's new gains are exact in their type.
@@ -229,6 +219,35 @@ impl Fold {
             rows.iter().zip(factors).for_each(|(&row, factor)| gradients[row] *= factor);
         }
     }
+}
+
+fn judged(training: &[f32], held_out: &[f32], powers: &[f32], confidence: f32) -> Vec<f32> {
+    let (factors, plain) = (balance(training, powers, confidence), vec![1.0; powers.len()]);
+    let is_worse = loss(held_out, powers, &factors) > loss(held_out, powers, &plain);
+    if is_worse { plain } else { factors }
+}
+
+/// What rounding costs: the errors grow with the scaled weights, and meet the scaled inputs.
+fn loss(costs: &[f32], powers: &[f32], factors: &[f32]) -> f64 {
+    let sum = |values: &[f32], exponent: i32| -> f64 {
+        let scaled = values.iter().zip(factors);
+        scaled.map(|(&value, &factor)| f64::from(value) * f64::from(factor).powi(exponent)).sum()
+    };
+    sum(costs, -2) * sum(powers, 2)
+}
+
+/// The factors with the least [`loss`]. With a `confidence` below 1, they stay nearer to 1.
+fn balance(costs: &[f32], powers: &[f32], confidence: f32) -> Vec<f32> {
+    let ratios = Vec::from_iter(costs.iter().zip(powers).map(|(cost, power)| cost / power));
+    let mut usable = Vec::from_iter(ratios.iter().copied().filter(|ratio| ratio.is_normal()));
+    usable.sort_by(f32::total_cmp);
+    let factor = |ratio: &f32| match usable.get(usable.len() / 2) {
+        Some(median) if ratio.is_normal() => {
+            (ratio / median).powf(0.25 * confidence).clamp(LIMIT.recip(), LIMIT)
+        }
+        _ => 1.0,
+    };
+    ratios.iter().map(factor).collect()
 }
 
 /// From now on, the inventory gives the layer's tensors with these factors in them.
@@ -273,4 +292,16 @@ pub(super) fn apply(loader: Loader, folds: &[Fold], factors: &[Vec<f32>]) {
         }
     }
     all.into_iter().for_each(|(id, factors)| loader.plan.item(id).rescale(factors));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn factors_give_way_where_held_out_tokens_disagree() {
+        let (training, powers) = ([16.0, 1.0, 1.0], [1.0; 3]);
+        assert_eq!(judged(&training, &[9.0, 1.0, 2.0], &powers, 1.0), [2.0, 1.0, 1.0]);
+        assert_eq!(judged(&training, &[1.0, 16.0, 1.0], &powers, 1.0), [1.0; 3]);
+    }
 }

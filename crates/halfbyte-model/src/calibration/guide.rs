@@ -1,19 +1,14 @@
 //! What the gradients say about one layer, as it is kept until that layer's turn.
-//!
-//! Tokens are weighted by their gradients as in GuidedQuant (<https://arxiv.org/abs/2505.07004>).
 
+use super::gradients::Importance;
 use super::inputs::Inputs;
 use crate::Result;
 use crate::architecture::ProductId;
 use crate::work::Work;
 use bytemuck::{cast_slice, pod_collect_to_vec};
-use half::bf16;
 use halfbyte::Cpu;
-use halfbyte::calibrate::{Feedback, Moments};
+use halfbyte::calibrate::Feedback;
 use std::collections::BTreeMap;
-
-/// Gradients have heavy tails, so their covariance is damped as that of so many times fewer tokens.
-const DISCOUNT: usize = 4;
 
 #[derive(Default)]
 pub(super) struct Guide {
@@ -23,31 +18,6 @@ pub(super) struct Guide {
     pub(super) folds: Vec<Vec<f32>>,
 }
 
-#[derive(Default)]
-pub(super) struct Importance {
-    /// What rounding errors cost at each token.
-    pub(super) tokens: Vec<f32>,
-    /// The upper triangle of the gradients' covariance. Empty if feedback between rows would not pay.
-    pub(super) covariance: Vec<bf16>,
-    /// What folding multiplies each row's gradient by.
-    pub(super) rows: Vec<f32>,
-}
-
-/// The factor on a token's input. Its square is only the root of the cost, which is noisy.
-pub(super) fn token_factor(cost: f32) -> f32 {
-    cost.sqrt().sqrt()
-}
-
-pub(super) fn feedback_across(
-    cpu: &Cpu,
-    covariance: &[f32],
-    rows: &[f32],
-    tokens: usize,
-) -> Result<Feedback> {
-    let moments = Moments::from_triangle(covariance, rows, tokens.div_ceil(DISCOUNT))?;
-    Ok(Feedback::new(cpu, &moments, None)?)
-}
-
 impl Guide {
     pub(super) fn is_empty(&self) -> bool {
         self.matrices.is_empty()
@@ -55,10 +25,7 @@ impl Guide {
 
     /// What each token's input is multiplied by in a matrix's statistics. Empty if all count alike.
     pub(super) fn factors(&self, id: ProductId, matrix: usize, inputs: &Inputs) -> Vec<f32> {
-        let Some(importance) = self.matrices.get(&[id.0, matrix]) else { return vec![] };
-        let costs = &importance.tokens[..inputs.tokens()];
-        let mean = costs.iter().sum::<f32>() / costs.len() as f32;
-        costs.iter().filter(|_| mean.is_normal()).map(|cost| token_factor(cost / mean)).collect()
+        self.matrices.get(&[id.0, matrix]).map_or(vec![], |own| own.factors(inputs.tokens()))
     }
 
     /// The feedback between a matrix's rows.
@@ -68,17 +35,7 @@ impl Guide {
         id: ProductId,
         matrix: usize,
     ) -> Result<Option<Feedback>> {
-        let importance =
-            self.matrices.get(&[id.0, matrix]).filter(|own| !own.covariance.is_empty());
-        let feedback = |Importance { tokens, covariance, rows }: &Importance| {
-            feedback_across(
-                cpu,
-                &Vec::from_iter(covariance.iter().map(|&value| value.into())),
-                rows,
-                tokens.len(),
-            )
-        };
-        importance.map(feedback).transpose()
+        self.matrices.get(&[id.0, matrix]).map_or(Ok(None), |own| own.across(cpu))
     }
 
     pub(super) fn write(&self, work: &Work, layer: usize) -> Result<()> {

@@ -69,8 +69,55 @@ impl<'a> Inputs<'a> {
         Ok(moments)
     }
 
+    /// The moments under the tokens' `factors`. Those are cleared if the held-out tokens, which
+    /// count by them too, are better served without.
+    pub(super) fn judged_moments(&self, cpu: &Cpu, factors: &mut Vec<f32>) -> Result<Moments> {
+        let (training, held_out) = self.values.split_at(self.first_held_out * self.columns);
+        if factors.is_empty() || held_out.is_empty() {
+            return self.moments(cpu, factors);
+        }
+        let (training_factors, held_out_factors) = factors.split_at(self.first_held_out);
+        let rows = held_out.chunks(self.columns).zip(held_out_factors);
+        let samples =
+            Vec::from_iter(rows.flat_map(|(row, factor)| row.iter().map(move |x| x * factor)));
+        let try_out = |factors: &[f32]| {
+            let mut moments = Moments::new(self.columns)?;
+            moments.add_weighted(cpu, training, factors).map_err(explain)?;
+            let loss = Feedback::new(cpu, &moments, None)?.remaining_loss(cpu, &samples)?;
+            Result::Ok((moments, loss))
+        };
+        let plain_loss = try_out(&[])?.1;
+        let (mut moments, loss) = try_out(training_factors)?;
+        if loss > plain_loss {
+            factors.clear();
+            return self.moments(cpu, &[]);
+        }
+        moments.add_weighted(cpu, held_out, held_out_factors).map_err(explain)?;
+        Ok(moments)
+    }
+
+    /// The weights, moved to make up for the drifts if that helps. `group_max` is the largest
+    /// magnitude among the matrices that share a scale, or zero.
+    pub(super) fn refit(
+        &self,
+        cpu: &Cpu,
+        weights: Values,
+        factors: &[f32],
+        feedback: &Feedback,
+        group_max: f32,
+    ) -> Result<Values> {
+        let Some(mut moved) = self.compensate(cpu, &weights, factors, feedback)? else {
+            return Ok(weights);
+        };
+        // A larger weight would change the scale that the group shares.
+        if group_max > 0.0 {
+            moved.iter_mut().for_each(|weight| *weight = weight.clamp(-group_max, group_max));
+        }
+        Ok(weights.in_own_type(moved))
+    }
+
     /// Weights that make up for the drifts, if they do so on the held-out tokens too.
-    pub(super) fn compensate(
+    fn compensate(
         &self,
         cpu: &Cpu,
         weights: &Values,
@@ -147,4 +194,34 @@ pub(super) fn dot(a: &[f32], b: &[f32]) -> f64 {
         }
     }
     sums.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).map(f64::from).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Two kinds of token, each of which lies in a plane of its own. The factors favor the first
+    /// kind among the training tokens.
+    fn keeps_factors(held_out_kind: usize) -> bool {
+        const COLUMNS: usize = 16;
+        const TOKENS: usize = 4096;
+        let (cpu, mut rng) = (Cpu::from_env(None).unwrap(), fastrand::Rng::with_seed(0));
+        let mut draw = |len| Vec::from_iter((0..len).map(|_| rng.f32() - 0.5));
+        let planes = [draw(COLUMNS * COLUMNS / 2), draw(COLUMNS * COLUMNS / 2)];
+        let (mut values, mut factors) = (Vec::new(), Vec::new());
+        for token in 0..TOKENS {
+            let kind = if token < first_held_out(TOKENS) { token % 2 } else { held_out_kind };
+            let place = draw(COLUMNS / 2);
+            values.extend(planes[kind].chunks(COLUMNS / 2).map(|axis| dot(axis, &place) as f32));
+            factors.push([1.4, 0.1][kind]);
+        }
+        let moments = Inputs::new(&values, COLUMNS).judged_moments(&cpu, &mut factors).unwrap();
+        assert_eq!(moments.tokens(), TOKENS);
+        !factors.is_empty()
+    }
+
+    #[test]
+    fn token_weights_give_way_where_held_out_tokens_disagree() {
+        assert_eq!([0, 1].map(keeps_factors), [true, false]);
+    }
 }

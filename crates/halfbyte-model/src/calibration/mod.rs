@@ -1,13 +1,16 @@
 //! Rounds each layer so that the model's predictions change least on sample text.
 
 mod activations;
+mod channels;
 mod driver;
 mod experts;
 mod file;
 mod folds;
+mod gradients;
 mod guide;
 mod inputs;
 mod journal;
+mod observed;
 mod openings;
 mod reservoir;
 mod rounding;
@@ -17,5 +20,6 @@ mod tap;
 mod writing;
 
 pub(crate) use driver::Calibrator;
+pub use observed::{Calibrated, Observed};
 pub(crate) use sample::Sample;
 pub use study::stream_gradient;

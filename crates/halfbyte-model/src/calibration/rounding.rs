@@ -79,15 +79,9 @@ impl Rounding<'_> {
 
     fn encode(&self, matrix: MatrixRef, feedback: &Feedback) -> Result<Quantized> {
         let (cpu, plan, id) = (self.loader.cpu, self.loader.plan, matrix.weight);
-        let mut values = plan.item(id).values(cpu, matrix.member)?;
-        if let Some(mut moved) = self.inputs.compensate(cpu, &values, self.factors, feedback)? {
-            // A weight beyond its group's largest would change the scale that the group shares.
-            let limit = plan.group_max(cpu, id)?;
-            if limit > 0.0 {
-                moved.iter_mut().for_each(|weight| *weight = weight.clamp(-limit, limit));
-            }
-            values = values.in_own_type(moved);
-        }
+        let values = plan.item(id).values(cpu, matrix.member)?;
+        let group_max = if self.inputs.drift.is_empty() { 0.0 } else { plan.group_max(cpu, id)? };
+        let values = self.inputs.refit(cpu, values, self.factors, feedback, group_max)?;
         let packed =
             plan.encode(cpu, id, &values, Some(Steering { feedback, across: self.across }))?;
         Ok(Quantized {

@@ -1,28 +1,24 @@
 //! Takes the sample through the original model and back, and leaves a guide for each layer.
 
+use super::channels::Channels;
 use super::folds::{self, Fold};
-use super::guide::{Guide, Importance, feedback_across, token_factor};
-use super::inputs::{dot, first_held_out};
+use super::gradients::{Gradients, powers};
+use super::guide::Guide;
+use super::inputs::first_held_out;
 use crate::architecture::{Epilogue, Experts, MatrixRef, ProductId};
 use crate::checkpoint::Inventory;
-use crate::decoder::{Listener, Loader, Objective, Observation, Replay, explain};
+use crate::decoder::{Listener, Loader, Objective, Observation, Replay};
 use crate::observer::Task;
 use crate::plan::{Plan, Target};
 use crate::work::Work;
 use crate::{Format, Recipe, Result, Source};
 use bytemuck::{cast_slice, pod_collect_to_vec};
-use half::bf16;
 use halfbyte::Cpu;
-use halfbyte::calibrate::{Feedback, Moments};
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
 /// The time of a layer's backward step, in forward ones.
 const BACKWARD_COST: usize = 3;
-/// Feedback between rows must leave less than this of the held-out loss, since it also widens ranges.
-const MAX_REMAINING_LOSS: f64 = 0.97;
-/// With so many tokens, an expert's channels are scaled half as far as they suggest.
-const DOUBTFUL_TOKENS: f32 = 64.0;
 /// The entry that holds the next layer's gradient.
 const PROGRESS: &str = "study";
 
@@ -45,6 +41,7 @@ pub(super) fn run(loader: Loader, windows: &[Vec<u32>], work: &Work) -> Result<(
                 loader,
                 folds: &folds,
                 tokens,
+                is_held_out: false,
                 outputs: BTreeMap::new(),
                 inputs: BTreeMap::new(),
             };
@@ -90,30 +87,19 @@ struct Student<'a> {
     loader: Loader<'a>,
     folds: &'a [Fold],
     tokens: usize,
+    /// Whether all of the current windows are held out.
+    is_held_out: bool,
     /// Keyed as a guide's matrices are.
-    outputs: BTreeMap<[usize; 2], Outputs>,
+    outputs: BTreeMap<[usize; 2], Gradients>,
     /// By fold.
     inputs: BTreeMap<usize, Channels>,
 }
 
-/// The gradients at a matrix's output.
-struct Outputs {
-    /// The size of each row's weights, with which its errors go.
-    row_sizes: Vec<f32>,
-    costs: Vec<f32>,
-    /// Absent where rows hardly interact, as before an activation.
-    covariance: Option<Moments>,
-    held_out: Vec<f32>,
-}
-
-/// The inputs that a fold scales.
-enum Channels {
-    Correlated(Moments),
-    /// Each one's power, and the number of tokens.
-    Independent(Vec<f32>, usize),
-}
-
 impl Listener for Student<'_> {
+    fn begin(&mut self, first_token: usize) {
+        self.is_held_out = first_token >= first_held_out(self.tokens);
+    }
+
     fn product(&mut self, seen: &Observation) -> Result<()> {
         let product = &self.loader.spec.products[seen.product.0];
         let mut costs = vec![0.0; seen.input.len() / product.inputs];
@@ -148,35 +134,18 @@ impl Student<'_> {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
                 let product = &spec.products[key[0]];
-                let row_sizes = match matrix {
+                let row_powers = match matrix {
                     Some(matrix) => powers(
                         &plan.item(matrix.weight).values(cpu, matrix.member)?.floats().to_f32(),
                         product.inputs,
                     ),
                     None => vec![1.0; spec.hidden],
                 };
-                let row_sizes = Vec::from_iter(row_sizes.into_iter().map(f32::sqrt));
                 let is_linear = product.epilogue == Epilogue::None;
-                let covariance = is_linear.then(|| Moments::new(row_sizes.len())).transpose()?;
-                place.insert(Outputs { row_sizes, costs: vec![], covariance, held_out: vec![] })
+                place.insert(Gradients::new(row_powers, self.tokens, is_linear)?)
             }
         };
-        let rows = outputs.row_sizes.len();
-        if let Some(covariance) = &mut outputs.covariance {
-            let count = first_held_out(self.tokens).saturating_sub(outputs.costs.len());
-            let (training, held_out) = gradient.split_at(gradient.len().min(count * rows));
-            add_gradients(cpu, covariance, training)?;
-            outputs.held_out.extend(held_out);
-        }
-        let mut errors = vec![0.0; rows];
-        let costs = Vec::from_iter(gradient.chunks(rows).map(|row| {
-            for ((error, slope), size) in errors.iter_mut().zip(row).zip(&outputs.row_sizes) {
-                *error = slope * size;
-            }
-            dot(&errors, &errors) as f32
-        }));
-        outputs.costs.extend(&costs);
-        Ok(costs)
+        outputs.add(cpu, gradient)
     }
 
     fn add_inputs(
@@ -189,83 +158,36 @@ impl Student<'_> {
             return Ok(());
         };
         let columns = self.loader.spec.products[place.0.0].inputs;
-        let factors = Vec::from_iter(costs.iter().copied().map(token_factor));
         let channels = match self.inputs.entry(index) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(place) if self.folds[index].is_hidden => {
-                place.insert(Channels::Independent(vec![0.0; columns], 0))
+            Entry::Vacant(entry) => {
+                entry.insert(Channels::new(columns, self.folds[index].is_hidden)?)
             }
-            Entry::Vacant(place) => place.insert(Channels::Correlated(Moments::new(columns)?)),
         };
-        match channels {
-            Channels::Correlated(moments) => {
-                moments.add_weighted(self.loader.cpu, input, &factors).map_err(explain)?
-            }
-            Channels::Independent(powers, tokens) => {
-                for (row, factor) in input.chunks(columns).zip(&factors) {
-                    powers
-                        .iter_mut()
-                        .zip(row)
-                        .for_each(|(power, value)| *power += (value * factor).powi(2));
-                }
-                *tokens += factors.len();
-            }
-        }
-        Ok(())
+        let training = match place.1 {
+            Some(_expert) if self.is_held_out => 0,
+            Some(_expert) => costs.len(),
+            None => first_held_out(self.tokens) - channels.tokens,
+        };
+        channels.add(self.loader.cpu, input, costs, training)
     }
 
-    fn into_guide(self) -> Result<Guide> {
+    fn into_guide(mut self) -> Result<Guide> {
         let (loader, cpu, mut guide) = (self.loader, self.loader.cpu, Guide::default());
         for (index, fold) in self.folds.iter().enumerate() {
-            guide.folds.push(match self.inputs.get(&index) {
-                Some(Channels::Correlated(moments)) => {
-                    fold.choose(loader, &Feedback::new(cpu, moments, None)?.column_costs(), 1.0)?
-                }
-                Some(Channels::Independent(powers, tokens)) => fold.choose(
-                    loader,
-                    powers,
-                    *tokens as f32 / (*tokens as f32 + DOUBTFUL_TOKENS),
-                )?,
-                None => fold.choose(loader, &[], 0.0)?,
-            });
+            let costs = self.inputs.remove(&index).map(|own| own.into_costs(cpu)).transpose()?;
+            guide.folds.push(fold.choose(loader, &costs.unwrap_or_default())?);
         }
-        for (key, outputs) in self.outputs {
-            let mut importance = Importance {
-                rows: vec![1.0; outputs.row_sizes.len()],
-                tokens: outputs.costs,
-                covariance: vec![],
-            };
-            if let Some(mut covariance) = outputs.covariance {
-                let across = feedback_across(
-                    cpu,
-                    &covariance.to_triangle(),
-                    &importance.rows,
-                    covariance.tokens(),
-                )?;
-                if across.remaining_loss(cpu, &outputs.held_out)? < MAX_REMAINING_LOSS {
-                    add_gradients(cpu, &mut covariance, &outputs.held_out)?;
-                    importance.covariance =
-                        covariance.to_triangle().into_iter().map(bf16::from_f32).collect();
-                    let matrix = loader.spec.products[key[0]].matrices[key[1]];
-                    for (fold, factors) in self.folds.iter().zip(&guide.folds) {
-                        fold.scale_gradients(factors, matrix, &mut importance.rows);
-                    }
+        for (key, gradients) in self.outputs {
+            let mut importance = gradients.into_importance(cpu)?;
+            if !importance.covariance.is_empty() {
+                let matrix = loader.spec.products[key[0]].matrices[key[1]];
+                for (fold, factors) in self.folds.iter().zip(&guide.folds) {
+                    fold.scale_gradients(factors, matrix, &mut importance.rows);
                 }
             }
             guide.matrices.insert(key, importance);
         }
         Ok(guide)
     }
-}
-
-/// Each token is divided by the factor that its input is multiplied with, so it counts once in all.
-fn add_gradients(cpu: &Cpu, covariance: &mut Moments, gradients: &[f32]) -> Result<()> {
-    let inverse = |power: f32| if power.is_normal() { token_factor(power).recip() } else { 0.0 };
-    let factors = Vec::from_iter(powers(gradients, covariance.columns()).into_iter().map(inverse));
-    covariance.add_weighted(cpu, gradients, &factors).map_err(explain)
-}
-
-/// Each row's sum of squares.
-fn powers(matrix: &[f32], width: usize) -> Vec<f32> {
-    matrix.chunks(width).map(|row| dot(row, row) as f32).collect()
 }

@@ -168,10 +168,13 @@ impl<'a, 'b> Quantizer<'a, 'b> {
         // Without a guide the matrices weigh the tokens alike, and share their statistics.
         let at_once = if self.guide.is_empty() { matrices.len() } else { 1 };
         for (index, matrices) in matrices.chunks(at_once).enumerate() {
-            let factors = self.guide.factors(id, index, inputs);
+            let mut factors = self.guide.factors(id, index, inputs);
+            let judged =
+                (!factors.is_empty()).then(|| inputs.judged_moments(loader.cpu, &mut factors));
             let across = self.guide.across(loader.cpu, id, index)?;
             let rounding = Rounding { loader, inputs, factors: &factors, across: across.as_ref() };
-            self.deliver(rounding.run(matrices, || inputs.moments(loader.cpu, &factors))?)?;
+            let moments = || judged.unwrap_or_else(|| inputs.moments(loader.cpu, &[]));
+            self.deliver(rounding.run(matrices, moments)?)?;
         }
         Ok(())
     }

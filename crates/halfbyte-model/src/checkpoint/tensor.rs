@@ -44,6 +44,16 @@ pub(crate) enum Values {
     Bf16(Vec<bf16>),
 }
 
+impl From<Floats<'_>> for Values {
+    fn from(floats: Floats) -> Self {
+        match floats {
+            Floats::F16(values) => Self::F16(values.to_vec()),
+            Floats::Bf16(values) => Self::Bf16(values.to_vec()),
+            other => Self::F32(other.to_f32()),
+        }
+    }
+}
+
 impl Tensor {
     pub(crate) fn is_float(&self) -> bool {
         matches!(self.dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16)

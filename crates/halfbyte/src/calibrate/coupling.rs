@@ -90,13 +90,18 @@ impl Feedback {
     /// The share of plain rounding's loss that this feedback leaves on other `samples` of its input.
     #[doc(hidden)]
     pub fn remaining_loss(&self, cpu: &Cpu, samples: &[f32]) -> Result<f64> {
-        let width = self.order.len();
-        count_rows("the sample", samples.len(), width)?;
+        let left: f64 = self.column_losses(cpu, samples)?.into_iter().map(f64::from).sum();
         if self.costs.is_empty() {
             return Ok(1.0);
         }
-        let power =
-            |values: &[f32]| values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>();
+        Ok(left / samples.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>())
+    }
+
+    /// What a rounding error of 1 in each column costs after feedback, on other `samples`.
+    #[doc(hidden)]
+    pub fn column_losses(&self, cpu: &Cpu, samples: &[f32]) -> Result<Vec<f32>> {
+        let width = self.order.len();
+        count_rows("the sample", samples.len(), width)?;
         let parts = cpu.pool.map(samples.chunks(PANEL * width), |samples| {
             let (mut columns, region) =
                 (Panels::default(), Region::whole(samples.len() / width, width));
@@ -104,11 +109,16 @@ impl Feedback {
             let mut places =
                 Vec::from_iter(self.order.iter().map(|&column| columns.panel(0)[column]));
             places.resize(columns.height(), ZERO_ROW);
-            self.solve_transposed(cpu.kernels(), &mut places);
-            (power(places.as_flattened().as_flattened()), power(samples))
+            if !self.costs.is_empty() {
+                self.solve_transposed(cpu.kernels(), &mut places);
+            }
+            let power = |values: &[f32]| values.iter().map(|value| value * value).sum::<f32>();
+            Vec::from_iter(places.iter().map(|place| power(place.as_flattened())))
         });
-        let (left, plain) =
-            parts.iter().fold((0.0, 0.0), |sums, part| (sums.0 + part.0, sums.1 + part.1));
-        Ok(left / plain)
+        let mut losses = vec![0.0; width];
+        for part in parts {
+            self.order.iter().zip(part).for_each(|(&column, loss)| losses[column] += loss);
+        }
+        Ok(losses)
     }
 }

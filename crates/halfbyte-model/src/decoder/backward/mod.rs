@@ -29,6 +29,9 @@ pub(crate) struct Observation<'a> {
 
 /// Hears of gradients. Each product's tokens come in their order.
 pub(crate) trait Listener {
+    /// A layer begins with the next few windows.
+    fn begin(&mut self, _first_token: usize) {}
+
     fn product(&mut self, _: &Observation) -> Result<()> {
         Ok(())
     }

@@ -93,6 +93,7 @@ impl<'a> Replay<'a> {
         for (group, (windows, values)) in self.groups().into_iter().enumerate() {
             let mut recording = Recording::default();
             self.run(windows, &entering, values.clone(), Some(&mut recording))?;
+            listener.begin(values.start / self.loader.spec.hidden);
             let mut backward = Backward {
                 cpu: self.loader.cpu,
                 model: &self.model,
