@@ -94,7 +94,7 @@ def describe(ours: Any, theirs: Any) -> str:
 def compare(halfbyte: Path, llama: Path, name: str, folder: Path) -> Iterator[list[object]]:
     our_file, their_file = WORK / "ours.gguf", WORK / "theirs.gguf"
     command = [halfbyte, "quantize", folder, "-o", our_file, "--format", "q8_0", "--force"]
-    written = subprocess.run(command, capture_output=True, text=True)
+    written = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if written.returncode:
         yield [name, "", f"not written: {written.stderr.splitlines()[-1]}"]
         return

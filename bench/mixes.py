@@ -67,23 +67,16 @@ class Bench:
         return file
 
     def judge(self, mix: str, maker: str, file: Path, seconds: float) -> Point:
-        divergences = [self.kl(file, text) for text in [self.prose, CODE]]
+        prose, code = self.kl(file, self.prose), self.kl(file, CODE)
         size = round(file.stat().st_size / 1e6, 1)
-        return Point(mix, maker, size, *divergences, seconds=round(seconds))
+        return Point(mix, maker, size, prose, code, round(seconds))
 
     def compare(self, mix: str) -> Iterator[Point]:
         theirs, ours = self.theirs(mix), self.path(f"ours-{mix}.gguf")
         yield self.judge(mix, "llama.cpp", theirs, 0)
-        flags = [
-            "--size",
-            theirs.stat().st_size,
-            "--self-calibrate",
-            "--effort",
-            self.effort,
-            "--force",
-        ]
+        flags = ["--size", theirs.stat().st_size, "--self-calibrate", "--effort", self.effort]
         start = time.monotonic()
-        output(self.halfbyte, "quantize", self.model, "-o", ours, *flags)
+        output(self.halfbyte, "quantize", self.model, "-o", ours, "--force", *flags)
         yield self.judge(mix, "halfbyte", ours, time.monotonic() - start)
 
     def read(self, mix: str) -> list[object]:
@@ -96,20 +89,8 @@ class Bench:
         """Prefill and decode, here and in llama.cpp at its better attention setting."""
         threads = os.cpu_count()
         [ours] = records(self.halfbyte, "bench", file, "--threads", threads, "--json")
-        options = [
-            "-t",
-            threads,
-            "-p",
-            CONTEXT,
-            "-n",
-            DECODED,
-            "-fa",
-            "0,1",
-            "-r",
-            2,
-            "-o",
-            "jsonl",
-        ]
+        work = ["-p", CONTEXT, "-n", DECODED, "-r", 2]
+        options = [*work, "-t", threads, "-fa", "0,1", "-o", "jsonl"]
         runs = records(self.tools / "llama-bench", "-m", file, *options)
         prefill = max(run["avg_ts"] for run in runs if run["n_prompt"])
         decode = max(run["avg_ts"] for run in runs if run["n_gen"])

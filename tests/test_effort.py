@@ -69,7 +69,7 @@ def test_the_backward_pass_agrees_with_torch(name, tmp_path):
 def test_folded_scales_keep_the_function(name, tmp_path):
     folder, tokens = save(name, tmp_path / "model"), random_tokens(100)
     expected, losses, norms = their_logits(load_family(reference_of(folder)), tokens), [], []
-    high = ["--calibrate", ENGLISH, "--calibration-windows", 1, "--effort", "high"]
+    high = ["--calibrate", ENGLISH, "--calibration-windows", 4, "--effort", "high"]
     for out, flags in [(tmp_path / "plain", []), (tmp_path / "high", high)]:
         halfbyte("quantize", folder, "-o", out, "--format", "q8_0", "--layout", "dense", *flags)
         losses.append(kl(expected, their_logits(load_family(out), tokens)).median())

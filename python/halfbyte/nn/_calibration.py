@@ -58,7 +58,9 @@ def calibrate(
         if effort == "high":
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="halfbyte-"))
             original = Original(model, batches, blocks, Path(folder))
-        remarks = _Passes(model, batches, watched, blocks, original, activations).run(groups, tokens)
+        remarks = _Passes(model, batches, watched, blocks, original, activations).run(
+            groups, tokens
+        )
     for remark, (first, *others) in remarks.items():
         more = f" and {len(others)} more like it" if others else ""
         warnings.warn(f"{first}{more}: {remark}", stacklevel=3)
@@ -155,7 +157,9 @@ class _Passes:
 
     def _refit(self, index: int | None, share: list[Group]) -> Iterator[str | None]:
         inputs: Rows = defaultdict(list)
-        self._read(index, share, lambda layer, rows: inputs[layer].append(rows.to("cpu", copy=True)))
+        self._read(
+            index, share, lambda layer, rows: inputs[layer].append(rows.to("cpu", copy=True))
+        )
         originals, gradients = self._read_original(index, share)
         for group in share:
             own, original = inputs.pop(group[0], []), originals.pop(group[0], [])
@@ -257,3 +261,14 @@ def _join(parts: list[torch.Tensor]) -> torch.Tensor:
     return torch.cat(parts).float() if parts else _tensors.empty(0)
 
 
+def _stack(target: Target, layers: list[Layer], compute: str, input_scale: float | None) -> Stack:
+    matrices = [
+        Matrix(layer.encoding, layer.packed, compute, input_scale, layer.weights.device)
+        for layer in layers
+        if layer.packed is not None
+    ]
+    dense = target.place.parameter
+    shape = dense.shape if dense.ndim == 3 else layers[0].weights.shape
+    stack = Stack(matrices, shape, dense.dtype, dense.ndim == 3 and target.place.is_transposed)
+    stack.outliers = sum(layer.outliers for layer in layers)
+    return stack

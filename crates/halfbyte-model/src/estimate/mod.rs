@@ -24,7 +24,7 @@ pub(crate) struct Estimate {
 }
 
 /// Multiplications, summed over the model.
-#[derive(Default, Debug)]
+#[derive(Default)]
 struct Counts {
     weights: f64,
     /// These four are for each token.
@@ -82,11 +82,12 @@ pub(crate) fn calibration(
             is_high,
             tokens * (backward + pass + (counts.covariances + counts.hessians) * rates.rough),
         ),
+        (
+            is_high,
+            tokens * counts.hessians * rates.rough + 2.0 * counts.factorizations * rates.factor,
+        ),
         (is_high || recipe.activations, compensation),
     ];
-    if std::env::var("HB_DEBUG").is_ok() {
-        eprintln!("{rates:?}\n{counts:?}\n{parts:?}");
-    }
     let seconds = parts.iter().filter(|part| part.0).map(|part| part.1).sum();
 
     // Whole models lie in work files, and the system pages them out when it must.

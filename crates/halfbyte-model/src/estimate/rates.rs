@@ -14,7 +14,6 @@ const TOKENS: usize = 1024;
 const LEAST_TIME: Duration = Duration::from_millis(60);
 
 /// Seconds for a unit of each.
-#[derive(Debug)]
 pub(super) struct Rates {
     /// A multiplication in a quantized layer.
     pub(super) forward: f64,
