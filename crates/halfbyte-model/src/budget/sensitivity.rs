@@ -100,7 +100,7 @@ fn divergences(
     let mut task = Task::start(loader.observer, "measuring sensitivity", 4 * layers as u64);
     let mut replay =
         Replay::new(Loader { plan: &reference, ..loader }, windows, work, "sensitivity")?;
-    let mut gradient = replay.forward(Objective::Fisher, &mut meter, &mut task)?;
+    let mut gradient = replay.forward(Objective::FisherInContext, &mut meter, &mut task)?;
     for layer in (0..layers).rev() {
         replay.back_through(layer, &mut gradient, &mut meter)?;
         task.advance(3);

@@ -22,6 +22,9 @@ pub(crate) enum Objective {
     /// The differences between pairs of tokens that are drawn from each prediction. The covariance
     /// of these gradients is the Fisher information, which is the Hessian of the KL.
     Fisher,
+    /// The same without each window's first prediction. An attention sink makes that one very
+    /// fragile, and no answer is drawn from it.
+    FisherInContext,
     /// Each token's own logit, which a test can give to another library too.
     OwnTokens,
 }
@@ -30,7 +33,7 @@ pub(crate) enum Objective {
 pub(super) fn gradient(
     loader: Loader,
     objective: Objective,
-    (tokens, stream): (&[u32], &[f32]),
+    (windows, stream): (&[Vec<u32>], &[f32]),
     listener: &mut dyn Listener,
 ) -> Result<Vec<f32>> {
     let (cpu, spec, model, id) = (loader.cpu, &**loader.spec, loader.skeleton()?, loader.head()?);
@@ -38,6 +41,7 @@ pub(super) fn gradient(
         (Table::Loaded(loader.slabs(id)?), model.norm(spec.head.norm), spec.hidden);
     let (mut gradient, mut logits, scratch) =
         (vec![0.0; stream.len()], Vec::new(), &mut Scratch::default());
+    let tokens = Vec::from_iter(windows.iter().flat_map(|window| window.iter().enumerate()));
     let chunks = stream.chunks(CHUNK_TOKENS * width).zip(gradient.chunks_mut(CHUNK_TOKENS * width));
     for (first, (stream, gradient)) in (0..).step_by(CHUNK_TOKENS).zip(chunks) {
         let mut input = stream.to_vec();
@@ -51,9 +55,13 @@ pub(super) fn gradient(
             return Err(overflow());
         }
         let terms = cpu.map(logits.chunks(spec.vocabulary).enumerate(), |(index, shares)| {
+            let (position, &token) = tokens[first + index];
             let mut terms = match objective {
-                Objective::Fisher => draw_pairs(shares, (first + index) as u64),
-                Objective::OwnTokens => BTreeMap::from([(tokens[first + index] as usize, 1.0)]),
+                Objective::FisherInContext if position == 0 => BTreeMap::new(),
+                Objective::Fisher | Objective::FisherInContext => {
+                    draw_pairs(shares, (first + index) as u64)
+                }
+                Objective::OwnTokens => BTreeMap::from([(token as usize, 1.0)]),
             };
             for (&row, weight) in &mut terms {
                 let logit = shares[row].ln() + log_totals[index];

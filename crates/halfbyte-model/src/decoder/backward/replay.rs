@@ -74,12 +74,7 @@ impl<'a> Replay<'a> {
             }
             task.advance(end.min(1));
         }
-        head::gradient(
-            self.loader,
-            objective,
-            (&self.windows.concat(), &self.stream(layers)?),
-            listener,
-        )
+        head::gradient(self.loader, objective, (self.windows, &self.stream(layers)?), listener)
     }
 
     /// Takes `gradient` from a layer's output to its input. The last layer must go first.
