@@ -2,6 +2,9 @@
 
 Calibration reads CALIBRATION.txt. Each checkpoint is then judged on TEST.txt, on Python's own
 argparse.py, and on chats that another model wrote. Needs GNU time.
+
+With --peer, the recipes `gptq` and `autoround` are llm-compressor's. Every recipe that reads text
+then gets the same windows.
 """
 
 import argparse
@@ -10,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import SMALL, WORK, cost, halfbyte, print_table, program
+from harness import ROOT, SMALL, WORK, cost, halfbyte, print_table, program
 from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
 
-CONTEXT, WRITER = 512, "HuggingFaceTB/SmolLM2-360M-Instruct"
+CONTEXT, SAMPLE_WINDOWS = 512, 32
+WRITER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+PEER_RECIPES = ["gptq", "autoround"]
 SUBJECTS = """how vaccines work; a three-day trip to Lisbon; saving for a house; baking bread
 without yeast; asking for a pay rise; why the Roman Empire fell; training a puppy; learning the
 guitar; sleeping better; repairing a bicycle; black holes; a wedding speech; growing tomatoes;
@@ -41,6 +46,7 @@ def recipes(text: Path) -> dict[str, list[object]]:
         "search": [],
         "calibrated": ["--calibrate", text],
         "calibrated-max": ["--calibrate", text, "--scale", "max"],
+        "calibrated-high": ["--calibrate", text, "--effort", "high"],
         "self": ["--self-calibrate"],
         "mixed": ["--calibrate", text, "--self-calibrate"],
         "high": ["--self-calibrate", "--effort", "high"],
@@ -51,9 +57,27 @@ def recipes(text: Path) -> dict[str, list[object]]:
     }
 
 
-def quantize(model: str, folder: Path, flags: list[object]) -> list[str]:
+def shared_sample(tokenizer: Any, source: Path) -> Path:
+    """A file that holds just one sample, from all over the source, so that no tool has a choice."""
+    tokens = tokenizer(source.read_text(), add_special_tokens=False).input_ids
+    stride = len(tokens) // SAMPLE_WINDOWS
+    starts = range(0, SAMPLE_WINDOWS * stride, stride)
+    # Tokens may merge where pieces meet, so each piece has one to spare.
+    pieces = [tokenizer.decode(tokens[start : start + CONTEXT + 1]) for start in starts]
+    path = WORK / "sample.txt"
+    path.write_text("".join(pieces))
+    return path
+
+
+def quantize(options: argparse.Namespace, name: str, text: Path, folder: Path) -> list[str]:
     """The seconds and the peak megabytes."""
-    return [f"{x:.0f}" for x in cost(program(), "quantize", model, "-o", folder, "--force", *flags)]
+    if name in PEER_RECIPES:
+        script = ROOT / "bench" / "llm_compressor.py"
+        figures = cost(options.peer, script, name, options.model, text, folder)
+    else:
+        command = [options.program or program(), "quantize", options.model, "-o", folder]
+        figures = cost(*command, "--force", *recipes(text)[name])
+    return [f"{figure:.0f}" for figure in figures]
 
 
 def load(name: str, folder: Path) -> Any:
@@ -75,9 +99,12 @@ def rows(options: argparse.Namespace) -> Iterator[list[str]]:
     windows = [torch.tensor(own[:len_]).view(options.windows, 1, CONTEXT) for own in tokens]
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     references = [[model(window).logits.log_softmax(-1) for window in own] for own in windows]
+    sample = options.calibration.resolve()
+    if options.peer:
+        sample = shared_sample(tokenizer, sample)
     for name in options.recipes:
         folder = WORK / f"{Path(options.model).name}-{name}"
-        spent = quantize(options.model, folder, recipes(options.calibration.resolve())[name])
+        spent = quantize(options, name, sample, folder)
         model, figures = load(name, folder), []
         for own, expected in zip(windows, references, strict=True):
             found = (model(window).logits.float().log_softmax(-1) for window in own)
@@ -92,10 +119,16 @@ def main() -> None:
     parser.add_argument("calibration", type=Path)
     parser.add_argument("--model", default=SMALL)
     parser.add_argument("--windows", type=int, default=8)
-    parser.add_argument("--recipes", nargs="+", choices=recipes(Path()), default=recipes(Path()))
+    ours = list(recipes(Path()))
+    parser.add_argument("--recipes", nargs="+", choices=ours + PEER_RECIPES, default=ours)
+    parser.add_argument("--peer", type=Path, help="a Python that has llm-compressor")
+    parser.add_argument("--program", type=Path, help="a halfbyte to use, not the release build")
+    options = parser.parse_args()
+    if set(options.recipes) & set(PEER_RECIPES) and not options.peer:
+        parser.error("llm-compressor's recipes need --peer")
     torch.set_grad_enabled(False)
     WORK.mkdir(parents=True, exist_ok=True)
-    print_table(["Recipe", "Test", "Code", "Chat", "Seconds", "Peak MB"], rows(parser.parse_args()))
+    print_table(["Recipe", "Test", "Code", "Chat", "Seconds", "Peak MB"], rows(options))
 
 
 if __name__ == "__main__":
