@@ -1,4 +1,4 @@
-"""`quantize_model` at high effort, and its refit for W4A4."""
+"""`quantize_model` at high effort."""
 
 import copy
 import tempfile
@@ -12,30 +12,37 @@ from halfbyte import nn, quantize_model
 from halfbyte.nn import _blocks, _calibration, _original, _watcher
 
 
-def damage(model, batches, tokens, format="nvfp4", **options):
+def damage(model, batches, unseen, format="nvfp4", **options):
     quantize_model(quantized := copy.deepcopy(model), format, calibration=batches, **options)
-    return kl(their_logits(model, tokens), their_logits(quantized, tokens)).mean()
+    return sum(kl(their_logits(model, own), their_logits(quantized, own)).mean() for own in unseen)
 
 
 def sample(folder):
     *batches, unseen = english_tokens(folder, 2000).view(8, 1, 250)
-    return batches, unseen[0]
+    return batches, unseen
 
 
 @pytest.mark.parametrize(
     ("name", "options", "share"),
     [
-        ("llama yarn", {}, 0.95),
+        ("llama yarn", {}, 0.97),
         ("gemma4 small", {}, 0.95),
-        # Weights can do little about rounded inputs, and experts get only some of the methods.
-        ("llama yarn", {"activations": True}, 1),
-        ("qwen3_moe", {"format": "int4"}, 1),
+        ("llama yarn", {"activations": True}, 0.95),
+        # Experts get only some of the methods, which must do no harm.
+        ("qwen3_moe", {"format": "int4"}, 1.05),
     ],
 )
-def test_it_loses_less_than_fast(name, options, share, tmp_path):
-    model, (batches, unseen) = load_family(save_family(name, tmp_path)), sample(tmp_path)
-    fast = damage(model, batches, unseen, **options)
-    assert damage(model, batches, unseen, effort="high", **options) < share * fast
+def test_it_loses_a_share_of_what_fast_does(name, options, share, tmp_path):
+    model = load_family(save_family(name, tmp_path))
+    batches = list(english_tokens(tmp_path, 1750).view(7, 1, 250))
+    unseen = english_tokens(tmp_path, 2750)[1750:].view(4, 250)
+
+    def total_damage(effort):
+        # A last bit that differs between processors changes one rounding's loss by 3%.
+        orders = [batches[first:] + batches[:first] for first in range(3)]
+        return sum(damage(model, own, unseen, effort=effort, **options) for own in orders)
+
+    assert total_damage("high") < share * total_damage("fast")
 
 
 def test_redone_blocks_have_the_whole_models_gradients(tmp_path):

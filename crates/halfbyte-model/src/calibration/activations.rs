@@ -26,17 +26,17 @@ pub(super) fn round(loader: Loader, product: &Product, inputs: &mut Inputs) -> R
     if encoded.all(rounds) { apply_scale(loader.cpu, inputs) } else { Ok(()) }
 }
 
-/// Rounds the values, if they have a scale.
+/// Rounds the values, if they have a scale. Their errors count as drift only where the original is
+/// followed: a refit for them alone costs more on other text than it gains on the sample's kind.
 pub(super) fn apply_scale(cpu: &Cpu, inputs: &mut Inputs) -> Result<()> {
     let (columns, Some(scale)) = (inputs.columns, inputs.scale) else { return Ok(()) };
-    inputs.drift.resize(inputs.values.len(), 0.0);
-    let values = inputs.values.to_mut().chunks_mut(CHUNK_TOKENS * columns);
-    for (values, drifts) in values.zip(inputs.drift.chunks_mut(CHUNK_TOKENS * columns)) {
+    let mut drifts = inputs.drift.iter_mut();
+    for values in inputs.values.to_mut().chunks_mut(CHUNK_TOKENS * columns) {
         let rounded = rounded(cpu, values, columns, scale)?;
-        for ((value, drift), rounded) in values.iter_mut().zip(drifts).zip(rounded) {
-            *drift += *value - rounded;
-            *value = rounded;
+        for ((value, rounded), drift) in values.iter().zip(&rounded).zip(&mut drifts) {
+            *drift += value - rounded;
         }
+        values.copy_from_slice(&rounded);
     }
     Ok(())
 }

@@ -14,7 +14,7 @@ use std::ops::Range;
 /// One token in so many, at the sample's end, judges what the others suggest.
 const HELD_OUT: usize = 8;
 /// To follow the original all the way would fit the sample's kind of text.
-const FOLLOWING_STRENGTH: f32 = 0.5;
+const STRENGTH: f32 = 0.5;
 const CHUNK_TOKENS: usize = 2048;
 
 /// The first of the sample's tokens that are held out.
@@ -31,8 +31,6 @@ pub(super) struct Inputs<'a> {
     pub(super) drift: Vec<f32>,
     /// The same for the stream that the product adds to.
     pub(super) stream_drift: Vec<f32>,
-    /// The share of the best compensation that is made.
-    pub(super) strength: f32,
     pub(super) first_held_out: usize,
     /// The global scale under W4A4.
     pub(super) scale: Option<f32>,
@@ -45,7 +43,6 @@ impl<'a> Inputs<'a> {
             columns,
             drift: vec![],
             stream_drift: vec![],
-            strength: 1.0,
             first_held_out: first_held_out(values.len() / columns),
             scale: None,
         }
@@ -60,7 +57,6 @@ impl<'a> Inputs<'a> {
         original.iter_mut().zip(&*self.values).for_each(|(original, own)| *original -= own);
         self.drift = original;
         self.stream_drift = stream_drift;
-        self.strength = FOLLOWING_STRENGTH;
     }
 
     pub(super) fn moments(&self, cpu: &Cpu, factors: &[f32]) -> Result<Moments> {
@@ -165,7 +161,7 @@ impl<'a> Inputs<'a> {
         if !(best_step.is_finite() && best_step > 0.0) {
             return Ok(None);
         }
-        let step = self.strength * best_step.min(1.0);
+        let step = STRENGTH * best_step.min(1.0);
         weights.iter_mut().zip(changes).for_each(|(weight, change)| *weight += step * change);
         Ok(Some(weights))
     }

@@ -86,7 +86,7 @@ pub(crate) fn calibration(
             is_high,
             tokens * counts.hessians * rates.rough + 2.0 * counts.factorizations * rates.factor,
         ),
-        (is_high || recipe.activations, compensation),
+        (is_high, compensation),
     ];
     let seconds = parts.iter().filter(|part| part.0).map(|part| part.1).sum();
 
