@@ -9,6 +9,7 @@ use super::{Group, Sums};
 use crate::cpu::simd::{FloatVector, Simd};
 
 /// With fewer tokens, the extra pass costs Zen 5 more than it saves.
+#[cfg(target_arch = "x86_64")]
 pub(super) const MIN_TOKENS: usize = 32;
 
 /// The steps of a tile's product, a block at a time.
