@@ -5,7 +5,7 @@ mod common;
 use common::{assert_close, cpus, normal, random_options, read_all, tokens_of};
 use fastrand::Rng;
 use halfbyte::Cpu;
-use halfbyte::kv::{Attention, LayerCache, Options, Shape, View};
+use halfbyte::kv::{Attention, LayerCache, Options, Shape, View, invariant_run};
 
 /// The last token's output in each sequence, from the positions that `sees` allows.
 fn attend_plainly(
@@ -206,4 +206,43 @@ fn wrong_queries_are_refused() {
     assert!(refusal(2, f32::NAN, None, 4).contains("finite"));
     assert!(refusal(2, 1.0, Some(&[1; 201]), 4).contains("201 positions"));
     assert!(refusal(2, 1.0, Some(&[1; 100]), 4).contains("holds 128..200"));
+}
+
+#[test]
+fn invariant_runs_give_the_bits_of_single_tokens_and_a_crop_leaves_no_trace() {
+    let mut rng = Rng::with_seed(9);
+    for (case, cpu) in cpus().iter().cycle().skip(2).take(14).enumerate() {
+        let (shape, group) =
+            (Shape { batch: 1, heads: 1, head_size: 16 }, [1, 1, 2, 3, 9][case % 5]);
+        let (options, attention) = (random_options(&mut rng, 16, case), Attention::new(group, 0.5));
+        // Beyond 16 pages, a context is divided among tasks.
+        let (start, end) = if case == 0 { (1000, 1100) } else { (1, 200) };
+        let [keys, values, queries] =
+            [1, 1, group].map(|heads| normal(&mut rng, (end + 40) * heads * 16));
+        let feed = |cache: &mut LayerCache, tokens: usize| {
+            let (from, to) = (cache.len() * 16, (cache.len() + tokens) * 16);
+            let view = cache.append(cpu, &keys[from..to], &values[from..to]).unwrap();
+            let mut output = vec![0.0; tokens * group * 16];
+            view.attend(cpu, &attention, &queries[from * group..to * group], &mut output).unwrap();
+            output
+        };
+        let mut plain = LayerCache::new(shape, &options).unwrap();
+        feed(&mut plain, start);
+        let (mut drafting, mut longest_run) = (plain.clone(), 0);
+        while plain.len() < end {
+            let (kept, mut found) = (rng.usize(1..12), vec![]);
+            drafting.expect_crops(true);
+            while drafting.len() < plain.len() + 12 {
+                let run = invariant_run(cpu, drafting.len(), group, options.window);
+                longest_run = longest_run.max(run);
+                found.extend(feed(&mut drafting, run));
+            }
+            let expected = Vec::from_iter((0..kept).flat_map(|_| feed(&mut plain, 1)));
+            assert_eq!(found[..expected.len()], expected, "case {case} at {}", plain.len());
+            drafting.crop(cpu, plain.len()).unwrap();
+            drafting.expect_crops(false);
+            assert_eq!(drafting.memory(), plain.memory(), "case {case} at {}", plain.len());
+        }
+        assert_eq!(longest_run > 1, group < 9);
+    }
 }

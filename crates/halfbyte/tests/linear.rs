@@ -6,7 +6,9 @@ use common::{assert_close, cpus, normal};
 use fastrand::Rng;
 use half::{bf16, f16};
 use halfbyte::format::{Floats, Matrix, Mxfp4, Nvfp4, Packed, Q8_0};
-use halfbyte::linear::{Linear, Scratch, forward_stacked, forward_swiglu};
+use halfbyte::linear::{
+    Compute, Linear, Scratch, forward_shortlisted, forward_stacked, forward_swiglu,
+};
 use halfbyte::{Cpu, ScaleRule};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -77,7 +79,7 @@ fn any_shape_matches_the_references() {
         let kind = KINDS[case % KINDS.len()];
         let columns = rng.usize(1..12) * [16, 32, 7, 16, 1, 32][case % KINDS.len()];
         let rows = rng.usize(1..if case < 10 { 700 } else { 50 });
-        let tokens = [0, 1, 1, 2, 7, 63, 64, 65, 130][rng.usize(..9)];
+        let tokens = [0, 1, 2 + case / 6 % 8, 2 + case / 6 % 8, 63, 64, 65, 130][rng.usize(..8)];
         let (input, bias) = (normal(&mut rng, tokens * columns), normal(&mut rng, rows));
         let (layer, weights) = layer(&cpus[0], kind, &normal(&mut rng, rows * columns), columns);
         let layer = layer.with_bias(&bias).unwrap();
@@ -100,6 +102,65 @@ fn any_shape_matches_the_references() {
         let expected =
             Vec::from_iter(weights[row * columns..][..columns].iter().map(|&w| w.into()));
         assert_close(&read, &expected, 1e-6, &name);
+    }
+}
+
+/// Random bytes, under scales from 1/128 to 1/64.
+fn random_q8_0(rng: &mut Rng, rows: usize, columns: usize) -> Q8_0 {
+    let mut bytes = vec![0; rows * columns / Q8_0::BLOCK * Q8_0::BLOCK_BYTES];
+    rng.fill(&mut bytes);
+    bytes.chunks_mut(Q8_0::BLOCK_BYTES).for_each(|block| block[1] = 0x20 | block[1] & 3);
+    Q8_0::from_bytes(rows, columns, &bytes).unwrap()
+}
+
+#[test]
+fn a_split_layer_is_the_plain_one() {
+    let mut rng = Rng::with_seed(5);
+    for cpu in cpus() {
+        for tokens in [1, 3, 70] {
+            let (rows, columns) = (rng.usize(1..60), 32 * rng.usize(1..12));
+            let weights = random_q8_0(&mut rng, rows, columns);
+            let input = normal(&mut rng, tokens * columns);
+            for compute in [Compute::Int8, Compute::Float] {
+                let [plain, split] = [Linear::from_q8_0, Linear::split_q8_0]
+                    .map(|pack| pack(&cpu, &weights).unwrap().with_compute(compute).unwrap());
+                assert_eq!(forward(&cpu, &split, &input), forward(&cpu, &plain, &input));
+                assert_eq!(split.weight_bytes(), plain.weight_bytes());
+                assert_eq!(split.to_packed(&cpu).unwrap(), Packed::Q8_0(weights.clone()));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_shortlist_makes_the_largest_outputs_exact_and_leaves_the_others_near() {
+    let (cpus, mut rng, columns) = (cpus(), Rng::with_seed(6), 96);
+    let weights = [1000, 531].map(|rows| random_q8_0(&mut rng, rows, columns));
+    let layers = weights.map(|weights| Linear::split_q8_0(&cpus[0], &weights).unwrap());
+    let (mut input, scratch) = (normal(&mut rng, 70 * columns), &mut Scratch::default());
+    input.iter_mut().for_each(|value| *value *= 0.3);
+    // As in GPT-2, one input of this token would drown the others in four bits.
+    input[5 * columns] = 100.0;
+    let mut exact = vec![0.0; 70 * 1531];
+    forward_stacked(&cpus[0], &layers, &input, &mut exact, scratch).unwrap();
+    let mut shortlisted = |cpu: &Cpu, input: &[f32]| {
+        let mut output = vec![f32::NAN; input.len() / columns * 1531];
+        forward_shortlisted(cpu, &layers, 3, input, &mut output, scratch).unwrap();
+        output
+    };
+
+    let reference = shortlisted(&cpus[0], &input);
+    assert_close(&reference, &common::widen(&exact), 1.1, "four bits");
+    for (token, (found, exact)) in reference.chunks(1531).zip(exact.chunks(1531)).enumerate() {
+        let mut ranked = Vec::from_iter(0..1531);
+        ranked.sort_by(|&a, &b| exact[b].total_cmp(&exact[a]));
+        assert!(ranked[..3].iter().all(|&row| found[row] == exact[row]));
+        let rescored = found.iter().zip(exact).filter(|(a, b)| a == b).count();
+        assert!(if token == 5 { rescored == 1531 } else { rescored < 500 }, "{rescored}");
+    }
+    for cpu in &cpus {
+        assert_eq!(shortlisted(cpu, &input), reference);
+        assert_eq!(shortlisted(cpu, &input[..columns]), reference[..1531]);
     }
 }
 

@@ -1,6 +1,6 @@
 //! Attention on a view's pages: cutting it into tasks, and each task's pass over its pages.
 
-use super::microkernel::Target;
+use super::microkernel::{Target, most_rows_of};
 use super::product::{Head, Multiplier};
 use super::sequence::{Sequence, page_positions};
 use super::softmax::Softmax;
@@ -55,6 +55,21 @@ impl Attention<'_> {
     pub fn new(heads: usize, scale: f32) -> Self {
         Self { heads, scale, softcap: None, sink_scores: None, mask: None }
     }
+}
+
+/// How many tokens from `position` on may be appended and attended with together, and still get
+/// the bits that each gets alone. `group` query heads share a key head.
+#[doc(hidden)]
+pub fn invariant_run(cpu: &Cpu, position: usize, group: usize, window: Option<usize>) -> usize {
+    // More rows would take another kernel.
+    let most = dispatch!(cpu.kernels(), |simd| most_rows_of(simd)) / group;
+    // Blocks, pages and the growth of the last page all begin on whole vectors. A page is sealed
+    // by the token just before one.
+    let place = |position: usize| {
+        let first_page = window_start(position, window) / PAGE_TOKENS;
+        (position / LANES, sealed_pages(position + 1), first_page)
+    };
+    1 + (1..most).take_while(|later| place(position + later) == place(position)).count()
 }
 
 /// Consecutive queries of one sequence, for all of which the same pages are sealed.

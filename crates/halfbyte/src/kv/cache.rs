@@ -9,6 +9,7 @@ use super::{
     Memory, Options, PAGE_TOKENS, Per, RECENT_TOKENS, SIDES, SINK_TOKENS, Scheme, Shape, Side,
     View, freed_pages, sealed_pages, widening, window_start,
 };
+use crate::cpu::simd::LANES;
 use crate::error::{check_len, count_rows};
 use crate::format::{Matrix, TASK_VALUES};
 use crate::{Cpu, Error, Result};
@@ -148,7 +149,9 @@ impl LayerCache {
             for part in track.parts.iter_mut().skip(sealed_pages(len).saturating_sub(first_page)) {
                 part.packed.take_if(|_| part.exact.is_some());
             }
-            if let Some(Part { exact: Some(exact), .. }) = track.parts.get_mut(cut - first_page) {
+            if let Some(Part { exact: Some(exact), .. }) = track.parts.get_mut(cut - first_page)
+                && exact.tokens() != kept.next_multiple_of(LANES)
+            {
                 *exact = Arc::new(exact.resized(kept));
             }
         }

@@ -38,7 +38,7 @@ mod view;
 mod visibility;
 mod widening;
 
-pub use attention::Attention;
+pub use attention::{Attention, invariant_run};
 pub use cache::LayerCache;
 pub use memory::{Memory, estimate};
 pub use options::{Options, Per, Scales, Scheme, Shape};

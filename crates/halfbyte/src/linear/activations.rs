@@ -8,6 +8,8 @@ use bytemuck::{Pod, Zeroable};
 pub(super) const BLOCK: usize = 16;
 /// Tokens that meet a weight block while it is decoded in registers. Their sums take 4 KiB.
 pub(super) const GROUP: usize = 64;
+/// As many as a draft or a small batch has. Their sums fit AVX-512's registers.
+pub(super) const FEW_TOKENS: usize = 8;
 /// So few blocks are rounded sooner than the threads could meet.
 const UNSHARED_BLOCKS: usize = 512;
 /// The order of a block's codes: the order in which masking and shifting free packed nibbles.

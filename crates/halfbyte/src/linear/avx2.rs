@@ -2,13 +2,12 @@
 #![allow(unsafe_code)]
 
 use super::activations::{ActivationBlock, BLOCK, LEVEL_OFFSET, Rounding, scale_for};
-use super::kernel::{self, ByteTile, Kernel, NibbleTile};
+use super::kernel::{self, ByteCodes, ByteTile, Kernel, NibbleTile};
 use super::nibbles::ScaleType;
 use super::pairs::{self, Pairs};
 use super::plane_kernel::{Bytes, Numbers};
-use super::prefetch::{prefetch_codes, prefetch_scales};
+use super::prefetch::prefetch_codes;
 use super::staggered::{self, Stages};
-use super::tiles::ByteTiles;
 use super::{Group, Sums};
 use crate::cpu::avx2::{Avx2, Floats, Ints};
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
@@ -90,17 +89,12 @@ impl<E: ScaleType> Stages<Avx2> for &NibbleTile<'_, E> {
     }
 }
 
-impl Stages<Avx2> for &ByteTile<'_> {
+impl<C: ByteCodes> Stages<Avx2> for &ByteTile<'_, C> {
     type Factors = Floats;
 
     #[inline(always)]
     fn decode(&mut self, simd: Avx2, block: usize) -> ([Ints; 4], Floats) {
-        let scales = &self.scales[block / ByteTiles::BLOCKS_PER_SCALE];
-        prefetch_codes(simd, &self.codes[block]);
-        prefetch_scales(simd, scales);
-        let [a, b, c, d] = cast(self.codes[block]);
-        let runs = [simd.load_ints(&a), simd.load_ints(&b), simd.load_ints(&c), simd.load_ints(&d)];
-        (runs, simd.load_f16(scales))
+        self.load(simd, block)
     }
 
     with_intrinsics! {

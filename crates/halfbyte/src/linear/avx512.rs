@@ -3,12 +3,11 @@
 #![allow(unsafe_code)]
 
 use super::activations::{ActivationBlock, BLOCK, Rounding};
-use super::kernel::{ByteTile, Kernel, NibbleTile};
+use super::kernel::{ByteCodes, ByteTile, Kernel, NibbleTile};
 use super::nibbles::ScaleType;
 use super::pairs::{self, Pairs};
 use super::plane_kernel::{Bytes, Numbers};
-use super::prefetch::{prefetch_codes, prefetch_scales};
-use super::tiles::ByteTiles;
+use super::prefetch::prefetch_codes;
 use crate::cpu::avx512::{Avx512, Floats, Ints};
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
 use crate::cpu::with_intrinsics;
@@ -49,16 +48,14 @@ impl<E: ScaleType> Kernel<NibbleTile<'_, E>> for Avx512<false> {
     }
 }
 
-impl Kernel<ByteTile<'_>> for Avx512<false> {
+impl<C: ByteCodes> Kernel<ByteTile<'_, C>> for Avx512<false> {
     type Decoded = Decoded;
     const PAIRS: bool = false;
 
     #[inline(always)]
-    fn decode(self, tile: &ByteTile, block: usize) -> Decoded {
-        let scales = &tile.scales[block / ByteTiles::BLOCKS_PER_SCALE];
-        prefetch_codes(self, &tile.codes[block]);
-        prefetch_scales(self, scales);
-        Decoded { runs: cast(tile.codes[block]), scales: self.load_f16(scales) }
+    fn decode(self, tile: &ByteTile<C>, block: usize) -> Decoded {
+        let ([a, b, c, d], scales) = tile.load(self, block);
+        Decoded { runs: cast([a.to_array(), b.to_array(), c.to_array(), d.to_array()]), scales }
     }
 
     with_intrinsics! {

@@ -1,13 +1,15 @@
 //! Decodes a few columns of a tile to floats, for unrounded inputs and for reading weights back.
 
 use super::activations::{BLOCK, COLUMN_ORDER};
-use super::tiles::{ByteTiles, PerRow, TILE_ROWS};
+use super::split::{SplitTiles, join};
+use super::tiles::{ByteTiles, PerRow, TILE_ROWS, load_runs};
 use super::{Linear, Weights};
 use crate::cpu::dispatch;
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
 use crate::error::check_len;
 use crate::format::float::Float;
 use crate::{Cpu, Error, Kernels, Result};
+use half::f16;
 use std::ops::Range;
 
 /// Columns that are decoded at once. They take half of a first-level cache.
@@ -86,19 +88,14 @@ impl Linear {
                 Weights::Bytes(tiles) => {
                     let (codes, scales) = (tiles.codes.tile(tile), tiles.scales.tile(tile));
                     for (block, out) in blocks {
-                        let scales = simd.load_f16(&scales[block / ByteTiles::BLOCKS_PER_SCALE]);
-                        // Each code is read as the top byte of its word.
-                        let scales = scales * simd.splat(1.0 / (1 << 24) as f32);
-                        for (run, columns) in
-                            codes[block].iter().zip(COLUMN_ORDER.as_chunks::<4>().0)
-                        {
-                            let mut words = simd.load_ints(&bytemuck::cast(*run));
-                            for &column in columns.iter().rev() {
-                                let top = words & simd.splat_int(-1 << 24);
-                                out[column] = (top.to_floats() * scales).to_array();
-                                words = words.shift_left(8);
-                            }
-                        }
+                        widen_runs(simd, load_runs(simd, &codes[block]), scales, block, out);
+                    }
+                }
+                Weights::Split(SplitTiles { high, low, .. }) => {
+                    for (block, out) in blocks {
+                        let runs =
+                            join(simd, &high.codes.tile(tile)[block], &low.tile(tile)[block]);
+                        widen_runs(simd, runs, high.scales.tile(tile), block, out);
                     }
                 }
                 Weights::Planes(tiles) => {
@@ -121,6 +118,27 @@ impl Linear {
             }
         });
         width
+    }
+}
+
+/// Decodes a block of Q8_0, given all the scales of its tile.
+#[inline(always)]
+fn widen_runs<S: Simd>(
+    simd: S,
+    runs: [S::I32; 4],
+    scales: &[PerRow<f16>],
+    block: usize,
+    out: &mut [PerRow<f32>; BLOCK],
+) {
+    let scales = simd.load_f16(&scales[block / ByteTiles::BLOCKS_PER_SCALE]);
+    // Each code is read as the top byte of its word.
+    let scales = scales * simd.splat(1.0 / (1 << 24) as f32);
+    for (mut words, columns) in runs.into_iter().zip(COLUMN_ORDER.as_chunks::<4>().0) {
+        for &column in columns.iter().rev() {
+            let top = words & simd.splat_int(-1 << 24);
+            out[column] = (top.to_floats() * scales).to_array();
+            words = words.shift_left(8);
+        }
     }
 }
 

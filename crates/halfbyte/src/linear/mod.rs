@@ -30,6 +30,8 @@ mod ranges;
 mod routing;
 mod scalar;
 mod shards;
+mod shortlist;
+mod split;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod staggered;
 mod tiles;
@@ -43,14 +45,16 @@ pub use input::Inputs;
 pub use product::forward_stacked;
 pub use routing::Routing;
 pub use shards::Shards;
+pub use shortlist::forward_shortlisted;
 
 use crate::error::check_len;
 use crate::format::{Blockwise, Floats, Matrix, Nvfp4, Packed, Q8_0};
 use crate::{Cpu, Error, Result};
 use half::{bf16, f16};
-use nibbles::{E4m3, E8m0, NibbleTiles};
+use nibbles::{E4m3, E8m0, NibbleTiles, ScaleType};
 use planes::PlaneTiles;
-use tiles::{ByteTiles, IntegerTiles, PerRow, TILE_ROWS, Tiled};
+use split::SplitTiles;
+use tiles::{ByteTiles, IntegerTiles, PerRow, TILE_ROWS, Tiled, restore_q8_0};
 
 /// What a quantized layer does to its input.
 ///
@@ -112,6 +116,7 @@ enum Weights {
     Nvfp4(NibbleTiles<E4m3>),
     Mxfp4(NibbleTiles<E8m0>),
     Bytes(ByteTiles),
+    Split(SplitTiles),
     Planes(PlaneTiles),
     /// Blockwise weights that cannot be tiled.
     Ragged(Blockwise),
@@ -123,22 +128,20 @@ enum Weights {
 /// An instruction set's integer kernels. Each leaves one tile's products with a group of tokens in
 /// `sums`, which has an entry per token and starts at zero.
 trait IntegerKernels {
-    fn multiply_nvfp4(
-        self,
-        weights: &NibbleTiles<E4m3>,
-        tile: usize,
-        group: &Group,
-        sums: &mut Sums,
-    );
-    fn multiply_mxfp4(
-        self,
-        weights: &NibbleTiles<E8m0>,
-        tile: usize,
-        group: &Group,
-        sums: &mut Sums,
-    );
     fn multiply_bytes(self, weights: &ByteTiles, tile: usize, group: &Group, sums: &mut Sums);
+    fn multiply_split(self, weights: &SplitTiles, tile: usize, group: &Group, sums: &mut Sums);
     fn multiply_planes(self, weights: &PlaneTiles, tile: usize, group: &Group, sums: &mut Sums);
+}
+
+/// The same for four-bit codes under scales of type `E`.
+trait NibbleKernel<E: ScaleType> {
+    fn multiply_nibbles(
+        self,
+        weights: &NibbleTiles<E>,
+        tile: usize,
+        group: &Group,
+        sums: &mut Sums,
+    );
 }
 
 /// The rounded inputs of a group of tokens, as `[block][token]`.
@@ -159,6 +162,14 @@ impl Linear {
     pub fn from_q8_0(cpu: &Cpu, weights: &Q8_0) -> Result<Self> {
         Self::new(weights.shape(), || {
             Ok((Weights::Bytes(ByteTiles::from_q8_0(cpu, weights)?), 1.0))
+        })
+    }
+
+    /// The same layer as [`from_q8_0`](Self::from_q8_0) gives, laid out for [`forward_shortlisted`].
+    #[doc(hidden)]
+    pub fn split_q8_0(cpu: &Cpu, weights: &Q8_0) -> Result<Self> {
+        Self::new(weights.shape(), || {
+            Ok((Weights::Split(SplitTiles::from_q8_0(cpu, weights)?), 1.0))
         })
     }
 
@@ -186,7 +197,8 @@ impl Linear {
         match &self.weights {
             Weights::Nvfp4(tiles) => tiles.restore(rows, columns, self.factor).map(Packed::Nvfp4),
             Weights::Mxfp4(tiles) => tiles.restore(rows, columns).map(Packed::Mxfp4),
-            Weights::Bytes(tiles) => tiles.restore(rows, columns).map(Packed::Q8_0),
+            Weights::Bytes(tiles) => restore_q8_0(tiles, rows, columns).map(Packed::Q8_0),
+            Weights::Split(tiles) => restore_q8_0(tiles, rows, columns).map(Packed::Q8_0),
             Weights::Planes(tiles) => Ok(tiles.restore(cpu, rows, columns)),
             Weights::Ragged(matrix) => Ok(Packed::Blockwise(matrix.clone())),
             Weights::F32(_) | Weights::F16(_) | Weights::Bf16(_) => {
@@ -230,9 +242,14 @@ impl Linear {
             (Compute::Nvfp4 { .. }, _) => {
                 return Err(Error::Setting("an input scale needs NVFP4 weights; drop it".into()));
             }
-            (_, Weights::Nvfp4(_) | Weights::Mxfp4(_) | Weights::Bytes(_) | Weights::Planes(_)) => {
-                compute
-            }
+            (
+                _,
+                Weights::Nvfp4(_)
+                | Weights::Mxfp4(_)
+                | Weights::Bytes(_)
+                | Weights::Split(_)
+                | Weights::Planes(_),
+            ) => compute,
             (_, Weights::Ragged(_) | Weights::F32(_) | Weights::F16(_) | Weights::Bf16(_)) => {
                 Compute::Float
             }
@@ -264,6 +281,7 @@ impl Linear {
             Weights::Nvfp4(tiles) => tiles.codes.bytes() + tiles.scales.bytes(),
             Weights::Mxfp4(tiles) => tiles.codes.bytes() + tiles.scales.bytes(),
             Weights::Bytes(tiles) => tiles.codes.bytes() + tiles.scales.bytes(),
+            Weights::Split(tiles) => tiles.bytes(),
             Weights::Planes(tiles) => tiles.bytes(),
             Weights::Ragged(matrix) => matrix.bytes(),
             Weights::F32(tiles) => tiles.bytes(),
@@ -294,6 +312,7 @@ impl Linear {
             Weights::Nvfp4(tiles) => tiles.read_row(row, output),
             Weights::Mxfp4(tiles) => tiles.read_row(row, output),
             Weights::Bytes(tiles) => tiles.read_row(row, output),
+            Weights::Split(tiles) => tiles.read_row(row, output),
             Weights::Planes(tiles) => tiles.read_row(row, output),
             Weights::Ragged(matrix) => matrix.decode_from(row * self.columns, output),
             Weights::F32(tiles) => tiles.read_row(row, output),

@@ -2,11 +2,10 @@
 #![allow(unsafe_code)]
 
 use super::activations::{ActivationBlock, BLOCK, COLUMN_ORDER, LEVEL_OFFSET, Rounding, scale_for};
-use super::kernel::{ByteTile, Kernel, NibbleTile};
+use super::kernel::{ByteCodes, ByteTile, Kernel, NibbleTile};
 use super::nibbles::ScaleType;
 use super::plane_kernel::{Bytes, Numbers};
-use super::prefetch::{prefetch_codes, prefetch_scales};
-use super::tiles::ByteTiles;
+use super::prefetch::prefetch_codes;
 use crate::cpu::neon::{Floats, Ints, Neon, each};
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
 use crate::cpu::with_intrinsics;
@@ -111,16 +110,14 @@ impl<const DOT: bool, E: ScaleType> Kernel<NibbleTile<'_, E>> for Neon<DOT> {
     }
 }
 
-impl<const DOT: bool> Kernel<ByteTile<'_>> for Neon<DOT> {
+impl<const DOT: bool, C: ByteCodes> Kernel<ByteTile<'_, C>> for Neon<DOT> {
     type Decoded = Decoded;
     const PAIRS: bool = false;
 
     #[inline(always)]
-    fn decode(self, tile: &ByteTile, block: usize) -> Decoded {
-        let scales = &tile.scales[block / ByteTiles::BLOCKS_PER_SCALE];
-        prefetch_codes(self, &tile.codes[block]);
-        prefetch_scales(self, scales);
-        Decoded { runs: cast(tile.codes[block]), scales: self.load_f16(scales) }
+    fn decode(self, tile: &ByteTile<C>, block: usize) -> Decoded {
+        let ([a, b, c, d], scales) = tile.load(self, block);
+        Decoded { runs: cast([a.to_array(), b.to_array(), c.to_array(), d.to_array()]), scales }
     }
 
     #[inline(always)]

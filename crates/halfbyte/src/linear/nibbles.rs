@@ -1,26 +1,28 @@
-//! Tiles of E2M1 codes. NVFP4 and MXFP4 differ only in their scales, and share every kernel.
+//! Tiles of 4-bit codes. NVFP4 and MXFP4 differ only in their scales, and share every kernel.
 
 use super::activations::BLOCK;
 use super::tiles::{IntegerTiles, PerRow, TILE_ROWS, Tiled};
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
-use crate::format::{Mxfp4, Nvfp4, e2m1, e4m3, e8m0};
+use crate::format::{Mxfp4, Nvfp4, Q8_0, e2m1, e4m3, e8m0};
 use crate::{Cpu, Result};
-use std::marker::PhantomData;
+use bytemuck::Pod;
+use half::f16;
 
 /// A block of 4-bit codes: two words per row, each eight columns from the low nibble up.
 pub(super) type NibbleBlock = [PerRow<u32>; 2];
 
-/// A format of one-byte scales.
+/// A format of scales.
 pub(super) trait ScaleType {
+    type Stored: Pod + Send + Sync + std::fmt::Debug;
     /// The blocks that share a scale.
     const BLOCKS: usize;
     /// What level 1 stands for under a loaded scale of 1, before the layer's factor.
     const LEVEL_STEP: f32;
 
     /// The scales of a tile's rows, in a unit that is quick to reach.
-    fn load<S: Simd>(simd: S, scales: &PerRow<u8>) -> S::F32;
+    fn load<S: Simd>(simd: S, scales: &PerRow<Self::Stored>) -> S::F32;
     /// One scale, in the same unit.
-    fn decode(scale: u8) -> f32;
+    fn decode(scale: Self::Stored) -> f32;
 }
 
 /// NVFP4's scales.
@@ -34,6 +36,7 @@ impl E4m3 {
 }
 
 impl ScaleType for E4m3 {
+    type Stored = u8;
     const BLOCKS: usize = Nvfp4::BLOCK / BLOCK;
     const LEVEL_STEP: f32 = 1.0;
 
@@ -56,6 +59,7 @@ impl ScaleType for E4m3 {
 pub(super) struct E8m0;
 
 impl ScaleType for E8m0 {
+    type Stored = u8;
     const BLOCKS: usize = Mxfp4::BLOCK / BLOCK;
     const LEVEL_STEP: f32 = 0.5;
 
@@ -74,13 +78,39 @@ impl ScaleType for E8m0 {
     }
 }
 
+/// Q8_0's scales, for the high nibbles of its codes.
+#[derive(Debug)]
+pub(super) struct HighNibbles;
+
+impl ScaleType for HighNibbles {
+    type Stored = f16;
+    const BLOCKS: usize = Q8_0::BLOCK / BLOCK;
+    const LEVEL_STEP: f32 = 8.0;
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, scales: &PerRow<f16>) -> S::F32 {
+        simd.load_f16(scales)
+    }
+
+    fn decode(scale: f16) -> f32 {
+        scale.to_f32()
+    }
+}
+
 /// Four-bit codes under scales of type `E`. The kernels take any table of levels within ±16.
 #[derive(Debug)]
-pub(super) struct NibbleTiles<E> {
+pub(super) struct NibbleTiles<E: ScaleType> {
     pub(super) levels: [i8; 16],
     pub(super) codes: Tiled<NibbleBlock>,
-    pub(super) scales: Tiled<PerRow<u8>>,
-    scale_type: PhantomData<E>,
+    pub(super) scales: Tiled<PerRow<E::Stored>>,
+}
+
+impl NibbleTiles<HighNibbles> {
+    /// A nibble stands for the middle of the 16 codes that begin with it.
+    pub(super) fn from_high_nibbles(codes: Tiled<NibbleBlock>, scales: Tiled<PerRow<f16>>) -> Self {
+        let levels = std::array::from_fn(|nibble| (16 * nibble + 8) as i8 / 8);
+        Self { levels, codes, scales }
+    }
 }
 
 impl NibbleTiles<E4m3> {
@@ -109,7 +139,7 @@ impl NibbleTiles<E8m0> {
     }
 }
 
-impl<E: ScaleType> NibbleTiles<E> {
+impl<E: ScaleType<Stored = u8>> NibbleTiles<E> {
     fn new(
         cpu: &Cpu,
         (rows, columns): (usize, usize),
@@ -124,7 +154,7 @@ impl<E: ScaleType> NibbleTiles<E> {
             }
         })?;
         let scales = Tiled::interleave(cpu, scales, blocks / E::BLOCKS)?;
-        Ok(Self { levels: e2m1::doubled_levels(), codes, scales, scale_type: PhantomData })
+        Ok(Self { levels: e2m1::doubled_levels(), codes, scales })
     }
 
     /// The codes and the scales, row by row.

@@ -1,10 +1,10 @@
 //! Shares products among threads and hands each tile to its kernel.
 
-use super::activations::{GROUP, Grouping, Scratch};
+use super::activations::{FEW_TOKENS, GROUP, Grouping, Scratch};
 use super::decode::{STRIP, Strip};
 use super::input::{Batch, Input, Inputs};
 use super::tiles::{PerRow, TILE_ROWS};
-use super::{Compute, IntegerKernels, Linear, Sums, Weights, floats};
+use super::{Compute, IntegerKernels, Linear, NibbleKernel, Sums, Weights, floats};
 use crate::cpu::dispatch;
 use crate::cpu::pool::Patch;
 use crate::cpu::simd::{FloatVector, Simd};
@@ -40,9 +40,23 @@ pub fn forward_stacked<'a>(
     output: &mut [f32],
     scratch: &mut Scratch,
 ) -> Result<()> {
+    forward_tiles(cpu, layers, input.into(), output, scratch, |batch, layer, tile, sums| {
+        batch.multiply(layer, tile, sums);
+    })
+}
+
+/// Fills the output a tile at a time, with the sums that `multiply` sets.
+pub(super) fn forward_tiles(
+    cpu: &Cpu,
+    layers: &[impl Borrow<Linear> + Sync],
+    input: Inputs,
+    output: &mut [f32],
+    scratch: &mut Scratch,
+    multiply: impl Fn(&Batch, &Linear, usize, &mut Sums) + Sync,
+) -> Result<()> {
     let layers = layers.iter().map(Borrow::borrow);
     let width = layers.clone().map(|layer: &Linear| layer.rows).sum();
-    let input = Input::new(layers.clone(), input.into())?;
+    let input = Input::new(layers.clone(), input)?;
     check_len("the output", output.len(), input.tokens, width)?;
     let input = input.round(cpu, Grouping::Every(GROUP), scratch)?;
     cpu.pool.for_each_patch(output, width, (GROUP, task_width(input.columns)), |mut patch| {
@@ -51,7 +65,7 @@ pub fn forward_stacked<'a>(
             let mut left = 0;
             for layer in layers.clone() {
                 for (tile, columns) in tiles_in(patch.columns(), left..left + layer.rows) {
-                    batch.multiply(layer, tile, sums);
+                    multiply(&batch, layer, tile, sums);
                     store(sums, (columns.start - left) % TILE_ROWS, columns, &mut patch);
                 }
                 left += layer.rows;
@@ -73,6 +87,8 @@ pub(super) fn with_sums(tokens: usize, body: impl FnOnce(&mut [PerRow<f32>])) {
 
     if tokens == 1 {
         body(&mut Sums([[0.0; TILE_ROWS]]).0);
+    } else if tokens <= FEW_TOKENS {
+        body(&mut Sums([[0.0; TILE_ROWS]; FEW_TOKENS]).0[..tokens]);
     } else {
         body(&mut Sums([[0.0; TILE_ROWS]; GROUP]).0[..tokens]);
     }
@@ -121,13 +137,16 @@ impl Batch<'_> {
             sums.fill([0.0; TILE_ROWS]);
             match &layer.weights {
                 Weights::Nvfp4(weights) if is_rounded => {
-                    simd.multiply_nvfp4(weights, tile, group, sums)
+                    simd.multiply_nibbles(weights, tile, group, sums)
                 }
                 Weights::Mxfp4(weights) if is_rounded => {
-                    simd.multiply_mxfp4(weights, tile, group, sums)
+                    simd.multiply_nibbles(weights, tile, group, sums)
                 }
                 Weights::Bytes(weights) if is_rounded => {
                     simd.multiply_bytes(weights, tile, group, sums)
+                }
+                Weights::Split(weights) if is_rounded => {
+                    simd.multiply_split(weights, tile, group, sums)
                 }
                 Weights::Planes(weights) if is_rounded => {
                     simd.multiply_planes(weights, tile, group, sums)
@@ -135,6 +154,7 @@ impl Batch<'_> {
                 Weights::Nvfp4(_)
                 | Weights::Mxfp4(_)
                 | Weights::Bytes(_)
+                | Weights::Split(_)
                 | Weights::Planes(_)
                 | Weights::Ragged(_) => multiply_decoded(kernels, layer, tile, input, sums),
                 Weights::F32(weights) => floats::multiply(kernels, weights.tile(tile), input, sums),
@@ -143,12 +163,26 @@ impl Batch<'_> {
                     floats::multiply(kernels, weights.tile(tile), input, sums)
                 }
             }
-            let factor = simd.splat(layer.factor * input_factor);
-            let bias = simd.load(layer.bias.get(tile).unwrap_or(&[0.0; TILE_ROWS]));
-            for sums in sums {
-                *sums = (simd.load(sums) * factor + bias).to_array();
-            }
+            layer.finish_tile(simd, tile, input_factor, sums);
         });
+    }
+}
+
+impl Linear {
+    /// Applies the layer's factor, the input's, and the bias.
+    #[inline(always)]
+    pub(super) fn finish_tile<S: Simd>(
+        &self,
+        simd: S,
+        tile: usize,
+        input_factor: f32,
+        sums: &mut Sums,
+    ) {
+        let factor = simd.splat(self.factor * input_factor);
+        let bias = simd.load(self.bias.get(tile).unwrap_or(&[0.0; TILE_ROWS]));
+        for sums in sums {
+            *sums = (simd.load(sums) * factor + bias).to_array();
+        }
     }
 }
 

@@ -1,10 +1,11 @@
 //! The reference kernels. They round where the vector kernels do, and so give the same bits.
 
 use super::activations::{ActivationBlock, BLOCK, COLUMN_ORDER, LEVEL_OFFSET, Rounding, scale_for};
-use super::nibbles::{E4m3, E8m0, NibbleTiles};
+use super::nibbles::{NibbleTiles, ScaleType};
 use super::planes::PlaneTiles;
+use super::split::SplitTiles;
 use super::tiles::{ByteTiles, IntegerTiles, TILE_ROWS};
-use super::{Group, IntegerKernels, Sums};
+use super::{Group, IntegerKernels, NibbleKernel, Sums};
 use crate::cpu::portable::Portable;
 use crate::cpu::simd::FloatVector;
 use crate::format::float::Float;
@@ -17,24 +18,20 @@ impl Rounding for Portable {
     }
 }
 
-impl IntegerKernels for Portable {
-    fn multiply_nvfp4(
+impl<E: ScaleType> NibbleKernel<E> for Portable {
+    fn multiply_nibbles(
         self,
-        weights: &NibbleTiles<E4m3>,
+        weights: &NibbleTiles<E>,
         tile: usize,
         group: &Group,
         sums: &mut Sums,
     ) {
         multiply(weights, tile, group, sums);
     }
+}
 
-    fn multiply_mxfp4(
-        self,
-        weights: &NibbleTiles<E8m0>,
-        tile: usize,
-        group: &Group,
-        sums: &mut Sums,
-    ) {
+impl IntegerKernels for Portable {
+    fn multiply_split(self, weights: &SplitTiles, tile: usize, group: &Group, sums: &mut Sums) {
         multiply(weights, tile, group, sums);
     }
 

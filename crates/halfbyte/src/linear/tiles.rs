@@ -5,6 +5,7 @@
 
 use super::activations::{BLOCK, COLUMN_ORDER};
 use crate::cpu::memory::Buffer;
+use crate::cpu::simd::Simd;
 use crate::format::float::Float;
 use crate::format::{Q8_0, q8_0};
 use crate::{Cpu, Result};
@@ -83,6 +84,40 @@ pub(super) trait IntegerTiles {
     }
 }
 
+/// The matrix that tiles of Q8_0 were made from.
+pub(super) fn restore_q8_0(tiles: &impl IntegerTiles, rows: usize, columns: usize) -> Result<Q8_0> {
+    let mut bytes = Vec::new();
+    for (row, block) in
+        (0..rows).flat_map(|row| (0..columns / BLOCK).map(move |block| (row, block)))
+    {
+        let (levels, scale) = tiles.block(row, block);
+        if block.is_multiple_of(ByteTiles::BLOCKS_PER_SCALE) {
+            bytes.extend(f16::from_f32(scale).to_le_bytes());
+        }
+        bytes.extend(levels.map(i8::cast_unsigned));
+    }
+    Q8_0::from_bytes(rows, columns, &bytes)
+}
+
+impl Tiled<PerRow<f16>> {
+    pub(super) fn q8_0_scales(cpu: &Cpu, matrix: &Q8_0) -> Result<Self> {
+        let (rows, columns) = matrix.shape();
+        let per_row = columns / q8_0::BLOCK;
+        Self::build(cpu, rows, per_row, |tile, lane, row| {
+            for (scales, block) in tile.iter_mut().zip(&matrix.blocks[row * per_row..]) {
+                scales[lane] = block.scale();
+            }
+        })
+    }
+}
+
+/// A block's four runs.
+#[inline(always)]
+pub(super) fn load_runs<S: Simd>(simd: S, block: &ByteBlock) -> [S::I32; 4] {
+    let [a, b, c, d] = &bytemuck::cast(*block);
+    [simd.load_ints(a), simd.load_ints(b), simd.load_ints(c), simd.load_ints(d)]
+}
+
 /// Eight-bit codes, with an `f16` scale for every two blocks.
 #[derive(Debug)]
 pub(super) struct ByteTiles {
@@ -92,21 +127,6 @@ pub(super) struct ByteTiles {
 
 impl ByteTiles {
     pub(super) const BLOCKS_PER_SCALE: usize = q8_0::BLOCK / BLOCK;
-
-    /// The inverse of [`from_q8_0`](Self::from_q8_0).
-    pub(super) fn restore(&self, rows: usize, columns: usize) -> Result<Q8_0> {
-        let mut bytes = Vec::new();
-        for (row, block) in
-            (0..rows).flat_map(|row| (0..columns / BLOCK).map(move |block| (row, block)))
-        {
-            let (levels, scale) = self.block(row, block);
-            if block.is_multiple_of(Self::BLOCKS_PER_SCALE) {
-                bytes.extend(f16::from_f32(scale).to_le_bytes());
-            }
-            bytes.extend(levels.map(i8::cast_unsigned));
-        }
-        Q8_0::from_bytes(rows, columns, &bytes)
-    }
 
     pub(super) fn from_q8_0(cpu: &Cpu, matrix: &Q8_0) -> Result<Self> {
         let (rows, columns) = matrix.shape();
@@ -120,12 +140,7 @@ impl ByteTiles {
                 }
             }
         })?;
-        let scales = Tiled::<PerRow<f16>>::build(cpu, rows, per_row, |tile, lane, row| {
-            for (scales, block) in tile.iter_mut().zip(source(row)) {
-                scales[lane] = block.scale();
-            }
-        })?;
-        Ok(Self { codes, scales })
+        Ok(Self { codes, scales: Tiled::q8_0_scales(cpu, matrix)? })
     }
 }
 

@@ -2,12 +2,11 @@
 #![allow(unsafe_code)]
 
 use super::activations::{ActivationBlock, LEVEL_OFFSET};
-use super::kernel::{ByteTile, Kernel, NibbleTile};
+use super::kernel::{ByteCodes, ByteTile, Kernel, NibbleTile};
 use super::nibbles::ScaleType;
-use super::prefetch::{prefetch_codes, prefetch_scales};
-use super::tiles::ByteTiles;
+use super::prefetch::prefetch_codes;
 use crate::cpu::avx512::{Avx512, Floats};
-use crate::cpu::simd::{FloatVector, Simd};
+use crate::cpu::simd::{FloatVector, IntVector, Simd};
 use crate::cpu::with_intrinsics;
 use bytemuck::cast;
 use std::arch::x86_64::*;
@@ -62,20 +61,18 @@ impl<E: ScaleType> Kernel<NibbleTile<'_, E>> for Avx512<true> {
     }
 }
 
-impl Kernel<ByteTile<'_>> for Avx512<true> {
+impl<C: ByteCodes> Kernel<ByteTile<'_, C>> for Avx512<true> {
     type Decoded = Decoded;
     const PAIRS: bool = true;
 
     with_intrinsics! {
-        fn decode(self, tile: &ByteTile, block: usize) -> Decoded {
-            let scales = &tile.scales[block / ByteTiles::BLOCKS_PER_SCALE];
-            prefetch_codes(self, &tile.codes[block]);
-            prefetch_scales(self, scales);
-            let mut runs = cast::<_, [__m512i; 4]>(tile.codes[block]);
+        fn decode(self, tile: &ByteTile<C>, block: usize) -> Decoded {
+            let ([a, b, c, d], scales) = tile.load(self, block);
+            let mut runs: [__m512i; 4] = cast([a.to_array(), b.to_array(), c.to_array(), d.to_array()]);
             for run in &mut runs {
                 *run = _mm512_xor_si512(*run, _mm512_set1_epi8(i8::MIN));
             }
-            Decoded { runs, scales: self.load_f16(scales) }
+            Decoded { runs, scales }
         }
     }
 
