@@ -57,6 +57,11 @@ def results(*arguments, **options):
     return [json.loads(line) for line in output.split("\n") if line]
 
 
+def untimed(answer):
+    """What `run` reports, without what depends on the clock."""
+    return {key: answer[key] for key in answer.keys() - {"drafted", "accepted", "tokens_per_s"}}
+
+
 def refused(*arguments, naming, **options):
     """Expects exit code 1 and one line that holds every string of `naming`."""
     result = halfbyte(*arguments, code=1, **options)

@@ -19,6 +19,7 @@ from support import (
     refused,
     results,
     save_model,
+    untimed,
 )
 
 UP = "model.layers.1.mlp.up_proj"
@@ -240,8 +241,8 @@ def test_byte_order_marks_and_crlf(llama, tmp_path):
 
     def outcome(out):
         halfbyte("quantize", llama, "-o", out)
-        answer = results("run", llama, "Hi", "--max-tokens", 9)
-        return contents(out), answer, results("eval", llama, "--text", text)
+        [answer] = results("run", llama, "Hi", "--max-tokens", 9)
+        return contents(out), untimed(answer), results("eval", llama, "--text", text)
 
     clean = outcome(tmp_path / "clean")
     for path in [text, llama / "chat_template.jinja", *llama.glob("*.json")]:

@@ -17,6 +17,7 @@ from support import (
     random_tokens,
     results,
     save_model,
+    untimed,
 )
 from training import assert_identical, normal, relative_error
 
@@ -296,7 +297,7 @@ def test_the_command_line_takes_widths(tmp_path):
     assert 0 == plain < eight < four / 50
     command = ["run", folder, ENGLISH.read_text()[:600], "--raw", "--max-tokens", 60]
     default, four, plain = (results(*command, *bits)[0] for bits in [[], ["--kv", 4], ["--kv", 16]])
-    assert default == four != plain
+    assert untimed(default) == untimed(four) != untimed(plain)
     for bad in ["5", "4,4,4", "4,"]:
         assert "16, 8 or 4" in halfbyte("run", folder, "Hi", "--kv", bad, code=2).stderr
 

@@ -123,6 +123,7 @@ def test_the_python_page_lists_the_whole_surface():
         ("README", "optimizer"),
         ("docs/optimizers", "optimizer"),
         ("docs/cache", "cache"),
+        ("docs/generation", "engine"),
         ("docs/layers", "fused"),
         ("docs/calibration", "report"),
     ],

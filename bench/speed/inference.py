@@ -33,10 +33,10 @@ def machine(setup: Setup) -> Rows:
 
 
 def work_per_token(folder: Path) -> tuple[float, float]:
-    """The operations of prefill, and the bytes that decoding reads. The head is tied."""
+    """The operations of prefill, and the bytes that decoding reads. The head is tied and narrow."""
     sizes = {name: one.numel() for name, one in load_file(folder / "model.safetensors").items()}
     weights = 2 * sum(size for name, size in sizes.items() if name.endswith("_packed"))
-    return 2 * weights, (4.5 * weights + 8.5 * sizes["model.embed_tokens.weight"]) / 8
+    return 2 * weights, 4.5 * (weights + sizes["model.embed_tokens.weight"]) / 8
 
 
 def prefill_rate(setup: Setup, model: str, tokens: int = PROMPT_TOKENS) -> float:

@@ -4,9 +4,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 from halfbyte import _extras, _hooks
+from halfbyte._engine import Engine
 from halfbyte._native import __version__
 
 __all__ = [
+    "Engine",
     "HalfbyteConfig",
     "KVCache",
     "QuantizedTensor",

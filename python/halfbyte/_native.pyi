@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from typing import Any, final
 
+from halfbyte._engine import NativePrompt, Options
 from halfbyte.kv._options import NativeScheme
 from halfbyte.nn._plan import Parameter
 from halfbyte.optim._base import Request
@@ -13,6 +14,20 @@ class Cpu:
     def __new__(cls, threads: int | None, lender: str | None) -> Cpu: ...
     @property
     def kernels(self) -> str: ...
+
+@final
+class Engine:
+    def __new__(cls, loading: dict[str, Any]) -> Engine: ...
+    @property
+    def notices(self) -> list[str]: ...
+    @property
+    def context(self) -> int: ...
+    def start(self, prompts: list[NativePrompt], options: Options) -> Answers: ...
+    def score(self, pairs: list[tuple[NativePrompt, str]]) -> list[tuple[float, int, bool]]: ...
+
+@final
+class Answers:
+    def step(self) -> list[tuple[int, str, tuple[str, int] | None]] | None: ...
 
 @final
 class Method:

@@ -51,6 +51,10 @@ pub enum Error {
     /// An argument that does not suit the model.
     #[error("{0}")]
     Input(String),
+    /// The caller asked for the work to end.
+    #[doc(hidden)]
+    #[error("interrupted")]
+    Interrupted,
     /// A failure in the arithmetic core.
     #[error(transparent)]
     Core(#[from] halfbyte::Error),

@@ -59,13 +59,17 @@ mod work;
 
 pub use calibration::{Calibrated, Observed, stream_gradient};
 pub use convert::convert;
-pub use decoder::{Model, Session};
+pub use decoder::{Batch, Interrupt, Logits, Model, Session};
 pub use encoding::Encoding;
 pub use error::{Error, Result};
 pub use eval::{Quality, Windows, evaluate};
 pub use export::{Budget, Output, Report};
 pub use format::Format;
-pub use generate::{Answer, Finish, GenerationConfig, Generator, Prompt, Sampling, check_prompt};
+pub use generate::{
+    Answer, Continuation, Engine, Event, Finish, GenerationConfig, GenerationOptions, Generator,
+    Prompt, Request, Requests, Sampling, Scheduler, Score, Speculation, check_prompt,
+    parse_messages, score,
+};
 pub use inspect::{Group, Inspection, MemoryNeeds, inspect};
 pub use layout::Layout;
 pub use observer::Observer;

@@ -2,6 +2,7 @@
 
 mod calibrate;
 mod cpu;
+mod engine;
 mod kv;
 mod linear;
 mod method;
@@ -38,6 +39,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<calibrate::Feedback>()?;
     module.add_class::<calibrate::Moments>()?;
     module.add_class::<cpu::Cpu>()?;
+    module.add_class::<engine::Answers>()?;
+    module.add_class::<engine::Engine>()?;
     module.add_class::<kv::CacheOptions>()?;
     module.add_class::<kv::LayerCache>()?;
     module.add_class::<kv::Quantized>()?;

@@ -10,6 +10,7 @@ mod gradients;
 mod guide;
 mod inputs;
 mod journal;
+mod memory;
 mod observed;
 mod openings;
 mod reservoir;
@@ -20,6 +21,7 @@ mod tap;
 mod writing;
 
 pub(crate) use driver::Calibrator;
+pub(crate) use memory::{layer_bytes, rows_per_token};
 pub use observed::{Calibrated, Observed};
 pub(crate) use sample::Sample;
 pub use study::stream_gradient;

@@ -1,15 +1,16 @@
 //! Calibration text that the model writes itself, after Williams, Chrysostomou and Aletras
 //! (<https://arxiv.org/abs/2410.17170>).
 
+use super::memory::sequences_at_once;
 use super::sample::SampleSize;
 use crate::Result;
-use crate::decoder::{Batch, Loader, Model};
+use crate::decoder::{Batch, Loader, Logits, Model};
 use crate::generate::{Sampler, Sampling};
 use crate::observer::Task;
 use crate::work::Work;
 use halfbyte::{Cpu, kv};
 
-/// Sequences that are written at once. More would cost cache memory and gain little.
+/// Windows that are saved together, and the most that are written at once. More would gain little.
 const SEQUENCES: usize = 32;
 
 /// Continues each of the `openings` to a window.
@@ -31,8 +32,13 @@ pub(super) fn windows(
                 )),
             };
             task.set((index * SEQUENCES * size.len) as u64);
-            let seed = size.seed.wrapping_add((index as u64 + 1) << 32);
-            write(loader.cpu, model, group.to_vec(), (size.len, seed), task)
+            let mut rng =
+                fastrand::Rng::with_seed(size.seed.wrapping_add((index as u64 + 1) << 32));
+            let mut written = group.to_vec();
+            for batch in written.chunks_mut(sequences_at_once(loader.spec, group.len(), size.len)) {
+                write(loader.cpu, model, batch, size.len, &mut rng, task)?;
+            }
+            Ok(written)
         })?);
     }
     writer.iter_mut().for_each(|(_, task)| task.set(total));
@@ -42,17 +48,17 @@ pub(super) fn windows(
 fn write(
     cpu: &Cpu,
     model: &Model,
-    mut windows: Vec<Vec<u32>>,
-    (len, seed): (usize, u64),
+    windows: &mut [Vec<u32>],
+    len: usize,
+    rng: &mut fastrand::Rng,
     task: &mut Task,
-) -> Result<Vec<Vec<u32>>> {
-    let mut rng = fastrand::Rng::with_seed(seed);
+) -> Result<()> {
     let samplers = windows.iter().map(|_| Sampler::new(Sampling::unshaped(rng.u64(..))));
     let mut samplers = samplers.collect::<Result<Vec<_>>>()?;
-    let mut batch = Batch::new(model, windows.len(), len, &kv::Options::new(4, 4))?;
+    let mut batch = Batch::new(cpu, model, windows.len(), &kv::Options::new(4, 4))?;
     for position in 0..len - 1 {
         let latest = Vec::from_iter(windows.iter().map(|window| &window[position..=position]));
-        let logits = batch.feed(cpu, &latest)?.chunks_mut(model.vocabulary());
+        let logits = batch.step(&latest, Logits::All)?.chunks_mut(model.vocabulary());
         let sequences = windows.iter_mut().zip(&mut samplers).zip(logits);
         let drawn = cpu.map(sequences, |((window, sampler), logits)| {
             if window.len() == position + 1 {
@@ -64,5 +70,5 @@ fn write(
         task.advance(windows.len());
     }
     windows.iter_mut().for_each(|window| window.truncate(len));
-    Ok(windows)
+    Ok(())
 }

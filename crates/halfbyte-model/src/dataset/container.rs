@@ -38,7 +38,7 @@ const FOREIGN: &[(&str, usize, &[u8], &str)] = &[
 ];
 
 /// The bytes of the file, unpacked.
-pub(super) fn open(path: &Path) -> Result<Box<dyn Read>> {
+pub(crate) fn open(path: &Path) -> Result<Box<dyn Read>> {
     if path.is_dir() {
         return Err(Error::malformed(path, "this is a folder; name one file in it"));
     }
@@ -64,7 +64,7 @@ fn read_start(reader: impl Read, path: &Path) -> Result<Vec<u8>> {
 }
 
 /// An error in reading what [`open`] returns. One that is not the system's is gzip's.
-pub(super) fn failure(path: &Path, cause: std::io::Error) -> Error {
+pub(crate) fn failure(path: &Path, cause: std::io::Error) -> Error {
     if cause.raw_os_error().is_some() {
         return Error::Read { path: path.into(), cause };
     }

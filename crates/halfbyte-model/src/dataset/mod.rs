@@ -7,6 +7,7 @@ mod rows;
 mod shapes;
 
 pub(crate) use chunks::TextChunks;
+pub(crate) use container::{failure as read_failure, open as open_unpacked};
 pub(crate) use rows::{Document, Rows};
 
 use crate::{Error, Result};

@@ -3,7 +3,7 @@
 use super::Model;
 use super::product::{Forward, explain};
 use super::rows::{Buffer, Rows, Temporaries, scale};
-use super::span::{Share, Span, divide, for_each};
+use super::span::{Share, SharedView, Span, divide, for_each};
 use crate::Result;
 use crate::architecture::{Attention, KeysAndValues, NormId, ProductId};
 use halfbyte::Cpu;
@@ -45,11 +45,40 @@ impl Step<'_> {
         temporaries: &mut Temporaries,
     ) -> Result<()> {
         let (attention, [queries, gates, keys, values]) = (self.attention, temporaries);
-        let view = self.extend_cache(span, input, keys, values)?;
+        self.prepare_queries(span, input, queries, gates)?;
+        let mut scores = kv::Attention::new(attention.heads.queries, attention.scale);
+        scores.sink_scores = attention.sinks.map(|id| &self.model.vectors[&id][..]);
+
+        let mut done = 0;
+        let attend_run = |view: &View, tokens: usize| {
+            let run = done..queries.len().min(done + tokens * self.query_width());
+            done = run.end;
+            if run.is_empty() {
+                return Ok(());
+            }
+            Ok(view.attend(self.cpu, &scores, &queries[run.clone()], &mut output[run])?)
+        };
+        self.for_each_run(span, input, [keys, values], attend_run)?;
+        if attention.has_gate && span.kept > 0 {
+            let gates = Strided { values: gates, stride: self.query_width() };
+            gate(self.cpu, Activation::Sigmoid, gates, output, self.query_width())?;
+        }
+        Ok(())
+    }
+
+    /// Fills `queries`, and any `gates`, for the kept tokens.
+    fn prepare_queries(
+        &self,
+        span: &Span,
+        input: &[f32],
+        queries: &mut Buffer,
+        gates: &mut Buffer,
+    ) -> Result<()> {
         if span.kept == 0 {
+            queries.sized(0);
             return Ok(());
         }
-        let width = input.len() / span.rows;
+        let (attention, width) = (self.attention, input.len() / span.rows);
         let projected = input.chunks(width).skip(span.rows - span.kept);
         let projected = projected.map(|row| &row[..attention.query_columns()]);
         if attention.has_gate {
@@ -69,24 +98,18 @@ impl Step<'_> {
                 scale(row, growth.factor(position));
             }
         }
-        let mut scores = kv::Attention::new(attention.heads.queries, attention.scale);
-        scores.sink_scores = attention.sinks.map(|id| &self.model.vectors[&id][..]);
-        view.attend(self.cpu, &scores, queries, output)?;
-        if attention.has_gate {
-            let gates = Strided { values: gates, stride: self.query_width() };
-            gate(self.cpu, Activation::Sigmoid, gates, output, self.query_width())?;
-        }
         Ok(())
     }
 
-    /// Appends the span's keys and values, and returns all that its queries see.
-    fn extend_cache(
+    /// Appends the span's keys and values a run at a time. `visit` gets all that a run's queries
+    /// see, and its length. Only a draft has several runs.
+    fn for_each_run(
         &self,
         span: &mut Span,
         input: &[f32],
-        keys: &mut Buffer,
-        values: &mut Buffer,
-    ) -> Result<View> {
+        [keys, values]: [&mut Buffer; 2],
+        mut visit: impl FnMut(&View, usize) -> Result<()>,
+    ) -> Result<()> {
         let attention = self.attention;
         let (first_key, key_width) =
             (attention.query_columns(), attention.heads.keys * attention.heads.size);
@@ -94,8 +117,8 @@ impl Step<'_> {
             KeysAndValues::Projected => first_key + key_width,
             KeysAndValues::KeysAsValues => first_key,
             KeysAndValues::Shared(owner) => {
-                let shared = span.shared.iter().find(|(layer, _)| *layer == owner);
-                return Ok(shared.expect("the owner has run").1.clone());
+                let mut runs = span.shared.iter().filter(|shared| shared.layer == owner);
+                return runs.try_for_each(|shared| visit(&shared.view, shared.tokens));
             }
         };
         let projected = input.chunks(input.len() / span.rows);
@@ -104,12 +127,26 @@ impl Step<'_> {
         self.normalize(attention.key_norm, keys)?;
         self.normalize(attention.value_norm, values)?;
         self.rotate(span, span.rows, keys)?;
+
+        let is_draft = span.sequence.draft_start.is_some();
+        let group = attention.heads.queries / attention.heads.keys;
         let cache = span.sequence.caches[self.layer].as_mut().expect("the layer has a cache");
-        let view = cache.append(self.cpu, keys, values).map_err(explain)?;
-        if self.model.spec.shares_cache_of(self.layer) {
-            span.shared.push((self.layer, view.clone()));
+        let mut done = 0;
+        while done < span.rows {
+            let mut tokens = span.rows - done;
+            if is_draft {
+                tokens =
+                    tokens.min(kv::invariant_run(self.cpu, cache.len(), group, attention.window));
+            }
+            let run = done * key_width..(done + tokens) * key_width;
+            let view = cache.append(self.cpu, &keys[run.clone()], &values[run]).map_err(explain)?;
+            visit(&view, tokens)?;
+            if self.model.spec.shares_cache_of(self.layer) {
+                span.shared.push(SharedView { layer: self.layer, tokens, view });
+            }
+            done += tokens;
         }
-        Ok(view)
+        Ok(())
     }
 
     fn normalize(&self, norm: Option<NormId>, heads: &mut [f32]) -> Result<()> {

@@ -1,42 +1,49 @@
 //! Several sequences that advance together, so that a step reads the weights once for all.
 
-use super::{Forward, Model, Pass, Rows, Sequence, Span};
+use super::{Feed, Logits, Model, Slot, Workspace};
 use crate::Result;
-use halfbyte::linear::Scratch;
 use halfbyte::{Cpu, kv};
 
-pub(crate) struct Batch<'a> {
+/// A fixed number of sequences, whose tokens the caller chooses.
+#[doc(hidden)]
+pub struct Batch<'a> {
+    cpu: &'a Cpu,
     model: &'a Model,
-    sequences: Vec<Sequence>,
-    rows: Rows,
-    scratch: Scratch,
-    logits: Vec<f32>,
+    slots: Vec<Slot>,
+    workspace: Workspace,
 }
 
 impl<'a> Batch<'a> {
-    /// `count` empty sequences, which will grow to about `len` tokens.
-    pub(crate) fn new(
-        model: &'a Model,
-        count: usize,
-        len: usize,
-        options: &kv::Options,
-    ) -> Result<Self> {
-        let mut sequences =
-            (0..count).map(|_| Sequence::new(&model.spec, options)).collect::<Result<Vec<_>>>()?;
-        sequences.iter_mut().for_each(|sequence| sequence.aim_at(&model.spec, len));
-        let logits = vec![0.0; count * model.vocabulary()];
-        Ok(Self { model, sequences, rows: Rows::default(), scratch: Scratch::default(), logits })
+    pub fn new(cpu: &'a Cpu, model: &'a Model, count: usize, cache: &kv::Options) -> Result<Self> {
+        let slots = vec![Slot::new(model, cache)?; count];
+        Ok(Self { cpu, model, slots, workspace: Workspace::default() })
     }
 
-    /// Appends one or more tokens to each sequence, and returns the logits that follow for each.
-    pub(crate) fn feed(&mut self, cpu: &Cpu, tokens: &[&[u32]]) -> Result<&mut [f32]> {
-        let model = self.model;
-        tokens.iter().try_for_each(|tokens| model.check_tokens(tokens))?;
-        let pairs = self.sequences.iter_mut().zip(tokens);
-        let spans = pairs.map(|(sequence, tokens)| Span::new(&model.spec, sequence, tokens, 1));
-        let mut forward = Forward { cpu, model, scratch: &mut self.scratch, tap: None };
-        Pass::run(&mut forward, spans.collect(), &mut self.rows, &mut self.logits)?;
-        Ok(&mut self.logits)
+    /// Appends a prompt to one sequence, and returns the logits that follow it.
+    pub fn prefill(&mut self, index: usize, tokens: &[u32]) -> Result<&mut [f32]> {
+        let feed = Feed { slot: &mut self.slots[index], tokens, exact: Logits::All };
+        self.workspace.prefill(self.cpu, self.model, feed, 1)
+    }
+
+    /// Appends a token and any drafted ones to each sequence, and returns logits for them all.
+    pub fn step(&mut self, tokens: &[&[u32]], exact: Logits) -> Result<&mut [f32]> {
+        let feeds = self.slots.iter_mut().zip(tokens);
+        let mut feeds = Vec::from_iter(feeds.map(|(slot, tokens)| Feed { slot, tokens, exact }));
+        self.workspace.step(self.cpu, self.model, &mut feeds)
+    }
+
+    /// Cuts every sequence to at most `len` tokens.
+    pub fn truncate(&mut self, len: usize) {
+        self.slots.iter_mut().for_each(|slot| slot.truncate(self.cpu, self.model, len));
+    }
+
+    pub fn kv_memory(&self) -> kv::Memory {
+        self.slots.iter().map(Slot::memory).sum()
+    }
+
+    /// The most that any sequence has.
+    pub fn widened_layers(&self) -> usize {
+        self.slots.iter().map(Slot::widened_layers).max().unwrap_or(0)
     }
 }
 
@@ -57,20 +64,23 @@ mod tests {
             let vocabulary = model.vocabulary();
             // Kernels divide the work of two sequences, and threads take whole ones of five.
             for count in [2, 5] {
-                let mut batch = Batch::new(&model, count, 0, &kv::Options::new(16, 16)).unwrap();
+                let mut batch = Batch::new(&cpu, &model, count, &kv::Options::new(16, 16)).unwrap();
                 let mut sessions =
                     Vec::from_iter((0..count).map(|_| Session::new(&cpu, &model).unwrap()));
-                for longest in [40, 1, 3] {
+                for longest in [16, 1, 3, 16] {
                     let mut draw = |_| {
                         let len = rng.usize(1..=longest);
                         Vec::from_iter((0..len).map(|_| rng.u32(..vocabulary as u32)))
                     };
                     let tokens = Vec::from_iter((0..count).map(&mut draw));
                     let spans = Vec::from_iter(tokens.iter().map(Vec::as_slice));
-                    let logits = batch.feed(&cpu, &spans).unwrap();
-                    for (index, row) in logits.chunks(vocabulary).enumerate() {
-                        let alone = sessions[index].feed(spans[index]).unwrap();
-                        assert_eq!(row, alone, "{fixture}, sequence {index} of {count}");
+                    let mut rows = batch.step(&spans, Logits::All).unwrap().chunks(vocabulary);
+                    for (index, session) in sessions.iter_mut().enumerate() {
+                        for &token in spans[index] {
+                            let (row, alone) =
+                                (rows.next().unwrap(), session.feed(&[token]).unwrap());
+                            assert_eq!(row, alone, "{fixture}, sequence {index} of {count}");
+                        }
                     }
                 }
             }

@@ -99,7 +99,7 @@ impl<'a> Loader<'a> {
         let mut ids = Vec::from_iter(self.spec.embedding.tables());
         ids.extend(Some(model.head).filter(|head| !ids.contains(head)));
         for id in ids {
-            model.tables.insert(id, Table::Loaded(self.slabs(id)?));
+            model.tables.insert(id, Table::Loaded(self.slabs(id, id == model.head)?));
         }
         Ok(())
     }
@@ -117,14 +117,22 @@ impl<'a> Loader<'a> {
         Ok(if self.plan.scheme(embedding) == self.plan.scheme(stored) { embedding } else { stored })
     }
 
-    pub(super) fn slabs(self, id: WeightId) -> Result<Vec<Linear>> {
+    /// With `may_narrow`, a table in Q8_0 is laid out so that it can also be read in four bits.
+    pub(super) fn slabs(self, id: WeightId, may_narrow: bool) -> Result<Vec<Linear>> {
+        let pack = |packed: &Packed| match packed {
+            Packed::Q8_0(codes) if may_narrow => Linear::split_q8_0(self.cpu, codes),
+            _ => Linear::from_packed(self.cpu, packed),
+        };
         let Some(slabs) = self.plan.slabs(id) else {
-            let matrix = MatrixRef { weight: id, member: 0, bias: None };
-            return Ok(vec![self.read_linear(matrix)?]);
+            let linear = match self.plan.matrix(self.cpu, id, 0)? {
+                Some(stored) => pack(&stored.packed)?.with_compute(self.compute(&stored))?,
+                None => self.linear(MatrixRef { weight: id, member: 0, bias: None }, None)?,
+            };
+            return Ok(vec![linear]);
         };
         self.plan.prepare(self.cpu, id)?;
         let load = |rows| match self.plan.slab(self.cpu, id, rows)? {
-            (_, Some(packed)) => Ok(Linear::from_packed(self.cpu, &packed)?),
+            (_, Some(packed)) => Ok(pack(&packed)?),
             (values, None) => self.unquantized(id, &values),
         };
         self.cpu.map(slabs, load).into_iter().collect()
@@ -153,7 +161,8 @@ impl<'a> Loader<'a> {
     /// A matrix with its bias: from `quantized`, or else from the checkpoint's floats.
     pub(crate) fn linear(self, matrix: MatrixRef, quantized: Option<&Quantized>) -> Result<Linear> {
         let linear = match quantized {
-            Some(Quantized { packed, input_scale }) => self.quantized(packed, *input_scale)?,
+            Some(quantized) => Linear::from_packed(self.cpu, &quantized.packed)?
+                .with_compute(self.compute(quantized))?,
             None => {
                 let values = self.plan.item(matrix.weight).values(self.cpu, matrix.member)?;
                 self.unquantized(matrix.weight, &values)?
@@ -165,14 +174,13 @@ impl<'a> Loader<'a> {
         Ok(linear.with_bias(&bias)?)
     }
 
-    fn quantized(self, packed: &Packed, input_scale: Option<f32>) -> Result<Linear> {
-        let compute = match input_scale {
+    fn compute(self, quantized: &Quantized) -> Compute {
+        match quantized.input_scale {
             Some(input_scale) => Compute::Nvfp4 { input_scale },
             // These are the published weights of a model that is to be run exactly.
             None if self.plan.format == Format::None => Compute::Float,
             None => Compute::Int8,
-        };
-        Ok(Linear::from_packed(self.cpu, packed)?.with_compute(compute)?)
+        }
     }
 
     fn unquantized(self, id: WeightId, values: &Values) -> Result<Linear> {

@@ -12,11 +12,13 @@ mod recurrent;
 mod rows;
 mod sequence;
 mod session;
+mod slot;
 mod span;
 mod table;
+mod workspace;
 
 pub(crate) use backward::{Listener, Objective, Observation, Replay};
-pub(crate) use batch::Batch;
+pub use batch::Batch;
 pub(crate) use load::{Loader, stored_bytes};
 pub(crate) use pass::Pass;
 pub(crate) use product::{Forward, Layers, Tap, explain};
@@ -24,7 +26,10 @@ pub(crate) use recorder::{Recorder, Recording};
 pub(crate) use rows::Rows;
 pub(crate) use sequence::Sequence;
 pub use session::Session;
+pub(crate) use slot::Slot;
 pub(crate) use span::Span;
+pub(crate) use workspace::{Feed, Workspace};
+pub use workspace::{Interrupt, Logits};
 
 use crate::architecture::{NormId, Role, Spec, WeightId};
 use crate::{Error, Format, Result};

@@ -3,9 +3,9 @@
 use super::product::{Forward, overflow};
 use super::rows::{Rows, add, scale};
 use super::span::{Span, drop_unkept};
-use super::{attention, feed_forward, recurrent};
-use crate::Result;
+use super::{Interrupt, attention, feed_forward, recurrent};
 use crate::architecture::{Mixer, NormId, PerLayerEmbedding, PerLayerInput};
+use crate::{Error, Result};
 use halfbyte::ops::{Activation, Strided, gate, softcap};
 use std::f32::consts::FRAC_1_SQRT_2;
 
@@ -22,9 +22,13 @@ impl<'a> Pass<'a> {
         spans: Vec<Span<'a>>,
         rows: &'a mut Rows,
         logits: &mut [f32],
+        interrupt: Option<&Interrupt>,
     ) -> Result<()> {
         let mut pass = Self::start(forward, spans, rows)?;
         for index in 0..forward.model.spec.layers.len() {
+            if interrupt.is_some_and(|is_wanted| is_wanted()) {
+                return Err(Error::Interrupted);
+            }
             pass.layer(forward, index)?;
         }
         pass.predict(forward, logits)?;
@@ -75,8 +79,8 @@ impl<'a> Pass<'a> {
         let (spans, rows) = (&mut self.spans[..], &mut *self.rows);
         let output = match &layer.mixer {
             Mixer::Attention(mixer) => attention::mix(forward, mixer, index, spans, rows),
-            Mixer::Convolution(mixer) => recurrent::convolve(forward, mixer, index, spans, rows),
-            Mixer::DeltaNet(mixer) => recurrent::delta_net(forward, mixer, index, spans, rows),
+            Mixer::Convolution(mixer) => recurrent::mix(forward, mixer, index, spans, rows),
+            Mixer::DeltaNet(mixer) => recurrent::mix(forward, mixer, index, spans, rows),
         }?;
         drop_unkept(spans, &mut rows.stream);
         drop_unkept(spans, &mut rows.layer_inputs);
@@ -148,8 +152,15 @@ impl<'a> Pass<'a> {
         if logits.is_empty() {
             return Ok(());
         }
-        let input = self.head_input(forward)?;
-        model.tables[&model.head].multiply(forward.cpu, input, logits, forward.scratch)?;
+        self.head_input(forward)?;
+        let (mut inputs, mut unfilled) = (&self.rows.update[..], &mut *logits);
+        for alike in self.spans.chunk_by(|a, b| a.exact == b.exact) {
+            let tokens: usize = alike.iter().map(|span| span.wanted).sum();
+            let input = inputs.split_off(..tokens * model.spec.hidden).unwrap_or_default();
+            let output = unfilled.split_off_mut(..tokens * model.vocabulary()).unwrap_or_default();
+            let table = &model.tables[&model.head];
+            table.multiply(forward.cpu, input, alike[0].exact, output, forward.scratch)?;
+        }
         // Unlike a search that stops early, this vectorizes.
         if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
             return Err(overflow());

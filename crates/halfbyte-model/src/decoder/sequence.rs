@@ -8,6 +8,7 @@ use halfbyte::kv::{self, LayerCache};
 /// Enough for the end of a chat's last message, the start of the answer, and one older point.
 const MAX_SNAPSHOTS: usize = 3;
 
+#[derive(Clone)]
 pub(crate) struct Sequence {
     len: usize,
     /// These two have an entry per layer.
@@ -21,9 +22,27 @@ pub(crate) struct Sequence {
     is_in_pass: bool,
     /// Whether the keys have LongRoPE's second set of frequencies.
     pub(super) is_long: bool,
+    /// Where a pass began whose last tokens are drafts. Those may be taken back without a trace.
+    pub(super) draft_start: Option<usize>,
+    /// For each layer, what takes its state back into that pass.
+    pub(super) undo: Vec<Undo>,
 }
 
-#[derive(Default)]
+/// A recurrent state before a pass, and the rows that went in.
+#[derive(Clone, Default)]
+pub(super) struct Undo {
+    pub(super) state: Vec<f32>,
+    pub(super) inputs: Vec<f32>,
+}
+
+impl Undo {
+    pub(super) fn record(&mut self, state: &[f32], inputs: &[f32]) {
+        state.clone_into(&mut self.state);
+        inputs.clone_into(&mut self.inputs);
+    }
+}
+
+#[derive(Clone, Default)]
 struct Snapshot {
     len: usize,
     states: Vec<Vec<f32>>,
@@ -46,6 +65,8 @@ impl Sequence {
             is_recurrent: spec.is_recurrent(),
             is_in_pass: false,
             is_long: false,
+            draft_start: None,
+            undo: vec![Undo::default(); spec.layers.len()],
         })
     }
 
@@ -81,6 +102,22 @@ impl Sequence {
         self.len += tokens;
     }
 
+    pub(super) fn begin_draft(&mut self) {
+        self.draft_start = Some(self.len);
+        self.caches.iter_mut().flatten().for_each(|cache| cache.expect_crops(true));
+    }
+
+    pub(super) fn end_draft(&mut self) {
+        if self.draft_start.take().is_some() {
+            self.caches.iter_mut().flatten().for_each(|cache| cache.expect_crops(false));
+        }
+    }
+
+    /// If `len` cuts into a finished pass with drafts, how many of its tokens stay.
+    pub(super) fn kept_of_draft(&self, len: usize) -> Option<usize> {
+        len.checked_sub(self.draft_start?).filter(|_| len < self.len && !self.is_in_pass)
+    }
+
     /// Frees what one layer holds, in a sequence that will not grow again.
     pub(crate) fn release(&mut self, layer: usize) {
         self.caches[layer] = None;
@@ -113,12 +150,18 @@ impl Sequence {
             self.len = snapshot.len;
             self.states.clone_from(&snapshot.states);
         }
-        if self.caches.iter_mut().flatten().any(|cache| cache.crop(cpu, self.len).is_err()) {
+        self.crop_caches(cpu, self.len);
+    }
+
+    /// For a sequence whose states are at `len` already.
+    pub(super) fn crop_caches(&mut self, cpu: &Cpu, len: usize) {
+        self.len = len;
+        if self.caches.iter_mut().flatten().any(|cache| cache.crop(cpu, len).is_err()) {
             self.reset();
         }
     }
 
-    fn reset(&mut self) {
+    pub(super) fn reset(&mut self) {
         self.len = 0;
         self.caches.iter_mut().flatten().for_each(LayerCache::reset);
         self.states.iter_mut().for_each(Vec::clear);
@@ -128,8 +171,9 @@ impl Sequence {
     /// Recurrent states are never quantized, so they count in full on both sides.
     pub(super) fn memory(&self) -> kv::Memory {
         let mut memory: kv::Memory = self.caches.iter().flatten().map(LayerCache::memory).sum();
-        let states =
-            self.snapshots.iter().flat_map(|snapshot| &snapshot.states).chain(&self.states);
+        let snapshots = self.snapshots.iter().flat_map(|snapshot| &snapshot.states);
+        let undo = self.undo.iter().flat_map(|undo| [&undo.state, &undo.inputs]);
+        let states = self.states.iter().chain(snapshots).chain(undo);
         let bytes: usize = states.map(|state| size_of_val(&state[..])).sum();
         memory.bytes += bytes;
         memory.fp16_bytes += bytes;

@@ -1,7 +1,7 @@
 //! One sequence's share of a pass.
 
-use super::Sequence;
 use super::rows::{Buffer, Temporaries};
+use super::{Logits, Sequence};
 use crate::Result;
 use crate::architecture::Spec;
 use halfbyte::Cpu;
@@ -14,27 +14,36 @@ pub(crate) struct Span<'a> {
     pub(super) tokens: &'a [u32],
     /// How many of the last tokens need logits.
     pub(super) wanted: usize,
+    pub(super) exact: Logits,
     /// How many of the last tokens enter the current layer.
     pub(super) rows: usize,
     /// How many of those go on beyond its mixer.
     pub(super) kept: usize,
     /// For each of the model's RoPEs, the cosines and sines of all tokens.
     angles: Vec<Vec<f32>>,
-    /// The caches that later layers read, each with the layer that owns it.
-    pub(super) shared: Vec<(usize, View)>,
+    /// The caches that later layers read.
+    pub(super) shared: Vec<SharedView>,
+}
+
+/// A layer's cache just after it took a run of tokens.
+pub(super) struct SharedView {
+    pub(super) layer: usize,
+    pub(super) tokens: usize,
+    pub(super) view: View,
 }
 
 impl<'a> Span<'a> {
-    pub(crate) fn new(
+    pub(super) fn new(
         spec: &Spec,
         sequence: &'a mut Sequence,
         tokens: &'a [u32],
         wanted: usize,
+        exact: Logits,
     ) -> Self {
         let positions = sequence.len()..sequence.len() + tokens.len();
         let angles = spec.ropes.iter().map(|rope| rope.angles(positions.clone(), sequence.is_long));
         let (angles, rows) = (angles.collect(), tokens.len());
-        Self { sequence, tokens, wanted, rows, kept: rows, angles, shared: vec![] }
+        Self { sequence, tokens, wanted, exact, rows, kept: rows, angles, shared: vec![] }
     }
 
     /// Each window in its sequence, with an output for every token.
@@ -44,7 +53,9 @@ impl<'a> Span<'a> {
         windows: &'a [Vec<u32>],
     ) -> Vec<Self> {
         let pairs = sequences.iter_mut().zip(windows);
-        pairs.map(|(sequence, tokens)| Self::new(spec, sequence, tokens, tokens.len())).collect()
+        pairs
+            .map(|(sequence, tokens)| Self::new(spec, sequence, tokens, tokens.len(), Logits::All))
+            .collect()
     }
 
     /// The positions of the last `count` tokens.

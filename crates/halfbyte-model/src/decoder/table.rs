@@ -1,10 +1,11 @@
 //! Embedding tables and heads: matrices with a row per token.
 
+use super::Logits;
 use super::product::explain;
 use crate::Result;
 use crate::checkpoint::Tensor;
 use halfbyte::Cpu;
-use halfbyte::linear::{Linear, Scratch, forward_stacked};
+use halfbyte::linear::{Linear, Scratch, forward_shortlisted, forward_stacked};
 
 pub(super) enum Table {
     /// Runs of rows, all but the last of equal length.
@@ -34,14 +35,15 @@ impl Table {
         &self,
         cpu: &Cpu,
         input: &[f32],
+        exact: Logits,
         output: &mut [f32],
         scratch: &mut Scratch,
     ) -> Result<()> {
-        match self {
-            Self::Loaded(slabs) => {
-                forward_stacked(cpu, slabs, input, output, scratch).map_err(explain)
-            }
-            Self::Stored(_) => unreachable!("calibration computes no logits"),
-        }
+        let Self::Loaded(slabs) = self else { unreachable!("calibration computes no logits") };
+        let result = match exact {
+            Logits::All => forward_stacked(cpu, slabs, input, output, scratch),
+            Logits::Top(count) => forward_shortlisted(cpu, slabs, count, input, output, scratch),
+        };
+        result.map_err(explain)
     }
 }

@@ -2,8 +2,8 @@
 
 mod rates;
 
-use crate::architecture::{Epilogue, FeedForward, Mixer, Product, Spec};
-use crate::calibration::Sample;
+use crate::architecture::{Epilogue, Mixer, Spec};
+use crate::calibration::{Sample, layer_bytes, rows_per_token};
 use crate::plan::Plan;
 use crate::{Effort, Encoding, Recipe, Result, Scheme};
 use halfbyte::Cpu;
@@ -15,6 +15,8 @@ const PASS_OVERHEAD: f64 = 1.25;
 const ATTENTION_COST: f64 = 3.0;
 /// A step of writing has few tokens, reads a 4-bit cache, and draws from the vocabulary.
 const WRITING_OVERHEAD: f64 = 1.5;
+/// High effort also holds the original model's activations, and gradients.
+const HIGH_EFFORT_MEMORY: f64 = 3.0;
 /// The tokens on which a mix is measured.
 const MEASURED_TOKENS: f64 = 2048.0;
 
@@ -91,9 +93,9 @@ pub(crate) fn calibration(
     let seconds = parts.iter().filter(|part| part.0).map(|part| part.1).sum();
 
     // Whole models lie in work files, and the system pages them out when it must.
-    let writing = cache_bytes(spec, written);
-    let layer = layer_bytes(spec, tokens) * if is_high { 2.5 } else { 1.0 };
-    Ok(Estimate { seconds, memory: writing.max(layer) as u64 })
+    let memory =
+        layer_bytes(spec, tokens as usize) * if is_high { HIGH_EFFORT_MEMORY } else { 1.0 };
+    Ok(Estimate { seconds, memory: memory as u64 })
 }
 
 impl Counts {
@@ -105,7 +107,8 @@ impl Counts {
                 .matrices
                 .iter()
                 .map(|matrix| spec.weights[matrix.weight].matrix_shape().0 as f64);
-            let (weights, uses) = (rows.clone().sum::<f64>() * columns, uses(spec, product));
+            let (weights, uses) =
+                (rows.clone().sum::<f64>() * columns, rows_per_token(spec, product));
             counts.weights += weights;
             counts.products += weights / experts * uses;
             counts.hessians += columns * columns / 2.0 * uses;
@@ -124,33 +127,4 @@ impl Counts {
         }
         counts
     }
-}
-
-/// The rows that a token has in a product.
-fn uses(spec: &Spec, product: &Product) -> f64 {
-    let top_k = spec.layers.iter().find_map(|layer| match &layer.feed_forward {
-        FeedForward::Experts(experts) if product.experts > 1 => Some(experts.top_k),
-        FeedForward::Experts(_) | FeedForward::Dense(_) => None,
-    });
-    top_k.unwrap_or(1) as f64
-}
-
-/// The sample's activations in one layer, and the widest Hessian with its factor.
-fn layer_bytes(spec: &Spec, tokens: f64) -> f64 {
-    let widest =
-        |size: &dyn Fn(&Product) -> f64| spec.products.iter().map(size).fold(0.0, f64::max);
-    let rows = widest(&|product| {
-        product.outputs as f64
-            * if product.epilogue == Epilogue::None { 1.0 } else { uses(spec, product) }
-    });
-    4.0 * (tokens * (4.0 * spec.hidden as f64 + rows)
-        + 2.0 * widest(&|product| (product.inputs as f64).powi(2)))
-}
-
-/// For the sequences that are written at once.
-fn cache_bytes(spec: &Spec, written: f64) -> f64 {
-    let caches = spec.layers.iter().filter_map(|layer| layer.mixer.cached_attention());
-    let values: usize =
-        caches.map(|attention| 2 * attention.heads.keys * attention.heads.size).sum();
-    0.7 * values as f64 * written.min(16384.0)
 }

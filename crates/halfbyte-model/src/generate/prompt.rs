@@ -28,33 +28,46 @@ pub enum Prompt<'a> {
 
 impl Prompt<'_> {
     pub(super) fn encode(self, tokenizer: &Tokenizer, context: usize) -> Result<Vec<u32>> {
-        let tokens = match self {
-            Self::Text(text) => {
-                refuse_far_too_long(text, tokenizer, context)?;
-                tokenizer.encode(text, true)?
-            }
+        match self {
+            Self::Text(text) => encode(text, true, tokenizer, context),
             Self::Chat(messages) => {
-                let text = tokenizer.render(messages, true)?;
-                refuse_far_too_long(&text, tokenizer, context)?;
-                tokenizer.encode(&text, false)?
+                encode(&tokenizer.render(messages, true)?, false, tokenizer, context)
             }
-        };
-        if tokens.len() > context {
-            return Err(too_long(tokens.len(), context));
         }
-        Ok(tokens)
     }
+
+    /// Refuses it if a model with this tokenizer and context would.
+    #[doc(hidden)]
+    pub fn check(self, tokenizer: &Tokenizer, context: usize) -> Result<()> {
+        // The template would copy a huge message several times.
+        if let Self::Chat([.., last]) = self {
+            refuse_far_too_long(last.content(), tokenizer, context)?;
+        }
+        if self.encode(tokenizer, context)?.is_empty() {
+            return Err(Error::Input("the prompt has no tokens; give some text".into()));
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn encode(
+    text: &str,
+    special: bool,
+    tokenizer: &Tokenizer,
+    context: usize,
+) -> Result<Vec<u32>> {
+    refuse_far_too_long(text, tokenizer, context)?;
+    let tokens = tokenizer.encode(text, special)?;
+    if tokens.len() > context {
+        return Err(too_long(tokens.len(), context));
+    }
+    Ok(tokens)
 }
 
 /// Refuses a prompt that the model could not take, before its weights are loaded.
 #[doc(hidden)]
 pub fn check_prompt(source: &Source, tokenizer: &Tokenizer, prompt: Prompt) -> Result<()> {
-    let context = Spec::new(&source.config, &BTreeSet::new())?.context;
-    // The template would copy a huge message several times.
-    if let Prompt::Chat([.., last]) = prompt {
-        refuse_far_too_long(last.content(), tokenizer, context)?;
-    }
-    prompt.encode(tokenizer, context).map(drop)
+    prompt.check(tokenizer, Spec::new(&source.config, &BTreeSet::new())?.context)
 }
 
 fn refuse_far_too_long(text: &str, tokenizer: &Tokenizer, context: usize) -> Result<()> {
@@ -77,7 +90,7 @@ fn refuse_far_too_long(text: &str, tokenizer: &Tokenizer, context: usize) -> Res
     Ok(())
 }
 
-fn too_long(tokens: impl std::fmt::Display, context: usize) -> Error {
+pub(super) fn too_long(tokens: impl std::fmt::Display, context: usize) -> Error {
     Error::Input(format!(
         "the prompt has {tokens} tokens, but the model's context holds {context}; shorten it"
     ))

@@ -1,5 +1,6 @@
 //! Chooses the next token, with transformers' rules in transformers' order.
 
+use crate::decoder::Logits;
 use crate::settings::Settings;
 use crate::{Error, Result};
 use halfbyte::Cpu;
@@ -91,6 +92,21 @@ impl Sampler {
         Ok(Self { rng: fastrand::Rng::with_seed(rules.seed), rules, candidates: Vec::new() })
     }
 
+    /// The logits on which a draw depends.
+    pub(crate) fn exact_logits(&self) -> Logits {
+        let Sampling { temperature, top_k, repetition_penalty, .. } = self.rules;
+        // A penalty can change which tokens are on top.
+        if repetition_penalty != 1.0 {
+            Logits::All
+        } else if temperature == 0.0 {
+            Logits::Top(1)
+        } else if top_k > 0 {
+            Logits::Top(top_k)
+        } else {
+            Logits::All
+        }
+    }
+
     /// Draws from finite `logits` that follow the tokens `seen`.
     pub(crate) fn draw(&mut self, cpu: &Cpu, logits: &mut [f32], seen: &[u32]) -> Result<u32> {
         self.penalize(logits, seen);
@@ -123,14 +139,20 @@ impl Sampler {
     /// Fills `candidates`, and returns the weights of those that may be drawn.
     fn weigh(&mut self, cpu: &Cpu, logits: &[f32], peak: f32) -> Result<Vec<f32>> {
         let Sampling { temperature, top_k, top_p, min_p, .. } = self.rules;
-        let by_logit = |a: &u32, b: &u32| logits[*b as usize].total_cmp(&logits[*a as usize]);
+        let by_logit =
+            |a: &u32, b: &u32| logits[*b as usize].total_cmp(&logits[*a as usize]).then(a.cmp(b));
+        let has_top_k = (1..logits.len()).contains(&top_k);
+        let floor = if has_top_k { floor_of_top(logits, top_k) } else { f32::MIN };
         self.candidates.clear();
-        self.candidates.extend(0..logits.len() as u32);
-        if (1..logits.len()).contains(&top_k) {
-            self.candidates.select_nth_unstable_by(top_k, by_logit);
+        self.candidates.extend(
+            (0..).zip(logits).filter(|(_, logit)| **logit >= floor).map(|(token, _)| token),
+        );
+        if has_top_k {
+            self.candidates.select_nth_unstable_by(top_k - 1, by_logit);
             self.candidates.truncate(top_k);
         }
-        if top_p < 1.0 {
+        // After a selection, their order would depend on the logits that were dropped.
+        if has_top_k || top_p < 1.0 {
             self.candidates.sort_unstable_by(by_logit);
         }
         let scaled =
@@ -147,16 +169,26 @@ impl Sampler {
     }
 }
 
+/// A value that at least `count` logits reach, and not many more.
+fn floor_of_top(logits: &[f32], count: usize) -> f32 {
+    let mut peaks = Vec::from_iter(logits.chunks((logits.len() / count / 4).max(1)).map(largest));
+    *peaks.select_nth_unstable_by(count - 1, |a, b| b.total_cmp(a)).1
+}
+
 /// The index of the first largest value.
 pub(crate) fn likeliest(logits: &[f32]) -> usize {
+    let peak = largest(logits);
+    logits.iter().position(|&logit| logit == peak).unwrap_or(0)
+}
+
+fn largest(logits: &[f32]) -> f32 {
     let larger = |peak: f32, &logit: &f32| if logit > peak { logit } else { peak };
     // Lanes of running maxima vectorize, where a single one would not.
     let (body, tail) = logits.as_chunks::<16>();
     let peaks = body
         .iter()
         .fold([f32::MIN; 16], |peaks, run| std::array::from_fn(|i| larger(peaks[i], &run[i])));
-    let peak = peaks.iter().chain(tail).fold(f32::MIN, larger);
-    logits.iter().position(|&logit| logit == peak).unwrap_or(0)
+    peaks.iter().chain(tail).fold(f32::MIN, larger)
 }
 
 #[cfg(test)]
@@ -189,6 +221,20 @@ mod tests {
         assert_shares(|rules| rules.top_p = 0.75, [0.0, 4.0, 2.0, 3.0]);
         assert_shares(|rules| rules.min_p = 0.6, [0.0, 4.0, 0.0, 3.0]);
         assert_shares(|rules| rules.repetition_penalty = 2.0, [1.0, 1.6, 2.0, 3.0]);
+    }
+
+    #[test]
+    fn top_k_keeps_just_the_largest() {
+        let (cpu, mut rng) = (Cpu::from_env(Some(1)).unwrap(), fastrand::Rng::with_seed(0));
+        for _ in 0..200 {
+            let logits = Vec::from_iter((0..rng.usize(2..900)).map(|_| f32::from(rng.u8(..))));
+            let top_k = rng.usize(1..logits.len().min(80));
+            let mut sampler = Sampler::new(Sampling { top_k, ..Sampling::unshaped(0) }).unwrap();
+            sampler.weigh(&cpu, &logits, largest(&logits)).unwrap();
+            let mut expected = Vec::from_iter(0..logits.len() as u32);
+            expected.sort_by_key(|&token| -logits[token as usize] as i32);
+            assert_eq!(sampler.candidates, expected[..top_k]);
+        }
     }
 
     #[test]

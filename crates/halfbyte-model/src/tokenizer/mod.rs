@@ -113,6 +113,12 @@ impl Tokenizer {
         self.inner.token_to_id(self.special_tokens.get(name)?.as_str()?)
     }
 
+    /// The token that is spelled `text`, if [`decode`](Self::decode) leaves it out.
+    pub(crate) fn hidden_token(&self, text: &str) -> Option<u32> {
+        let is_special = self.inner.get_added_vocabulary().is_special_token(text);
+        self.inner.token_to_id(text).filter(|_| is_special)
+    }
+
     /// The special tokens that the model expects before a text.
     pub(crate) fn opening(&self) -> Result<Vec<u32>> {
         let first = self.encode("a", false)?.first().copied();
@@ -122,6 +128,13 @@ impl Tokenizer {
     /// The size of the vocabulary without added tokens.
     pub(crate) fn plain_tokens(&self) -> usize {
         self.inner.get_vocab_size(false)
+    }
+
+    /// The first id that is an ordinary token in both and is spelled differently, with each spelling.
+    pub(crate) fn first_difference(&self, other: &Self) -> Option<(u32, [String; 2])> {
+        let ids = 0..self.plain_tokens().min(other.plain_tokens()) as u32;
+        let spell = |id| [self, other].map(|side| side.inner.id_to_token(id).unwrap_or_default());
+        ids.map(|id| (id, spell(id))).find(|(_, [first, second])| first != second)
     }
 
     /// `tokenizer.json` with all adjustments.

@@ -4,7 +4,7 @@ use super::Listener;
 use crate::Result;
 use crate::decoder::product::overflow;
 use crate::decoder::rows::{add, scale};
-use crate::decoder::{Loader, Table};
+use crate::decoder::{Loader, Logits, Table};
 use fastrand::Rng;
 use halfbyte::linear::Scratch;
 use halfbyte::ops::{softcap, softmax};
@@ -38,7 +38,7 @@ pub(super) fn gradient(
 ) -> Result<Vec<f32>> {
     let (cpu, spec, model, id) = (loader.cpu, &**loader.spec, loader.skeleton()?, loader.head()?);
     let (table, norm, width) =
-        (Table::Loaded(loader.slabs(id)?), model.norm(spec.head.norm), spec.hidden);
+        (Table::Loaded(loader.slabs(id, false)?), model.norm(spec.head.norm), spec.hidden);
     let (mut gradient, mut logits, scratch) =
         (vec![0.0; stream.len()], Vec::new(), &mut Scratch::default());
     let tokens = Vec::from_iter(windows.iter().flat_map(|window| window.iter().enumerate()));
@@ -48,7 +48,7 @@ pub(super) fn gradient(
         norm.apply(cpu, &mut input)?;
         scale(&mut input, spec.head.logit_scale);
         logits.resize(stream.len() / width * spec.vocabulary, 0.0);
-        table.multiply(cpu, &input, &mut logits, scratch)?;
+        table.multiply(cpu, &input, Logits::All, &mut logits, scratch)?;
         spec.head.softcap.inspect(|&cap| softcap(cpu, &mut logits, cap));
         let log_totals = softmax(cpu, &mut logits, spec.vocabulary)?;
         if !log_totals.iter().all(|total| total.is_finite()) {
