@@ -11,7 +11,9 @@ use std::time::{Duration, Instant};
 const COLUMNS: usize = 1024;
 const ROWS_PER_THREAD: usize = 192;
 const TOKENS: usize = 1024;
-const LEAST_TIME: Duration = Duration::from_millis(60);
+/// Each kind of work is timed in every round, so that no pause of the machine spoils all its tries.
+const LEAST_ROUNDS: usize = 4;
+const LEAST_TIME: Duration = Duration::from_secs(1);
 
 /// Seconds for a unit of each.
 pub(super) struct Rates {
@@ -37,10 +39,6 @@ impl Rates {
         let (matrix, count) = (Matrix::new(&weights[..], rows, COLUMNS)?, weights.len() as f64);
         let mut moments = Moments::new(COLUMNS)?;
         moments.add(cpu, &input)?;
-        let under_feedback = |encoding: &Encoding| {
-            let feedback = encoding.feedback(cpu, &moments)?;
-            Result::Ok(time(|| encoding.encode(cpu, matrix, 0.0, Some(&feedback)))? / count)
-        };
         let trial = Encoding {
             scheme: Scheme::absmax(Levels::Int(4), 32),
             rule: ScaleRule::Max,
@@ -49,27 +47,44 @@ impl Rates {
         let linear = Linear::from_packed(cpu, &encoding.encode(cpu, matrix, 0.0, None)?.0)?;
         let (rough, scratch) = (RoughMatrix::new(cpu, &input, COLUMNS)?, &mut Scratch::default());
         let mut output = vec![0.0; TOKENS * rows];
+        let feedback = encoding.feedback(cpu, &moments)?;
+        let trial_feedback = trial.feedback(cpu, &moments)?;
+        let [forward, rough, factor, plain, steered, trial] = least_seconds([
+            &mut || linear.forward(cpu, &input, &mut output, scratch),
+            &mut || rough.multiply(cpu, &input).map(keep),
+            &mut || encoding.feedback(cpu, &moments).map(keep),
+            &mut || encoding.encode(cpu, matrix, 0.0, None).map(keep),
+            &mut || encoding.encode(cpu, matrix, 0.0, Some(&feedback)).map(keep),
+            &mut || trial.encode(cpu, matrix, 0.0, Some(&trial_feedback)).map(keep),
+        ])?;
         Ok(Self {
-            forward: time(|| linear.forward(cpu, &input, &mut output, scratch))?
-                / count
-                / TOKENS as f64,
-            rough: time(|| rough.multiply(cpu, &input))? / (input.len() * TOKENS) as f64,
-            factor: time(|| encoding.feedback(cpu, &moments))? / (COLUMNS.pow(3) / 6) as f64,
-            plain: time(|| encoding.encode(cpu, matrix, 0.0, None))? / count,
-            steered: under_feedback(encoding)?,
-            trial: under_feedback(&trial)?,
+            forward: forward / count / TOKENS as f64,
+            rough: rough / (input.len() * TOKENS) as f64,
+            factor: factor / (COLUMNS.pow(3) / 6) as f64,
+            plain: plain / count,
+            steered: steered / count,
+            trial: trial / count,
         })
     }
 }
 
-/// The median of several runs.
-fn time<T>(mut run: impl FnMut() -> halfbyte::Result<T>) -> Result<f64> {
-    let (begun, mut times) = (Instant::now(), Vec::new());
-    while times.len() < 3 || begun.elapsed() < LEAST_TIME {
-        let start = Instant::now();
-        std::hint::black_box(run()?);
-        times.push(start.elapsed());
+/// Keeps the compiler from skipping the work.
+fn keep<T>(result: T) {
+    std::hint::black_box(result);
+}
+
+/// Each job's shortest time. Disturbances only ever add to it.
+fn least_seconds<const JOBS: usize>(
+    mut jobs: [&mut dyn FnMut() -> halfbyte::Result<()>; JOBS],
+) -> Result<[f64; JOBS]> {
+    let (begun, mut least, mut rounds) = (Instant::now(), [f64::INFINITY; JOBS], 0);
+    while rounds < LEAST_ROUNDS || begun.elapsed() < LEAST_TIME {
+        for (job, least) in jobs.iter_mut().zip(&mut least) {
+            let start = Instant::now();
+            job()?;
+            *least = least.min(start.elapsed().as_secs_f64());
+        }
+        rounds += 1;
     }
-    times.sort();
-    Ok(times[times.len() / 2].as_secs_f64())
+    Ok(least)
 }
