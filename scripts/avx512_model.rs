@@ -1,4 +1,4 @@
-//! The AVX-512 intrinsics that the kernels use, in AVX2 and plain Rust, for `test-avx512`.
+//! The AVX-512 and AVX-VNNI intrinsics that the kernels use, in AVX2 and plain Rust, for `test-avx512`.
 #![allow(unsafe_code)]
 
 use bytemuck::cast;
@@ -28,6 +28,8 @@ by_halves! {
     _mm512_maddubs_epi16 = _mm256_maddubs_epi16(a, b): __m512i => __m512i;
     _mm512_max_epi32 = _mm256_max_epi32(a, b): __m512i => __m512i;
     _mm512_min_epi32 = _mm256_min_epi32(a, b): __m512i => __m512i;
+    _mm512_packs_epi16 = _mm256_packs_epi16(a, b): __m512i => __m512i;
+    _mm512_packs_epi32 = _mm256_packs_epi32(a, b): __m512i => __m512i;
     _mm512_shuffle_epi8 = _mm256_shuffle_epi8(a, b): __m512i => __m512i;
     _mm512_srlv_epi32 = _mm256_srlv_epi32(a, b): __m512i => __m512i;
     _mm512_add_ps = _mm256_add_ps(a, b): __m512 => __m512;
@@ -79,10 +81,12 @@ by_lanes! {
         |i| if mask >> i & 1 == 1 { b[i] } else { a[i] };
     _mm512_mask_sub_epi8(kept: __m512i as Bytes, mask: u64 as u64, a: __m512i as Bytes, b: __m512i as Bytes) -> __m512i as Bytes,
         |i| if mask >> i & 1 == 1 { a[i].wrapping_sub(b[i]) } else { kept[i] };
-    _mm512_permutexvar_epi8(at: __m512i as Bytes, a: __m512i as Bytes) -> __m512i as Bytes, |i| a[at[i] as usize % 64];
+    _mm512_permutexvar_epi32(at: __m512i as Ints, a: __m512i as Ints) -> __m512i as Ints, |i| a[at[i] as usize % 16];
     _mm512_permutexvar_ps(at: __m512i as Ints, a: __m512 as Ints) -> __m512 as Ints, |i| a[at[i] as usize % 16];
     _mm512_permutex2var_ps(a: __m512 as Ints, at: __m512i as Ints, b: __m512 as Ints) -> __m512 as Ints,
         |i| [a, b][at[i] as usize / 16 % 2][at[i] as usize % 16];
+    _mm256_dpbusd_avx_epi32(sums: __m256i as [i32; 8], a: __m256i as [u8; 32], b: __m256i as [i8; 32]) -> __m256i as [i32; 8],
+        |i| (4 * i..4 * i + 4).fold(sums[i], |sum, k| sum.wrapping_add(i32::from(a[k]) * i32::from(b[k])));
     _mm512_dpbusd_epi32(sums: __m512i as Ints, a: __m512i as [u8; 64], b: __m512i as Bytes) -> __m512i as Ints,
         |i| (4 * i..4 * i + 4).fold(sums[i], |sum, k| sum.wrapping_add(i32::from(a[k]) * i32::from(b[k])));
 }

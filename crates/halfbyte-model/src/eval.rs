@@ -159,9 +159,12 @@ pub fn evaluate(
 ) -> Result<Vec<Quality>> {
     check(models, reference, windows)?;
     let is_plain = (cache.keys.bits, cache.values.bits) == (16, 16);
-    let start = |model| Session::with_cache(cpu, model, cache);
-    let mut reference = reference.map(|model| Session::new(cpu, model)).transpose()?;
-    let mut sessions = models.iter().copied().map(start).collect::<Result<Vec<_>>>()?;
+    // A checkpoint's quality should not depend on the processor that judges it.
+    let start = |model, cache| Session::with_cache(cpu, model, cache).map(Session::precise);
+    let plain = kv::Options::new(16, 16);
+    let mut reference = reference.map(|model| start(model, &plain)).transpose()?;
+    let mut sessions =
+        models.iter().map(|model| start(model, cache)).collect::<Result<Vec<_>>>()?;
     let mut totals = vec![Totals::default(); models.len()];
     let mut task = Task::start(observer, "evaluating", windows.tokens.len() as u64);
     for window in windows.tokens.chunks(windows.context) {

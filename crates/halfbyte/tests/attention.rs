@@ -2,7 +2,7 @@
 
 mod common;
 
-use common::{assert_close, cpus, normal, random_options, read_all, tokens_of};
+use common::{assert_close, cpus, normal, random_options, read_all, tokens_of, widen};
 use fastrand::Rng;
 use halfbyte::Cpu;
 use halfbyte::kv::{Attention, LayerCache, Options, Shape, View, invariant_run};
@@ -127,6 +127,44 @@ fn long_contexts_and_masks_match_on_any_number_of_threads() {
     }
 }
 
+#[test]
+fn integer_products_are_near_float_ones_and_alike_on_every_set() {
+    let (cpus, mut rng) = (cpus(), Rng::with_seed(7));
+    for (case, head_size) in
+        [64, 80, 96, 128, 256, 2, 10, 24, 16, 48, 32, 16].into_iter().enumerate()
+    {
+        let (shape, len) = (Shape { batch: 1, heads: 1, head_size }, 300);
+        let mut options = random_options(&mut rng, head_size, case);
+        options.window = None;
+        let float = Attention::new(1 + case % 6, (head_size as f32).sqrt().recip());
+        let mut integer = float;
+        integer.in_integers = true;
+        let [k, v] = [0; 2].map(|_| normal(&mut rng, len * head_size));
+        // A token alone, and a block of them. Equal queries give the largest sums of codes.
+        for tokens in [1, 9] {
+            let mut queries = normal(&mut rng, tokens * float.heads * head_size);
+            queries[..head_size].fill(1.0);
+            let attend = |cpu: &Cpu, attention: &Attention, queries: &[f32]| {
+                let mut cache = LayerCache::new(shape, &options).unwrap();
+                let mut output = vec![0.0; queries.len()];
+                let view = cache.append(cpu, &k, &v).unwrap();
+                view.attend(cpu, attention, queries, &mut output).unwrap();
+                output
+            };
+            let what = format!("{shape:?} {options:?}, {tokens} tokens");
+            let [reference, exact] = [integer, float].map(|how| attend(&cpus[0], &how, &queries));
+            assert_close(&reference, &widen(&exact), 0.02, &what);
+            let is_default = case < 5;
+            assert!(!is_default || reference != exact, "{what}: nothing was rounded");
+            for cpu in cpus.iter().filter(|_| is_default || tokens == 1) {
+                assert!(attend(cpu, &integer, &queries) == reference, "{what}");
+            }
+            queries[0] = f32::NAN;
+            assert!(attend(&cpus[cpus.len() - 1], &integer, &queries)[0].is_nan(), "{what}");
+        }
+    }
+}
+
 /// The relative error of attention at 4 bits, and the keys' width. Keys get `offset` in `channels`,
 /// and then RoPE.
 fn loss_with_offset(cpu: &Cpu, offset: f32, channels: &[usize], base: f32) -> (f64, u32) {
@@ -214,7 +252,9 @@ fn invariant_runs_give_the_bits_of_single_tokens_and_a_crop_leaves_no_trace() {
     for (case, cpu) in cpus().iter().cycle().skip(2).take(14).enumerate() {
         let (shape, group) =
             (Shape { batch: 1, heads: 1, head_size: 16 }, [1, 1, 2, 3, 9][case % 5]);
-        let (options, attention) = (random_options(&mut rng, 16, case), Attention::new(group, 0.5));
+        let options = random_options(&mut rng, 16, case);
+        let mut attention = Attention::new(group, 0.5);
+        attention.in_integers = case % 3 != 1;
         // Beyond 16 pages, a context is divided among tasks.
         let (start, end) = if case == 0 { (1000, 1100) } else { (1, 200) };
         let [keys, values, queries] =

@@ -47,6 +47,7 @@ impl Step<'_> {
         let (attention, [queries, gates, keys, values]) = (self.attention, temporaries);
         self.prepare_queries(span, input, queries, gates)?;
         let mut scores = kv::Attention::new(attention.heads.queries, attention.scale);
+        scores.in_integers = true;
         scores.sink_scores = attention.sinks.map(|id| &self.model.vectors[&id][..]);
 
         let mut done = 0;

@@ -36,6 +36,14 @@ impl<'a> Session<'a> {
         Ok(Self { cpu, model, slot: Slot::new(model, options)?, workspace: Workspace::default() })
     }
 
+    /// Feeds prompts with the products of decoding, which are the same on every processor. Where the
+    /// processor has VNNI, that is slower.
+    #[doc(hidden)]
+    pub fn precise(mut self) -> Self {
+        self.workspace.is_precise = true;
+        self
+    }
+
     /// The tokens so far.
     pub fn tokens(&self) -> &[u32] {
         self.slot.tokens()

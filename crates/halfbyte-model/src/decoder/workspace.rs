@@ -39,6 +39,8 @@ pub(crate) struct Workspace {
     scratch: Scratch,
     logits: Vec<f32>,
     pub(crate) interrupt: Option<Interrupt>,
+    /// Whether prompts do without long runs.
+    pub(crate) is_precise: bool,
 }
 
 impl Workspace {
@@ -96,6 +98,7 @@ impl Workspace {
         let spans = feeds.iter_mut().map(|Feed { slot, tokens, exact }| {
             Span::new(&model.spec, &mut slot.sequence, tokens, tokens.len(), *exact)
         });
+        self.scratch.allows_long_runs = false;
         let forward = &mut Forward { cpu, model, scratch: &mut self.scratch, tap: None };
         let interrupt = self.interrupt.as_ref();
         Pass::run(forward, spans.collect(), &mut self.rows, &mut self.logits, interrupt)
@@ -112,6 +115,7 @@ impl Workspace {
     ) -> Result<()> {
         let tokens = &slot.tokens[slot.sequence.len()..];
         let chunk_len = if model.spec.has_experts() { MIXTURE_CHUNK_TOKENS } else { CHUNK_TOKENS };
+        self.scratch.allows_long_runs = !self.is_precise;
         let forward = &mut Forward { cpu, model, scratch: &mut self.scratch, tap: None };
         self.logits.resize(wanted * model.vocabulary(), 0.0);
         let (mut remaining, mut unfilled) = (tokens.len(), &mut self.logits[..]);

@@ -8,9 +8,10 @@ use half::{bf16, f16};
 use std::arch::x86_64::*;
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Sub};
 
-/// Exists only on a processor with AVX2, FMA and F16C.
+/// Exists only on a processor with AVX2, FMA and F16C. With `VNNI` it also proves AVX-VNNI (Alder
+/// Lake or later).
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Avx2(());
+pub(crate) struct Avx2<const VNNI: bool = false>(());
 
 #[derive(Clone, Copy)]
 pub(crate) struct Floats([__m256; 2]);
@@ -18,23 +19,32 @@ pub(crate) struct Floats([__m256; 2]);
 #[derive(Clone, Copy)]
 pub(crate) struct Ints([__m256i; 2]);
 
-impl Avx2 {
+impl<const VNNI: bool> Avx2<VNNI> {
     pub(crate) fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c");
-        present.then_some(Self(()))
+        let vnni = is_x86_feature_detected!("avxvnni");
+        (present && (vnni || !VNNI)).then_some(Self(()))
+    }
+
+    pub(crate) fn without_vnni(self) -> Avx2 {
+        Avx2(())
     }
 
     /// Runs `body` in a function compiled for this instruction set.
     #[inline(always)]
     pub(crate) fn enable<R>(self, body: impl FnOnce(Self) -> R) -> R {
         #[target_feature(enable = "avx2,fma,f16c")]
-        fn enabled<R>(token: Avx2, body: impl FnOnce(Avx2) -> R) -> R {
+        fn base<T, R>(token: T, body: impl FnOnce(T) -> R) -> R {
+            body(token)
+        }
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn vnni<T, R>(token: T, body: impl FnOnce(T) -> R) -> R {
             body(token)
         }
         // SAFETY: `detect` found these features before it made `self`.
-        unsafe { enabled(self, body) }
+        unsafe { if VNNI { vnni(self, body) } else { base(self, body) } }
     }
 }
 
@@ -60,7 +70,7 @@ operators!(Floats: Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
 operators!(Ints: Add add _mm256_add_epi32, Sub sub _mm256_sub_epi32);
 operators!(Ints: BitAnd bitand _mm256_and_si256, BitOr bitor _mm256_or_si256);
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type F32 = Floats;
     type I32 = Ints;
     const VECTORS: usize = 8;

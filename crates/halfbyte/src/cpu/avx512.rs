@@ -10,7 +10,7 @@ use std::arch::x86_64::*;
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Sub};
 
 /// Exists only on a processor with AVX-512 F, BW, DQ and VL (Skylake or later). With `VNNI` it also
-/// proves VNNI and VBMI (Ice Lake, Zen 4 or later).
+/// proves VNNI (Cascade Lake, Zen 4 or later).
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Avx512<const VNNI: bool>(Avx2);
 
@@ -26,7 +26,7 @@ impl<const VNNI: bool> Avx512<VNNI> {
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl");
-        let vnni = is_x86_feature_detected!("avx512vbmi") && is_x86_feature_detected!("avx512vnni");
+        let vnni = is_x86_feature_detected!("avx512vnni");
         Avx2::detect().filter(|_| base && (vnni || !VNNI)).map(Self)
     }
 
@@ -41,7 +41,7 @@ impl<const VNNI: bool> Avx512<VNNI> {
         fn base<T, R>(token: T, body: impl FnOnce(T) -> R) -> R {
             body(token)
         }
-        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
         fn vnni<T, R>(token: T, body: impl FnOnce(T) -> R) -> R {
             body(token)
         }

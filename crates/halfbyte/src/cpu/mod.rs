@@ -5,6 +5,7 @@ pub(crate) mod aligned;
 pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx512;
+pub(crate) mod bytes;
 pub(crate) mod memory;
 #[cfg(target_arch = "aarch64")]
 pub(crate) mod neon;
@@ -38,6 +39,9 @@ pub(crate) enum InstructionSet {
     Scalar,
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    /// Only [`dispatch_dots`] uses the second token, so the other kernels are compiled once for both.
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(avx2::Avx2, avx2::Avx2<true>),
     #[cfg(target_arch = "x86_64")]
     Avx512(avx512::Avx512<false>),
     #[cfg(target_arch = "x86_64")]
@@ -55,6 +59,8 @@ impl Kernels {
             Some(InstructionSet::Scalar),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(InstructionSet::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(|vnni| InstructionSet::AvxVnni(vnni.without_vnni(), vnni)),
             #[cfg(target_arch = "x86_64")]
             avx512::Avx512::detect().map(InstructionSet::Avx512),
             #[cfg(target_arch = "x86_64")]
@@ -78,6 +84,8 @@ impl Kernels {
             InstructionSet::Scalar => "scalar",
             #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::AvxVnni(..) => "avxvnni",
             #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
@@ -207,7 +215,8 @@ macro_rules! dispatch {
                 $body
             }
             #[cfg(target_arch = "x86_64")]
-            $crate::cpu::InstructionSet::Avx2(token) => token.enable(
+            $crate::cpu::InstructionSet::Avx2(token)
+            | $crate::cpu::InstructionSet::AvxVnni(token, _) => token.enable(
                 #[inline(always)]
                 |$simd| $body,
             ),
@@ -235,6 +244,21 @@ macro_rules! dispatch {
     };
 }
 pub(crate) use dispatch;
+
+/// As [`dispatch`], for a body that takes dot products of bytes.
+macro_rules! dispatch_dots {
+    ($kernels:expr, |$simd:pat_param| $body:expr) => {
+        match $kernels.0 {
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::InstructionSet::AvxVnni(_, token) => token.enable(
+                #[inline(always)]
+                |$simd| $body,
+            ),
+            _ => $crate::cpu::dispatch!($kernels, |$simd| $body),
+        }
+    };
+}
+pub(crate) use dispatch_dots;
 
 /// Defines inlined functions whose bodies may call an instruction set's intrinsics. Each must take
 /// that set's token or a value made from one, and must not dereference a raw pointer.

@@ -48,12 +48,15 @@ pub struct Attention<'a> {
     /// Replaces the causal rule and the window. It is `[sequence][query][position]` over the latest
     /// positions, as many as its length allows, and zero hides one.
     pub mask: Option<&'a [u8]>,
+    /// Rounds queries and weights to eight bits where they meet four-bit pages, which is faster.
+    #[doc(hidden)]
+    pub in_integers: bool,
 }
 
 impl Attention<'_> {
     /// Causal attention, within the cache's window.
     pub fn new(heads: usize, scale: f32) -> Self {
-        Self { heads, scale, softcap: None, sink_scores: None, mask: None }
+        Self { heads, scale, softcap: None, sink_scores: None, mask: None, in_integers: false }
     }
 }
 
@@ -255,8 +258,8 @@ impl View {
             }
         }
 
-        let (mut softmax, mut multiplier) =
-            (Softmax::new(rows, group, channels), Multiplier::new(kernels, shape, rows));
+        let mut softmax = Softmax::new(rows, group, channels);
+        let mut multiplier = Multiplier::new(kernels, shape, rows, attention.in_integers);
         let visible = &mut [0; PAGE_TOKENS][..block.positions.len()];
         for (index, tile) in tiles.iter().enumerate() {
             for (bits, query) in visible.iter_mut().zip(block.positions.clone()) {

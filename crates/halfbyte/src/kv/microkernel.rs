@@ -3,6 +3,7 @@
 use super::PAGE_TOKENS;
 use super::packed::{Grid, PackedHead, field_weight, load_field};
 use crate::Kernels;
+use crate::cpu::bytes::ByteOps;
 use crate::cpu::simd::{FloatVector, LANES, Simd};
 use crate::cpu::{CACHE_LINE, dispatch};
 use crate::format::float::Float;
@@ -31,6 +32,15 @@ pub(super) struct Codes<'a> {
     pub(super) ranges_ahead: usize,
 }
 
+impl Codes<'_> {
+    #[inline(always)]
+    pub(super) fn prefetch_ranges(&self, simd: impl Simd) {
+        for line in 0..=size_of_val(self.head.bounds).div_ceil(CACHE_LINE) {
+            simd.prefetch(self.ranges_ahead + line * CACHE_LINE);
+        }
+    }
+}
+
 const fn most_rows<S: Simd>() -> usize {
     if S::VECTORS >= 32 { 8 } else { BAND }
 }
@@ -52,14 +62,15 @@ macro_rules! with_rows {
         }
     };
 }
+pub(super) use with_rows;
 
 /// A product of `ROWS` rows that can be computed a few vectors of columns at a time.
-trait Tiles<const ROWS: usize> {
-    fn tile<S: Simd, const WIDE: usize>(&self, simd: S, left: usize) -> [[S::F32; WIDE]; ROWS];
+pub(super) trait Tiles<const ROWS: usize> {
+    fn tile<S: ByteOps, const WIDE: usize>(&self, simd: S, left: usize) -> [[S::F32; WIDE]; ROWS];
 
     /// Covers the columns with the widest tiles whose sums leave a quarter of the registers free.
     #[inline(always)]
-    fn cover<S: Simd>(&self, simd: S, vectors: usize, c: &mut Target) {
+    fn cover<S: ByteOps>(&self, simd: S, vectors: usize, c: &mut Target) {
         let mut left = 0;
         if const { !S::IS_SCALAR && 4 * ROWS <= S::VECTORS * 3 / 4 } {
             while left + 4 <= vectors {
@@ -135,7 +146,7 @@ impl<T: Float, const ROWS: usize> FloatBand<'_, T, ROWS> {
 
 impl<T: Float, const ROWS: usize> Tiles<ROWS> for FloatBand<'_, T, ROWS> {
     #[inline(always)]
-    fn tile<S: Simd, const WIDE: usize>(&self, simd: S, left: usize) -> [[S::F32; WIDE]; ROWS] {
+    fn tile<S: ByteOps, const WIDE: usize>(&self, simd: S, left: usize) -> [[S::F32; WIDE]; ROWS] {
         let mut sums = [[simd.splat(0.0); WIDE]; ROWS];
         for (k, b_row) in (0..PAGE_TOKENS).zip(self.b.chunks_exact(self.vectors)) {
             let (b_row, mut lanes) = (&b_row[left..][..WIDE], [simd.splat(0.0); WIDE]);
@@ -187,14 +198,18 @@ impl<'a, const BITS: usize, const ROWS: usize> CodeBand<'a, BITS, ROWS> {
     }
 
     #[inline(always)]
-    fn run_on<S: Simd>(simd: S, a: &[Row], b: Codes<'a>, scratch: &'a mut [f32], c: &mut Target) {
+    fn run_on<S: ByteOps>(
+        simd: S,
+        a: &[Row],
+        b: Codes<'a>,
+        scratch: &'a mut [f32],
+        c: &mut Target,
+    ) {
         if const { ROWS > most_rows::<S>() } {
             unreachable!("{ROWS} rows do not fit the registers");
         }
         let codec = &*b.head.page.codec;
-        for line in 0..=size_of_val(b.head.bounds).div_ceil(CACHE_LINE) {
-            simd.prefetch(b.ranges_ahead + line * CACHE_LINE);
-        }
+        b.prefetch_ranges(simd);
         b.grid.fill(simd, codec, b.head.bounds);
         let scaled = &mut scratch.as_chunks_mut().0.as_chunks_mut().0[..codec.depth / LANES];
         let biases = Self::scale(simd, a.as_chunks().0, codec.by_rows.then_some(b.grid), scaled);
@@ -257,7 +272,7 @@ impl<'a, const BITS: usize, const ROWS: usize> CodeBand<'a, BITS, ROWS> {
 
 impl<const BITS: usize, const ROWS: usize> Tiles<ROWS> for CodeBand<'_, BITS, ROWS> {
     #[inline(always)]
-    fn tile<S: Simd, const WIDE: usize>(&self, simd: S, left: usize) -> [[S::F32; WIDE]; ROWS] {
+    fn tile<S: ByteOps, const WIDE: usize>(&self, simd: S, left: usize) -> [[S::F32; WIDE]; ROWS] {
         let (fields, vectors) = (32 / BITS, self.b.head.page.codec.width / LANES);
         let (mut sums, mut index) = ([[simd.splat(0.0); WIDE]; ROWS], left);
         for scaled in self.scaled {

@@ -25,6 +25,7 @@ mod attention;
 mod cache;
 mod codec;
 mod exact;
+mod integer;
 mod memory;
 mod microkernel;
 mod options;

@@ -1,6 +1,7 @@
 //! Products of query rows with one head of a page, whatever it is stored in.
 
 use super::exact::Exact;
+use super::integer::{self, RoundedRow};
 use super::microkernel::{self, Codes, Row, Target};
 use super::packed::{Grid, PackedHead};
 use super::{PAGE_TOKENS, Shape};
@@ -56,20 +57,43 @@ pub(super) struct Multiplier {
     grid: Grid,
     /// The left-hand side times the steps, or else the decoded head.
     scratch: Aligned<f32>,
+    /// Room for each row, if products may be taken in integers.
+    rounded: Option<Vec<RoundedRow>>,
 }
 
 impl Multiplier {
-    pub(super) fn new(kernels: Kernels, shape: Shape, rows: usize) -> Self {
+    pub(super) fn new(kernels: Kernels, shape: Shape, rows: usize, in_integers: bool) -> Self {
         let longest = shape.channels().max(PAGE_TOKENS);
         let is_direct = rows <= dispatch!(kernels, |simd| microkernel::most_rows_of(simd));
         let len = if is_direct { rows * longest } else { shape.channels() * PAGE_TOKENS };
-        Self { kernels, rows, is_direct, grid: Grid::new(longest), scratch: Aligned::zeroed(len) }
+        let rounded = in_integers.then(|| vec![RoundedRow::default(); rows]);
+        Self {
+            kernels,
+            rows,
+            is_direct,
+            grid: Grid::new(longest),
+            scratch: Aligned::zeroed(len),
+            rounded,
+        }
     }
 
     /// Multiplies `a`, which is `[64 of b's rows][row]`, by `b`, and fetches `next` meanwhile.
     pub(super) fn multiply(&mut self, a: &[Row], b: Head, next: Head, c: Target) {
-        let Self { kernels, rows, is_direct, ref mut grid, ref mut scratch } = *self;
+        let Self { kernels, rows, is_direct, ref mut grid, ref mut scratch, ref mut rounded } =
+            *self;
         let ((depth, width), [ahead, ranges_ahead]) = (b.size(), next.addresses());
+        if let (Head::Packed(head), Some(rounded)) = (b, rounded)
+            && head.page.codec.bits == 4
+            && head.page.codec.by_rows
+        {
+            return integer::multiply(
+                kernels,
+                a,
+                Codes { head, grid, ahead, ranges_ahead },
+                rounded,
+                c,
+            );
+        }
         match b {
             Head::Packed(head) if is_direct => {
                 microkernel::multiply_codes(

@@ -1,6 +1,8 @@
 //! Inputs rounded to eight bits, with a scale per block of 16.
 
+use super::runs::RunInput;
 use crate::Cpu;
+use crate::cpu::bytes::NIBBLE_ORDER;
 use crate::cpu::dispatch;
 use crate::format::{Nvfp4, e2m1, e4m3};
 use bytemuck::{Pod, Zeroable};
@@ -12,9 +14,8 @@ pub(super) const GROUP: usize = 64;
 pub(super) const FEW_TOKENS: usize = 8;
 /// So few blocks are rounded sooner than the threads could meet.
 const UNSHARED_BLOCKS: usize = 512;
-/// The order of a block's codes: the order in which masking and shifting free packed nibbles.
-pub(super) const COLUMN_ORDER: [usize; BLOCK] =
-    [0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15];
+/// The order of a block's codes.
+pub(super) const COLUMN_ORDER: [usize; BLOCK] = NIBBLE_ORDER;
 /// What kernels add to levels for an instruction that wants one operand unsigned. Four-bit levels
 /// count double, so that eight products of at most 32 × 127 are summed in 16 bits before doubling.
 pub(super) const LEVEL_OFFSET: i8 = 32;
@@ -71,6 +72,12 @@ pub struct Scratch {
     pub(super) int8: Vec<ActivationBlock>,
     /// The same for W4A4.
     pub(super) nvfp4: Vec<ActivationBlock>,
+    /// The same in long runs: one for a dense product, or one for each batch of experts.
+    pub(super) runs: Vec<RunInput>,
+    /// Lets a large batch take long runs where they are faster. They round more coarsely, and a
+    /// token's bits then depend on the others.
+    #[doc(hidden)]
+    pub allows_long_runs: bool,
 }
 
 /// Where the tokens are cut into groups.

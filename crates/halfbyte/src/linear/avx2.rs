@@ -1,4 +1,4 @@
-//! The AVX2 kernels.
+//! The AVX2 kernels, with and without AVX-VNNI. Both give the same bits.
 #![allow(unsafe_code)]
 
 use super::activations::{ActivationBlock, BLOCK, LEVEL_OFFSET, Rounding, scale_for};
@@ -10,6 +10,7 @@ use super::prefetch::prefetch_codes;
 use super::staggered::{self, Stages};
 use super::{Group, Sums};
 use crate::cpu::avx2::{Avx2, Floats, Ints};
+use crate::cpu::bytes::ByteOps;
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
 use crate::cpu::with_intrinsics;
 use bytemuck::cast;
@@ -18,8 +19,11 @@ use std::sync::LazyLock;
 
 static IS_AMD: LazyLock<bool> = LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Auth");
 
+/// Four-bit levels count double.
+const NIBBLES: Numbers = Numbers { bits: LEVEL_OFFSET.ilog2(), shift: 1 };
+
 /// Every kind of tile is decoded to four runs of four columns, and the rows' scales.
-impl<T> Kernel<T> for Avx2
+impl<const VNNI: bool, T> Kernel<T> for Avx2<VNNI>
 where
     for<'a> &'a T: Stages<Self, Factors = Floats>,
 {
@@ -54,30 +58,30 @@ where
     }
 }
 
-impl<E: ScaleType> Stages<Avx2> for &NibbleTile<'_, E> {
+impl<const VNNI: bool, E: ScaleType> Stages<Avx2<VNNI>> for &NibbleTile<'_, E> {
     type Factors = Floats;
 
     #[inline(always)]
-    fn decode(&mut self, simd: Avx2, block: usize) -> ([Ints; 4], Floats) {
+    fn decode(&mut self, simd: Avx2<VNNI>, block: usize) -> ([Ints; 4], Floats) {
         prefetch_codes(simd, &self.codes[block]);
         let [front, back] = cast(self.codes[block]);
         let (front, back) = (simd.load_ints(&front), simd.load_ints(&back));
         let mut runs = [front, front.shift_right(4), back, back.shift_right(4)];
+        let table = self.unsigned_levels.map(|level| level << if VNNI { NIBBLES.shift } else { 0 });
         for run in &mut runs {
-            *run =
-                simd.lookup_bytes(&cast(self.unsigned_levels), *run & simd.splat_int(0x0f0f_0f0f));
+            *run = simd.lookup_bytes(&cast(table), *run & simd.splat_int(0x0f0f_0f0f));
         }
         (runs, self.load_scales(simd, block))
     }
 
     #[inline(always)]
-    fn dot(simd: Avx2, runs: &[Ints; 4], input: &ActivationBlock) -> Ints {
-        pairs::dot(simd, runs, input, Numbers { bits: LEVEL_OFFSET.ilog2(), shift: 1 })
+    fn dot(simd: Avx2<VNNI>, runs: &[Ints; 4], input: &ActivationBlock) -> Ints {
+        pairs::dot(simd, runs, input, NIBBLES)
     }
 
     #[inline(always)]
     fn add_scaled(
-        simd: Avx2,
+        simd: Avx2<VNNI>,
         dot: Ints,
         scales: &Floats,
         input: &ActivationBlock,
@@ -89,16 +93,26 @@ impl<E: ScaleType> Stages<Avx2> for &NibbleTile<'_, E> {
     }
 }
 
-impl<C: ByteCodes> Stages<Avx2> for &ByteTile<'_, C> {
+impl<const VNNI: bool, C: ByteCodes> Stages<Avx2<VNNI>> for &ByteTile<'_, C> {
     type Factors = Floats;
 
-    #[inline(always)]
-    fn decode(&mut self, simd: Avx2, block: usize) -> ([Ints; 4], Floats) {
-        self.load(simd, block)
-    }
-
     with_intrinsics! {
-        fn dot(simd: Avx2, runs: &[Ints; 4], input: &ActivationBlock) -> Ints {
+        fn decode(&mut self, simd: Avx2<VNNI>, block: usize) -> ([Ints; 4], Floats) {
+            let (mut runs, scales) = self.load(simd, block);
+            if const { VNNI } {
+                let signs = _mm256_set1_epi8(i8::MIN);
+                for run in &mut runs {
+                    let [low, high] = cast(run.to_array());
+                    *run = simd.load_ints(&cast([_mm256_xor_si256(low, signs), _mm256_xor_si256(high, signs)]));
+                }
+            }
+            (runs, scales)
+        }
+
+        fn dot(simd: Avx2<VNNI>, runs: &[Ints; 4], input: &ActivationBlock) -> Ints {
+            if const { VNNI } {
+                return pairs::dot(simd, runs, input, Numbers { bits: 8, shift: 0 });
+            }
             let mut dots = [_mm256_setzero_si256(); 2];
             for (run, codes) in runs.iter().zip(cast::<_, [i32; 4]>(input.codes)) {
                 for (dot, levels) in dots.iter_mut().zip(cast::<_, [__m256i; 2]>(run.to_array())) {
@@ -114,21 +128,27 @@ impl<C: ByteCodes> Stages<Avx2> for &ByteTile<'_, C> {
 
     #[inline(always)]
     fn add_scaled(
-        simd: Avx2,
+        simd: Avx2<VNNI>,
         dot: Ints,
         scales: &Floats,
         input: &ActivationBlock,
         sums: Floats,
     ) -> Floats {
-        (dot.to_floats() * simd.splat(input.scale)).mul_add(*scales, sums)
+        let (dot, scale) = (dot.to_floats(), simd.splat(input.scale));
+        if const { VNNI } {
+            // Flipping the sign bit raised each weight by 128.
+            let correction = input.correction * (128.0 / f32::from(LEVEL_OFFSET));
+            return dot.mul_add(scale, simd.splat(correction)).mul_add(*scales, sums);
+        }
+        (dot * scale).mul_add(*scales, sums)
     }
 }
 
-impl Bytes for Avx2 {
+impl<const VNNI: bool> Bytes for Avx2<VNNI> {
     /// Intel's larger schedulers need no help, and their older cores would pay for the stores.
     #[inline(always)]
     fn staggers(self, tokens: usize) -> bool {
-        tokens >= staggered::MIN_TOKENS && *IS_AMD
+        !VNNI && tokens >= staggered::MIN_TOKENS && *IS_AMD
     }
 
     #[inline(never)]
@@ -136,11 +156,9 @@ impl Bytes for Avx2 {
         self.enable(body);
     }
 
-    with_intrinsics! {
-        fn lookup_bytes(self, table: &[u8; 16], codes: Ints) -> Ints {
-            let (table, [low, high]) = (cast([*table; 2]), cast(codes.to_array()));
-            self.load_ints(&cast([_mm256_shuffle_epi8(table, low), _mm256_shuffle_epi8(table, high)]))
-        }
+    #[inline(always)]
+    fn prepare(self, run: Ints, numbers: Numbers) -> Ints {
+        pairs::prepare::<Self>(run, numbers)
     }
 
     #[inline(always)]
@@ -149,12 +167,8 @@ impl Bytes for Avx2 {
     }
 }
 
-impl Pairs for Avx2 {
+impl<const VNNI: bool> Pairs for Avx2<VNNI> {
     with_intrinsics! {
-        fn pair_products(self, unsigned: Ints, signed: Ints) -> Ints {
-            let ([a, b], [c, d]) = (cast(unsigned.to_array()), cast(signed.to_array()));
-            self.load_ints(&cast([_mm256_maddubs_epi16(a, c), _mm256_maddubs_epi16(b, d)]))
-        }
         fn join_pairs(self, pairs: Ints, factor: i16) -> Ints {
             let ([low, high], factor) = (cast(pairs.to_array()), _mm256_set1_epi16(factor));
             self.load_ints(&cast([_mm256_madd_epi16(low, factor), _mm256_madd_epi16(high, factor)]))
@@ -162,7 +176,7 @@ impl Pairs for Avx2 {
     }
 }
 
-impl Rounding for Avx2 {
+impl<const VNNI: bool> Rounding for Avx2<VNNI> {
     with_intrinsics! {
         fn round_block(self, values: &[f32; BLOCK]) -> ActivationBlock {
             // Compared as integers, NaN outranks every magnitude and so reaches the scale.

@@ -83,31 +83,17 @@ impl<const VNNI: bool> Bytes for Avx512<VNNI> {
 
     #[inline(always)]
     fn prepare(self, run: Ints, numbers: Numbers) -> Ints {
-        if VNNI { run.shift_left(numbers.shift) } else { run }
+        pairs::prepare::<Self>(run, numbers)
     }
 
-    with_intrinsics! {
-        fn lookup_bytes(self, table: &[u8; 16], codes: Ints) -> Ints {
-            self.load_ints(&cast(_mm512_shuffle_epi8(cast([*table; 4]), cast(codes.to_array()))))
-        }
-        fn dot(self, runs: &[Ints; 4], input: &ActivationBlock, numbers: Numbers) -> Ints {
-            if const { !VNNI } {
-                return pairs::dot(self, runs, input, numbers);
-            }
-            let mut dot = _mm512_setzero_si512();
-            for (levels, codes) in runs.iter().zip(cast::<_, [i32; 4]>(input.codes)) {
-                dot = _mm512_dpbusd_epi32(dot, cast(levels.to_array()), _mm512_set1_epi32(codes));
-            }
-            self.load_ints(&cast(dot))
-        }
+    #[inline(always)]
+    fn dot(self, runs: &[Ints; 4], input: &ActivationBlock, numbers: Numbers) -> Ints {
+        pairs::dot(self, runs, input, numbers)
     }
 }
 
 impl<const VNNI: bool> Pairs for Avx512<VNNI> {
     with_intrinsics! {
-        fn pair_products(self, unsigned: Ints, signed: Ints) -> Ints {
-            self.load_ints(&cast(_mm512_maddubs_epi16(cast(unsigned.to_array()), cast(signed.to_array()))))
-        }
         fn join_pairs(self, pairs: Ints, factor: i16) -> Ints {
             self.load_ints(&cast(_mm512_madd_epi16(cast(pairs.to_array()), _mm512_set1_epi16(factor))))
         }

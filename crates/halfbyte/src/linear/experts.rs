@@ -41,7 +41,9 @@ pub fn experts_up(
         )));
     }
     check_len("the hidden state", hidden.len(), routing.tokens().len(), width)?;
-    let input = input.round(cpu, Grouping::Every(1), scratch)?;
+    let longest = routing.batch_edges.array_windows().map(|[start, end]| end - start).max();
+    let all = input.wants_runs(cpu, scratch, longest.unwrap_or(0)).then_some(0..input.tokens);
+    let input = input.round(cpu, Grouping::Every(1), all.as_slice(), scratch)?;
     let patch_width =
         if routing.token_count == 1 { task_width(input.columns) } else { GATHERING_WIDTH };
     cpu.pool.for_each_band_patch(
@@ -76,7 +78,9 @@ pub fn experts_down(
     check_len("the hidden state", hidden.len(), routing.tokens().len(), columns)?;
     check_len("the output", output.len(), tokens, width)?;
     let input = Input::new(in_use, hidden.into())?;
-    let input = input.round(cpu, Grouping::At(&routing.batch_edges), scratch)?;
+    let batches = routing.batch_edges.array_windows().map(|&[start, end]| start..end);
+    let long = Vec::from_iter(batches.filter(|rows| input.wants_runs(cpu, scratch, rows.len())));
+    let input = input.round(cpu, Grouping::At(&routing.batch_edges), &long, scratch)?;
     cpu.pool.for_each_patch(output, width, (tokens, SUMMING_WIDTH), |mut patch| {
         let tiles = patch.columns().start / TILE_ROWS..patch.columns().end.div_ceil(TILE_ROWS);
         // `[tile][token]`. The output's own rows are far apart, and would share few cache sets.

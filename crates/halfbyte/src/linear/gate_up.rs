@@ -1,9 +1,9 @@
 //! The first half of a [gated linear unit](https://arxiv.org/abs/2002.05202), which never stores
 //! its two factors.
 
-use super::activations::{GROUP, Grouping, Scratch};
+use super::activations::Scratch;
 use super::input::{Batch, Input, Inputs};
-use super::product::{store, task_width, tiles_in, with_sums};
+use super::product::{store, task_shape, tiles_in, with_sums};
 use super::tiles::{PerRow, TILE_ROWS};
 use super::{Linear, Sums};
 use crate::cpu::dispatch;
@@ -128,10 +128,15 @@ impl<'a> GateUpRef<'a> {
         let width = self.checked_width()?;
         let input = Input::new(self.layers(), input)?;
         check_len("the output", output.len(), input.tokens, width)?;
-        let input = input.round(cpu, Grouping::Every(GROUP), scratch)?;
-        cpu.pool.for_each_patch(output, width, (GROUP, task_width(input.columns)), |patch| {
-            self.fill(activation, &input.batch(patch.rows()), patch);
-        });
+        let (input, group) = input.round_dense(cpu, scratch)?;
+        cpu.pool.for_each_patch(
+            output,
+            width,
+            task_shape(cpu, group, (width, input.columns)),
+            |patch| {
+                self.fill(activation, &input.batch(patch.rows()), patch);
+            },
+        );
         Ok(())
     }
 

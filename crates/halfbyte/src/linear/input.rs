@@ -1,6 +1,7 @@
 //! A product's input, from the caller's values to the forms that its layers read.
 
-use super::activations::{ActivationBlock, BLOCK, Grouping, Scratch};
+use super::activations::{ActivationBlock, BLOCK, GROUP, Grouping, Scratch};
+use super::runs::{self, LONG_GROUP, RunInput, Runs};
 use super::{Compute, Group, Linear};
 use crate::error::{check_len, count_rows};
 use crate::format::{Matrix, Nvfp4};
@@ -47,6 +48,9 @@ pub(super) struct Input<'a> {
     pub(super) tokens: usize,
     columns: usize,
     needs_int8: bool,
+    /// Whether any layer takes long runs, and whether all that round to eight bits do.
+    some_take_runs: bool,
+    all_take_runs: bool,
     /// The global scale of the W4A4 layers.
     input_scale: Option<f32>,
 }
@@ -65,6 +69,9 @@ impl<'a> Input<'a> {
                 other.columns
             )));
         }
+        let mut rounding = layers.clone().filter(|layer| layer.compute == Compute::Int8);
+        let some_take_runs = rounding.clone().any(Linear::takes_long_runs);
+        let all_take_runs = rounding.all(Linear::takes_long_runs);
         let mut modes = layers.map(Linear::compute);
         let needs_int8 = modes.clone().any(|mode| mode == Compute::Int8);
         let mut scales = modes.clone().filter_map(|mode| match mode {
@@ -91,14 +98,38 @@ impl<'a> Input<'a> {
                 encoded.shape().0
             }
         };
-        Ok(Self { values, tokens, columns, needs_int8, input_scale })
+        Ok(Self { values, tokens, columns, needs_int8, some_take_runs, all_take_runs, input_scale })
     }
 
-    /// Rounds every token once for each way that the layers ask for.
+    /// Whether a batch of `tokens` should take long runs.
+    pub(super) fn wants_runs(&self, cpu: &Cpu, scratch: &Scratch, tokens: usize) -> bool {
+        scratch.allows_long_runs
+            && tokens >= runs::MIN_TOKENS
+            && self.some_take_runs
+            && runs::are_faster(cpu.kernels())
+    }
+
+    /// Rounds the input of a dense product, and returns how many tokens pass a tile together.
+    pub(super) fn round_dense(
+        mut self,
+        cpu: &Cpu,
+        scratch: &'a mut Scratch,
+    ) -> Result<(Rounded<'a>, usize)> {
+        let grouping = Grouping::Every(GROUP);
+        if !self.wants_runs(cpu, scratch, self.tokens) {
+            return Ok((self.round(cpu, grouping, &[], scratch)?, GROUP));
+        }
+        self.needs_int8 = !self.all_take_runs;
+        let all = 0..self.tokens;
+        Ok((self.round(cpu, grouping, &[all], scratch)?, LONG_GROUP))
+    }
+
+    /// Rounds every token once for each way that the layers ask for, and each part in long runs.
     pub(super) fn round(
         self,
         cpu: &Cpu,
         grouping: Grouping,
+        parts: &[Range<usize>],
         scratch: &'a mut Scratch,
     ) -> Result<Rounded<'a>> {
         let Self { tokens, columns, .. } = self;
@@ -116,7 +147,18 @@ impl<'a> Input<'a> {
         if self.needs_int8 {
             scratch.quantize(cpu, floats, columns, grouping);
         }
+        scratch.runs.resize_with(parts.len().max(scratch.runs.len()), RunInput::default);
+        let fill = |(runs, tokens): (&mut RunInput, &Range<usize>)| {
+            runs.fill(cpu, &floats[tokens.start * columns..tokens.end * columns], columns);
+        };
+        let targets = scratch.runs.iter_mut().zip(parts);
+        if parts.len() > 1 {
+            cpu.pool.map(targets, fill);
+        } else {
+            targets.for_each(fill);
+        }
         Ok(Rounded {
+            parts: parts.iter().cloned().zip(&scratch.runs).collect(),
             kernels: cpu.kernels(),
             columns,
             floats,
@@ -131,16 +173,21 @@ impl<'a> Input<'a> {
 pub(super) struct Rounded<'a> {
     kernels: Kernels,
     pub(super) columns: usize,
+    /// The tokens that are rounded in long runs, in order.
+    parts: Vec<(Range<usize>, &'a RunInput)>,
     floats: &'a [f32],
     int8: &'a [ActivationBlock],
     nvfp4: &'a [ActivationBlock],
     nvfp4_factor: f32,
 }
 
-/// The tokens that pass a tile together: at most [`GROUP`](super::activations::GROUP).
+/// The tokens that pass a tile together: at most [`GROUP`], or [`LONG_GROUP`] with long runs.
 pub(super) struct Batch<'a> {
     pub(super) kernels: Kernels,
     pub(super) floats: Strided<'a>,
+    /// If present, the layers that take long runs read these.
+    pub(super) runs: Option<Runs<'a>>,
+    /// One group after another, as is `nvfp4`.
     pub(super) int8: &'a Group,
     pub(super) nvfp4: &'a Group,
     /// Multiplies every value of `nvfp4`.
@@ -151,6 +198,7 @@ pub(super) struct Batch<'a> {
 #[derive(Default)]
 pub(super) struct Gathered {
     floats: Vec<f32>,
+    runs: RunInput,
     int8: Vec<ActivationBlock>,
     nvfp4: Vec<ActivationBlock>,
 }
@@ -161,8 +209,11 @@ impl Rounded<'_> {
         let per_token = self.columns / BLOCK;
         let blocks = tokens.start * per_token..tokens.end * per_token;
         let floats = self.floats.get(tokens.start * self.columns..).unwrap_or_default();
+        let next_part = self.parts.partition_point(|(part, _)| part.end <= tokens.start);
+        let part = self.parts.get(next_part).filter(|(part, _)| part.contains(&tokens.start));
         Batch {
             kernels: self.kernels,
+            runs: part.map(|(part, runs)| runs.tokens_from(tokens.start - part.start)),
             floats: Strided { values: floats, stride: self.columns },
             int8: self.int8.get(blocks.clone()).unwrap_or_default(),
             nvfp4: self.nvfp4.get(blocks).unwrap_or_default(),
@@ -178,8 +229,13 @@ impl Rounded<'_> {
         room: &'a mut Gathered,
     ) -> Batch<'a> {
         if let [token] = *tokens {
-            return self.batch(token as usize..token as usize + 1);
+            return Batch { runs: None, ..self.batch(token as usize..token as usize + 1) };
         }
+        let whole = self.parts.first().filter(|_| tokens.len() >= runs::MIN_TOKENS);
+        if let Some((_, runs)) = whole {
+            room.runs.gather(runs.tokens_from(0), tokens);
+        }
+        let layers = layers.filter(|layer| whole.is_none() || !layer.takes_long_runs());
         let mut previous = None;
         for mode in layers.map(Linear::compute).filter(|&mode| previous.replace(mode) != Some(mode))
         {
@@ -197,6 +253,7 @@ impl Rounded<'_> {
         }
         Batch {
             kernels: self.kernels,
+            runs: whole.map(|_| room.runs.tokens_from(0)),
             floats: Strided { values: &room.floats, stride: self.columns },
             int8: &room.int8,
             nvfp4: &room.nvfp4,

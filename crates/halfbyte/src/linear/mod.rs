@@ -28,6 +28,7 @@ mod prefetch;
 mod product;
 mod ranges;
 mod routing;
+mod runs;
 mod scalar;
 mod shards;
 mod shortlist;

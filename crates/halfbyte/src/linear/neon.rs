@@ -135,10 +135,6 @@ impl<const DOT: bool> Bytes for Neon<DOT> {
     }
 
     with_intrinsics! {
-        fn lookup_bytes(self, table: &[u8; 16], codes: Ints) -> Ints {
-            let codes: [uint8x16_t; 4] = cast(codes.to_array());
-            self.load_ints(&cast(each!(vqtbl1q_u8, [cast(*table); 4], codes)))
-        }
         fn prepare(self, run: Ints, numbers: Numbers) -> Ints {
             if numbers.bits < 8 {
                 return run.shift_left(numbers.shift);

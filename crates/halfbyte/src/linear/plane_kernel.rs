@@ -8,6 +8,7 @@ use super::prefetch::prefetch_codes;
 use super::staggered::{self, Stages};
 use super::tiles::PerRow;
 use super::{Group, Sums};
+use crate::cpu::bytes::ByteOps;
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
 
 /// What the bytes of a run hold: numbers of at most 2^`bits`, which count 2^`shift` times.
@@ -17,8 +18,8 @@ pub(super) struct Numbers {
     pub(super) shift: u32,
 }
 
-/// Operations on the bytes of an instruction set's vectors.
-pub(super) trait Bytes: Simd {
+/// How an instruction set multiplies a block's numbers.
+pub(super) trait Bytes: ByteOps {
     /// What `prepare` takes from numbers of eight bits.
     const BYTE_BIAS: f32 = 0.0;
 
@@ -29,7 +30,6 @@ pub(super) trait Bytes: Simd {
     }
     /// Runs `body` in a function of its own for this instruction set.
     fn apart(self, body: impl FnOnce(Self));
-    fn lookup_bytes(self, table: &[u8; 16], codes: Self::I32) -> Self::I32;
     /// Does the part of `dot` that all tokens share.
     #[inline(always)]
     fn prepare(self, run: Self::I32, _: Numbers) -> Self::I32 {

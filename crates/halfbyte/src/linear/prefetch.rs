@@ -5,12 +5,10 @@ use crate::cpu::simd::Simd;
 
 /// How far ahead codes are requested. The hardware prefetcher alone leaves bandwidth unused, and a
 /// Zen 5 core needs this much in flight to cover the latency of its memory.
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 const CODES_AHEAD: usize = 6144;
 /// Scales pass more slowly. Any further, and those of a small matrix would mostly be skipped.
 const SCALES_AHEAD: usize = 2048;
 
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[inline(always)]
 pub(super) fn prefetch_codes<T>(simd: impl Simd, codes: &T) {
     prefetch_beyond(simd, codes, CODES_AHEAD);

@@ -1,13 +1,14 @@
 //! Shares products among threads and hands each tile to its kernel.
 
-use super::activations::{FEW_TOKENS, GROUP, Grouping, Scratch};
+use super::activations::{BLOCK, FEW_TOKENS, GROUP, Scratch};
 use super::decode::{STRIP, Strip};
 use super::input::{Batch, Input, Inputs};
+use super::runs::{self, LONG_GROUP};
 use super::tiles::{PerRow, TILE_ROWS};
 use super::{Compute, IntegerKernels, Linear, NibbleKernel, Sums, Weights, floats};
-use crate::cpu::dispatch;
 use crate::cpu::pool::Patch;
 use crate::cpu::simd::{FloatVector, Simd};
+use crate::cpu::{dispatch, dispatch_dots};
 use crate::error::check_len;
 use crate::ops::Strided;
 use crate::{Cpu, Kernels, Result};
@@ -16,6 +17,9 @@ use std::ops::Range;
 
 /// Multiplications in a task: a few microseconds, so that threads finish close together.
 const TASK_WORK: usize = 1 << 15;
+/// With long runs, tasks grow only while there are enough of them to even out the threads.
+const TASKS_PER_THREAD: usize = 16;
+const MAX_TASK_TILES: usize = 8;
 
 /// Applies several layers to one input, with their outputs side by side in each row of `output`.
 ///
@@ -58,21 +62,40 @@ pub(super) fn forward_tiles(
     let width = layers.clone().map(|layer: &Linear| layer.rows).sum();
     let input = Input::new(layers.clone(), input)?;
     check_len("the output", output.len(), input.tokens, width)?;
-    let input = input.round(cpu, Grouping::Every(GROUP), scratch)?;
-    cpu.pool.for_each_patch(output, width, (GROUP, task_width(input.columns)), |mut patch| {
-        let batch = input.batch(patch.rows());
-        with_sums(patch.rows().len(), |sums| {
-            let mut left = 0;
-            for layer in layers.clone() {
-                for (tile, columns) in tiles_in(patch.columns(), left..left + layer.rows) {
-                    multiply(&batch, layer, tile, sums);
-                    store(sums, (columns.start - left) % TILE_ROWS, columns, &mut patch);
+    let (input, group) = input.round_dense(cpu, scratch)?;
+    cpu.pool.for_each_patch(
+        output,
+        width,
+        task_shape(cpu, group, (width, input.columns)),
+        |mut patch| {
+            let batch = input.batch(patch.rows());
+            with_sums(patch.rows().len(), |sums| {
+                let mut left = 0;
+                for layer in layers.clone() {
+                    for (tile, columns) in tiles_in(patch.columns(), left..left + layer.rows) {
+                        multiply(&batch, layer, tile, sums);
+                        store(sums, (columns.start - left) % TILE_ROWS, columns, &mut patch);
+                    }
+                    left += layer.rows;
                 }
-                left += layer.rows;
-            }
-        });
-    });
+            });
+        },
+    );
     Ok(())
+}
+
+/// The tokens and the outputs of a task, for a dense product of this shape.
+pub(super) fn task_shape(
+    cpu: &Cpu,
+    group: usize,
+    (rows, columns): (usize, usize),
+) -> (usize, usize) {
+    if group <= GROUP {
+        return (group, task_width(columns));
+    }
+    // A long group's rows of the output lie far apart, so each is written in a longer piece.
+    let tiles = rows / TILE_ROWS / (TASKS_PER_THREAD * cpu.threads());
+    (group, tiles.clamp(1, MAX_TASK_TILES) * TILE_ROWS)
 }
 
 /// The outputs of a task, for a layer with `columns` inputs.
@@ -89,8 +112,10 @@ pub(super) fn with_sums(tokens: usize, body: impl FnOnce(&mut [PerRow<f32>])) {
         body(&mut Sums([[0.0; TILE_ROWS]]).0);
     } else if tokens <= FEW_TOKENS {
         body(&mut Sums([[0.0; TILE_ROWS]; FEW_TOKENS]).0[..tokens]);
-    } else {
+    } else if tokens <= GROUP {
         body(&mut Sums([[0.0; TILE_ROWS]; GROUP]).0[..tokens]);
+    } else {
+        body(&mut Sums([[0.0; TILE_ROWS]; LONG_GROUP]).0[..tokens]);
     }
 }
 
@@ -127,13 +152,28 @@ pub(super) fn store(
 impl Batch<'_> {
     /// Sets `sums` to the outputs of one tile.
     pub(super) fn multiply(&self, layer: &Linear, tile: usize, sums: &mut Sums) {
-        let (kernels, input) = (self.kernels, self.floats);
+        if let Some(input) = self.runs.filter(|_| layer.takes_long_runs()) {
+            runs::multiply(self.kernels, layer, tile, input, sums);
+            return dispatch!(self.kernels, |simd| layer.finish_tile(simd, tile, 1.0, sums));
+        }
+        for (first, sums) in (0..).step_by(GROUP).zip(sums.chunks_mut(GROUP)) {
+            self.multiply_group(layer, tile, first, sums);
+        }
+    }
+
+    /// The same for the group that begins with the token `first`, a block at a time.
+    fn multiply_group(&self, layer: &Linear, tile: usize, first: usize, sums: &mut Sums) {
+        let (kernels, Strided { values, stride }) = (self.kernels, self.floats);
+        let input = Strided { values: values.get(first * stride..).unwrap_or_default(), stride };
         let is_rounded = layer.compute != Compute::Float;
-        let (group, input_factor) = match layer.compute {
+        let (blocks, input_factor) = match layer.compute {
             Compute::Nvfp4 { .. } => (self.nvfp4, self.nvfp4_factor),
             Compute::Int8 | Compute::Float => (self.int8, 1.0),
         };
-        dispatch!(kernels, |simd| {
+        let per_token = layer.columns / BLOCK;
+        let group =
+            blocks.get(first * per_token..(first + sums.len()) * per_token).unwrap_or_default();
+        dispatch_dots!(kernels, |simd| {
             sums.fill([0.0; TILE_ROWS]);
             match &layer.weights {
                 Weights::Nvfp4(weights) if is_rounded => {

@@ -52,7 +52,7 @@ pub fn forward_shortlisted(
 
     forward_tiles(cpu, layers, input.into(), output, scratch, multiply_high_nibbles)?;
     let rounded =
-        Input::new(layers.iter(), input.into())?.round(cpu, Grouping::Every(1), scratch)?;
+        Input::new(layers.iter(), input.into())?.round(cpu, Grouping::Every(1), &[], scratch)?;
     let rows = output.chunks_mut(width).enumerate().filter(|(token, _)| narrow.contains(token));
     cpu.pool.map(rows, |(token, row)| {
         let batch = rounded.batch(token..token + 1);

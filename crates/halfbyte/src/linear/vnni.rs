@@ -41,16 +41,13 @@ impl<E: ScaleType> Kernel<NibbleTile<'_, E>> for Avx512<true> {
     with_intrinsics! {
         fn decode(self, tile: &NibbleTile<E>, block: usize) -> Decoded {
             prefetch_codes(self, &tile.codes[block]);
-            // The lookup reads six bits, so a table repeated four times needs no mask.
             let table = _mm512_broadcast_i32x4(cast(tile.unsigned_levels));
             let table = _mm512_add_epi8(table, table);
             let [front, back] = cast::<_, [__m512i; 2]>(tile.codes[block]);
-            let runs = [
-                _mm512_permutexvar_epi8(front, table),
-                _mm512_permutexvar_epi8(_mm512_srli_epi16::<4>(front), table),
-                _mm512_permutexvar_epi8(back, table),
-                _mm512_permutexvar_epi8(_mm512_srli_epi16::<4>(back), table),
-            ];
+            let mut runs = [front, _mm512_srli_epi16::<4>(front), back, _mm512_srli_epi16::<4>(back)];
+            for run in &mut runs {
+                *run = _mm512_shuffle_epi8(table, _mm512_and_si512(*run, _mm512_set1_epi8(15)));
+            }
             Decoded { runs, scales: tile.load_scales(self, block) }
         }
     }
