@@ -18,6 +18,7 @@ DOCS = ROOT / "docs"
 PAGES = [DOCS / "performance.md", DOCS / "training-performance.md"]
 # The tables, by the module that measures them.
 PARTS = {
+    "engines": ["engines"],
     "inference": ["machine", "speed", "depth", "start", "quantizing", "crowding"],
     "families": ["families"],
     "layers": ["encoding", "layers", "generation"],
@@ -27,9 +28,7 @@ PARTS = {
 }
 # The tables that the plot draws on, and their peers.
 PEERS = {
-    "speed": "llama.cpp",
-    "families": "llama.cpp",
-    "depth": "llama.cpp",
+    "engines": "the best peer",
     "generation": "bitsandbytes",
     "avalanche": "fused AdamW",
     "muon": "f32 torch",
@@ -71,6 +70,7 @@ def main() -> None:
     homes = {name: module for module, names in PARTS.items() for name in names}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tools", type=Path, help=f"the folder of {', '.join(TOOLS)}")
+    parser.add_argument("--ik", type=Path, help="the folder of ik_llama.cpp's llama-bench")
     parser.add_argument("--tables", nargs="+", choices=homes, default=homes)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=3)
@@ -86,7 +86,8 @@ def main() -> None:
     output(Path(sys.executable).with_name("maturin"), "develop", "--release")
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
-    setup = Setup(options.tools.resolve(), options.threads, options.rounds)
+    ik = options.ik and options.ik.resolve()
+    setup = Setup(options.tools.resolve(), options.threads, options.rounds, ik)
     for name in options.tables:
         # Imported only now, so that they get the build above.
         rows = getattr(importlib.import_module(f"speed.{homes[name]}"), name)(setup)

@@ -17,6 +17,7 @@ class Setup:
     tools: Path
     threads: int
     rounds: int
+    ik: Path | None = None
 
     def limits(self) -> Record:
         command = ["cargo", "bench", "--quiet", "-p", "halfbyte", "--bench", "limits"]
