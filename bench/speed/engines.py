@@ -75,7 +75,9 @@ def gguf_file(model: str, kind: str) -> Path:
     file = WORK / f"{Path(model).name}-timed-{kind}.gguf"
     if not file.exists():
         head = "embed_tokens=" + ("q6_k" if fits_super_blocks(model) else "q8_0")
-        halfbyte("quantize", model, "-o", file, "--format", kind, "--scale", "max", "--override", head)
+        halfbyte(
+            "quantize", model, "-o", file, "--format", kind, "--scale", "max", "--override", head
+        )
     return file
 
 
@@ -122,13 +124,21 @@ def compare(setup: Setup, name: str, works: list[Work]) -> Rows:
             "theirs": partial(their_rate, setup, best, work),
         }
         ours, theirs = medians(measures, setup.rounds).values()
-        yield [f"{name} {work.label}", f"{ours:.1f}", f"{theirs:.1f}", str(best), ratio(ours / theirs)]
+        yield [
+            f"{name} {work.label}",
+            f"{ours:.1f}",
+            f"{theirs:.1f}",
+            str(best),
+            ratio(ours / theirs),
+        ]
 
 
 def engines(setup: Setup, names: tuple[str, ...] = tuple(MODELS)) -> Rows:
     yield ["Tokens/s", "halfbyte NVFP4", "Best peer", "Its type and settings", "Ratio"]
     for name in names:
-        yield from compare(setup, name, [Work("prefill", PROMPT_TOKENS), Work("decode", 0, NEW_TOKENS)])
+        yield from compare(
+            setup, name, [Work("prefill", PROMPT_TOKENS), Work("decode", 0, NEW_TOKENS)]
+        )
         if MODELS[name] == SMALL:
             prefill = Work(f"prefill of {DEPTH:,} tokens", DEPTH)
             yield from compare(setup, name, [prefill, Work("decode after them", DEPTH, NEW_TOKENS)])
