@@ -89,9 +89,10 @@ def chat(model, lines, *options):
     return [json.loads(line) for line in result.stdout.split("\n") if line], result.stderr
 
 
-def our_logits(model, tokens, format="none", batches=None):
-    batches = [batch.tolist() for batch in tokens.split(batches or len(tokens))]
-    output = subprocess.check_output([programs()["logits"], model, format, json.dumps(batches)])
+def our_logits(model, tokens, format="none", batches=None, precise=False):
+    """`precise` turns off long runs, which round the weights again on processors with VNNI."""
+    steps = ["precise"] * precise + [part.tolist() for part in tokens.split(batches or len(tokens))]
+    output = subprocess.check_output([programs()["logits"], model, format, json.dumps(steps)])
     return torch.frombuffer(bytearray(output), dtype=torch.float32).view(len(tokens), -1)
 
 

@@ -135,7 +135,7 @@ def test_eval_matches_its_definition(llama):
     )
     windows = torch.tensor(small_tokenizer()(ENGLISH.read_text()).input_ids[:450]).view(3, 150)
     reference = torch.stack([their_logits(load(llama), window) for window in windows])
-    ours = torch.stack([our_logits(llama, window, "nvfp4") for window in windows])
+    ours = torch.stack([our_logits(llama, window, "nvfp4", precise=True) for window in windows])
     for result, logits in [(none, reference), (nvfp4, ours)]:
         loss = torch.nn.functional.cross_entropy(
             logits[:, :-1].reshape(-1, VOCABULARY), windows[:, 1:].flatten()

@@ -93,5 +93,8 @@ def test_threads_and_batching_change_nothing(format, llama, monkeypatch):
     tokens = random_tokens(300)
     monkeypatch.setenv("HALFBYTE_THREADS", "1")
     whole = our_logits(llama, tokens, format)
+    precise = our_logits(llama, tokens, format, precise=True)
     monkeypatch.setenv("HALFBYTE_THREADS", "5")
-    assert torch.equal(our_logits(llama, tokens, format, batches=[1, 63, 2, 234]), whole)
+    assert torch.equal(our_logits(llama, tokens, format), whole)
+    # Long runs choose their strong columns for each batch.
+    assert torch.equal(our_logits(llama, tokens, format, [1, 63, 2, 234], precise=True), precise)

@@ -59,7 +59,7 @@ def test_transformers_computes_what_we_decode(tmp_path, out, flags, layout):
     assert report["layout"] == layout
     theirs = their_logits(load(out, device_map="cpu"), TOKENS)
     assert kl(their_logits(decoded(out), TOKENS), theirs).mean() < 0.002
-    assert kl(our_logits(out, TOKENS, report["format"]), theirs).mean() < 0.005
+    assert kl(our_logits(out, TOKENS, report["format"], precise=True), theirs).mean() < 0.005
     assert kl(their_logits(load(llama), TOKENS), theirs).mean() > 0.01
     assert results("inspect", out)[0]["faults"] == []
 

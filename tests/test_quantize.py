@@ -46,10 +46,12 @@ def test_transformers_reads_a_real_model(quantized_smol):
     tokens = english_tokens(quantized_smol, 256)
     original = their_logits(load(SMOL, dtype=torch.float32), tokens)
     exported = their_logits(load_decoded(quantized_smol), tokens)
-    ours = our_logits(quantized_smol, tokens, "nvfp4")
+    ours = our_logits(quantized_smol, tokens, "nvfp4", precise=True)
     assert 0.03 < kl(original, exported).mean() < 0.25
     assert kl(exported, ours).mean() < 0.005
-    assert kl(ours, our_logits(SMOL, tokens, "nvfp4")).mean() < 0.005
+    assert kl(ours, our_logits(SMOL, tokens, "nvfp4", precise=True)).mean() < 0.005
+    with_long_runs = our_logits(quantized_smol, tokens, "nvfp4")
+    assert kl(exported, with_long_runs).mean() < kl(exported, ours).mean() + 0.004
 
     plain = load(quantized_smol)
     assert plain.dtype == torch.bfloat16

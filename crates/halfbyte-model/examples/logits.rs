@@ -3,6 +3,7 @@
 //!
 //! The format may be `stored`, for a quantized model.
 //! A list of tokens is fed, and a number truncates the sequence to that length.
+//! The step `"precise"` turns long runs off, as `eval` does.
 //! Each token's logits, or only the last one's, go to stdout as little-endian `f32`.
 
 use halfbyte::{Cpu, kv};
@@ -31,6 +32,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         let logits = match step {
             Value::Array(_) => session.feed_all(&from_value::<Vec<u32>>(step)?)?,
             Value::Object(_) => session.feed(&from_value::<Vec<u32>>(step["last"].clone())?)?,
+            Value::String(word) if word == "precise" => {
+                session = session.precise();
+                continue;
+            }
             _ => {
                 session.truncate(from_value(step)?);
                 continue;
