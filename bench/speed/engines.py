@@ -48,7 +48,7 @@ class Peer:
         return f"{self.name}, {self.kind.upper()}, `{self.flags}`"
 
     def rates(self, threads: int, works: list[Work]) -> list[float]:
-        """Both programs time every prefill before any decoding, so `works` must be in that order."""
+        """Both programs time every prefill before any decoding, so `works` needs that order."""
         [prefill] = [work.prompt_tokens for work in works if not work.new_tokens] or [0]
         sizes: list[object] = ["-p", prefill, "-n", 0]
         for work in works[bool(prefill) :]:
@@ -87,10 +87,10 @@ def candidates(setup: Setup, model: str, is_deep: bool) -> Iterator[Peer]:
     # In a long context the cache matters, and the weights' type hardly does.
     for kind in kinds[: 1 if is_deep else None]:
         if setup.tools:
-            for flags in ["-fa 0", *(f"-fa 1{cache}" for cache in caches)]:
+            for flags in ["-fa 0", *(f"-fa 1{flag}" for flag in caches)]:
                 yield Peer("llama.cpp", setup.tools, model, kind, flags)
         if setup.ik:
-            for flags in [f"-rtr {repack}{cache}" for repack in [0, 1] for cache in caches]:
+            for flags in [f"-rtr {repack}{flag}" for repack in [0, 1] for flag in caches]:
                 yield Peer("ik_llama.cpp", setup.ik, model, kind, flags)
 
 
