@@ -1,4 +1,5 @@
-from halfbyte._arguments import choice, flag, number, pair, whole
+from halfbyte._arguments import choice, flag, number, whole
+from halfbyte.optim import _foreign
 from halfbyte.optim._base import Optimizer, Rate
 from halfbyte.optim._method import Method
 from halfbyte.optim._parameters import Parameters
@@ -24,7 +25,11 @@ class Avalanche4Bit(Optimizer):
         block_size: The values that share a scale: an even number, fastest if it divides by 16.
         rule: ``"corrected"``, or ``"original"`` for the published equations.
         seed: Decides all stochastic rounding, independently of torch's generator.
+        in_backward: Step each parameter as soon as the backward pass has its gradient, and free
+            that. Gradients then cannot be accumulated or clipped.
     """
+
+    _foreign_keys = _foreign.AVALANCHE
 
     def __init__(
         self,
@@ -39,7 +44,10 @@ class Avalanche4Bit(Optimizer):
         block_size: int = 32,
         rule: str = "corrected",
         seed: int = 0,
+        in_backward: bool = False,
+        **foreign: object,
     ) -> None:
+        _foreign.refuse_arguments("Avalanche4Bit", foreign, self._foreign_keys)
         defaults = {
             "lr": lr,
             "betas": betas,
@@ -51,7 +59,7 @@ class Avalanche4Bit(Optimizer):
             "rule": rule,
             "seed": seed,
         }
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, in_backward)
 
     def _method(self, group: Group) -> Method:
         return avalanche_method(group)
@@ -63,6 +71,6 @@ def avalanche_method(group: Group) -> Method:
         {key: number(key, group[key]) for key in ("lr", "eps", "weight_decay")}
         | {key: flag(key, group[key]) for key in ("lossless", "stochastic_rounding")}
         | {key: whole(key, group[key]) for key in ("block_size", "seed")}
-        | {"betas": pair("betas", group["betas"])}
+        | {"betas": _foreign.betas(group)}
         | {"rule": choice("rule", group["rule"], ("corrected", "original"))},
     )

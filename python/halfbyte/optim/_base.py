@@ -1,17 +1,29 @@
 """What halfbyte's optimizers share: the step, and exact saving and loading."""
 
+import contextlib
 import itertools
 import math
+import threading
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar, overload
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple, TypeVar, overload
 
 import torch
 from torch import nn
 
 from halfbyte import _arguments, _backend, _cpu, _native
 from halfbyte._tensors import lend
-from halfbyte.optim import _parameters, _settings, _shards, _state
+from halfbyte.optim import (
+    _adamw_state,
+    _backward,
+    _foreign,
+    _interrupts,
+    _parameters,
+    _saved,
+    _settings,
+    _shards,
+    _state,
+)
 from halfbyte.optim._method import Method
 from halfbyte.optim._parameters import Member, Parameters, Sides
 from halfbyte.optim._settings import Group
@@ -19,9 +31,6 @@ from halfbyte.optim._shards import Shard
 from halfbyte.optim._state import State
 from halfbyte.optim._tensor import step as tensor_step
 from halfbyte.optim._tensor.job import Job
-
-# The version of the saved state. Every earlier one must stay loadable.
-FORMAT_VERSION = 1
 
 Loss = TypeVar("Loss")
 Rate = float | torch.Tensor
@@ -48,10 +57,18 @@ class Optimizer(torch.optim.Optimizer):
 
     # The process group whose ranks all take the same steps, if it is known.
     _replicas: Any = None
+    _foreign_keys: ClassVar[dict[str, _foreign.Foreign]]
+    # Only with `in_backward`. A copy has none, and takes the same steps in `step`.
+    _hooks: _backward.Hooks | None = None
 
-    def __init__(self, params: Parameters, defaults: Group) -> None:
-        defaults = defaults | {"kind": None, "format_version": FORMAT_VERSION}
+    def __init__(self, params: Parameters, defaults: Group, in_backward: bool) -> None:
+        defaults = defaults | {"kind": None, "format_version": _saved.FORMAT_VERSION}
         self._checked_method(defaults)
+        self._lock = threading.RLock()
+        # Muon regroups its parameters, but AdamW's state lists them as they were given.
+        self._given: list[torch.Tensor] = []
+        if _arguments.flag("in_backward", in_backward):
+            self._hooks = _backward.Hooks(self._step_in_backward)
         groups: Any = [{"params": params}] if isinstance(params, nn.Module) else params
         if isinstance(groups, set):
             groups = [{"params": groups}]
@@ -59,12 +76,26 @@ class Optimizer(torch.optim.Optimizer):
         if not any(group["params"] for group in self.param_groups):
             raise ValueError("the optimizer got no parameters")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_given": self._given}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self).setdefault("_lock", threading.RLock())
+        vars(self).setdefault("_given", [p for group in self.param_groups for p in group["params"]])
+
+    @contextlib.contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """Keeps other threads and Ctrl-C out."""
+        with self._lock, _interrupts.deferred():
+            yield
+
     def _method(self, group: Group) -> Method:
         """The update rule that a group's settings describe. Raises ValueError for bad ones."""
         raise NotImplementedError
 
     def _checked_method(self, group: Group) -> Method:
-        _settings.refuse_foreign(group)
+        _foreign.refuse_switches(group)
         _arguments.choice("kind", group["kind"], _parameters.KINDS)
         return self._method(group)
 
@@ -87,6 +118,7 @@ class Optimizer(torch.optim.Optimizer):
         if not isinstance(param_group, dict):
             raise TypeError(f"a group must be a dict, not {type(param_group).__name__}")
         given, first = param_group["params"], len(self.param_groups)
+        _foreign.refuse_keys(param_group, self._foreign_keys)
         expanded = _parameters.expand(param_group, first)
         try:
             for group in self._divided(expanded, given if isinstance(given, nn.Module) else None):
@@ -94,9 +126,18 @@ class Optimizer(torch.optim.Optimizer):
             for member, method in self._members(self.param_groups[first:]):
                 _shards.refuse_flat(member)
                 _state.layout(method, member)
+            _backward.release(expanded["params"])
+            for position in range(first, len(self.param_groups)) if self._hooks else []:
+                self._attach_hooks(position)
         except Exception:
             del self.param_groups[first:]
             raise
+        self._given += expanded["params"]
+
+    def _attach_hooks(self, position: int) -> None:
+        assert self._hooks is not None
+        for member in _parameters.members(self.param_groups[position], position):
+            self._hooks.attach(member, position)
 
     @overload
     def step(self, closure: None = None, lr: Rate | None = None, scale: Rate = 1.0) -> None: ...
@@ -111,7 +152,7 @@ class Optimizer(torch.optim.Optimizer):
 
         `lr` replaces every group's rate for this step only. Gradients are divided by `scale` as
         they are read, and are never written. A parameter whose gradient is not finite is left
-        alone, with a warning. Any error is raised before anything changes.
+        alone, with a warning. Bad settings and tensors are refused before anything changes.
         """
         with torch.enable_grad():
             loss = None if closure is None else closure()
@@ -119,22 +160,46 @@ class Optimizer(torch.optim.Optimizer):
         scale = _arguments.number("scale", scale)
         if not 0 < scale < math.inf:
             raise ValueError(f"scale is {scale}, but must be finite and above 0")
-        requests, jobs, native_states = self._planned(groups, scale)
-        moved = _native.step(_cpu.current(borrow=False), requests, scale) if requests else []
-        tensor_step.take(jobs, self._replicas)
-        stepping = native_states + [(job.shard.member, job.state) for job in jobs]
-        self._record(stepping, moved + tensor_step.outcomes(jobs))
+        with self._exclusive():
+            if self._hooks:
+                if lr is not None or scale != 1:
+                    raise ValueError(
+                        "with in_backward=True the step is over before step() gets lr or scale; "
+                        "set each group's lr before the backward pass, and do not scale the loss"
+                    )
+                self._hooks.end_step()
+            members = list(self._members(groups))
+            has_gradient = tensor_step.with_gradients([member for member, _ in members])
+            self._take(dict(itertools.compress(enumerate(members), has_gradient)), scale)
         return loss
 
+    def _step_in_backward(self, position: int, index: int) -> None:
+        with self._exclusive():
+            group = self.param_groups[position]
+            member = _parameters.member(group, position, index)
+            method = self._specialized(self._checked_method(group), group, member)
+            number = index + sum(len(earlier["params"]) for earlier in self.param_groups[:position])
+            self._take({number: (member, method)}, scale=1.0)
+
+    def _take(self, members: dict[int, tuple[Member, Method]], scale: float) -> None:
+        """Steps members, whose numbers among all decide their random bits."""
+        requests, jobs, stepping = self._planned(members, scale)
+        moved = _native.step(_cpu.current(borrow=False), requests, scale) if requests else []
+        try:
+            tensor_step.take(jobs, self._replicas)
+        finally:
+            # A device may run out of memory after some parameters have moved.
+            done = [job for job in jobs if job.has_moved]
+            stepping += [(job.shard.member, job.state) for job in done]
+            self._record(stepping, moved + tensor_step.count(done))
+
     def _planned(
-        self, groups: list[Group], scale: float
+        self, members: dict[int, tuple[Member, Method]], scale: float
     ) -> tuple[list[Request], list[Job], list[tuple[Member, State]]]:
         """The steps for the core and for PyTorch, and the states of the former."""
-        members = list(self._members(groups))
-        has_gradient = tensor_step.with_gradients([member for member, _ in members])
         requests, jobs, native_states = [], [], []
         is_native = _backend.is_cpu_native()
-        for number, (member, method) in itertools.compress(enumerate(members), has_gradient):
+        for number, (member, method) in members.items():
             tensor, state = member.tensor, self.state.get(member.tensor, {})
             is_shared_out = self._replicas and method.rule == "muon"
             takes_core = is_native and not is_shared_out
@@ -165,12 +230,35 @@ class Optimizer(torch.optim.Optimizer):
                 "skipped the step where the gradient is NaN, infinite or too large to square: "
                 + ", ".join(skipped),
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        if self._hooks:
+            self._hooks.start_over()
 
     def reset_states(self) -> None:
         """Forgets all moments and step counts, as if the optimizer were new."""
-        self.state.clear()
+        with self._exclusive():
+            self.state.clear()
+
+    def import_state(self, state_dict: Mapping[str, Any]) -> None:
+        """Continues from the `state_dict()` of torch's Adam or AdamW, with our own settings.
+
+        Parameters are matched by name if it has this optimizer's names, and else by their order.
+        """
+        with self._exclusive():
+            members = {member.tensor: (member, m) for member, m in self._members(self.param_groups)}
+            given = [members[tensor] for tensor in self._given]
+            entries = _adamw_state.matched(state_dict, [member for member, _ in given])
+            states = {
+                member.tensor: _adamw_state.converted(saved, method, member)
+                for (member, method), saved in zip(given, entries, strict=True)
+                if saved and saved.moments and member.tensor.numel()
+            }
+            self.state.clear()
+            self.state.update(states)
 
     def state_nbytes(self) -> int:
         """The bytes of this rank's state, which a parameter gets at its first step."""
@@ -193,7 +281,7 @@ class Optimizer(torch.optim.Optimizer):
                     own_state = saved["state"].get(key, {})
                     saved["state"][key] = _state.published(own_state, method, Shard.of(member))
 
-        with self.register_state_dict_post_hook(describe, prepend=True):
+        with self._lock, self.register_state_dict_post_hook(describe, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -202,16 +290,12 @@ class Optimizer(torch.optim.Optimizer):
 
         # torch would cast every buffer to its parameter's type, so the buffers go around it.
         def take(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-            groups = [
-                _settings.unflattened(group, self.defaults) for group in saved["param_groups"]
-            ]
-            saved = saved | {"param_groups": groups}
-            states.update(self._restored_states(saved))
-            return saved | {"state": {}}
+            groups = _saved.groups(saved, self)
+            states.update(self._restored_states(saved["state"], groups))
+            return saved | {"param_groups": groups, "state": {}}
 
-        if not {"state", "param_groups"} <= state_dict.keys():
-            raise self._foreign()
         with (
+            self._exclusive(),
             self.register_load_state_dict_pre_hook(take),
             self.register_load_state_dict_post_hook(
                 lambda _: self.state.update(states), prepend=True
@@ -219,38 +303,16 @@ class Optimizer(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _restored_states(self, saved: dict[str, Any]) -> dict[torch.Tensor, State]:
-        groups = self._saved_groups(saved)
-        keys = [key for group in saved["param_groups"] for key in group["params"]]
-        if strays := saved["state"].keys() - set(keys):
+    def _restored_states(
+        self, saved: dict[Any, State], groups: list[Group]
+    ) -> dict[torch.Tensor, State]:
+        keys = [key for group in groups for key in group["params"]]
+        if strays := saved.keys() - set(keys):
             raise ValueError(f"the saved state has entries for no parameter: {list(strays)}")
+        pairs = zip(groups, self.param_groups, strict=True)
+        members = self._members([group | {"params": own["params"]} for group, own in pairs])
         return {
-            member.tensor: _state.restored(saved["state"][key], method, Shard.of(member))
-            for key, (member, method) in zip(keys, self._members(groups), strict=True)
-            if saved["state"].get(key)
+            member.tensor: _state.restored(saved[key], method, Shard.of(member))
+            for key, (member, method) in zip(keys, members, strict=True)
+            if saved.get(key)
         }
-
-    def _foreign(self) -> ValueError:
-        return ValueError(f"this state was not saved by {type(self).__name__}")
-
-    def _saved_groups(self, saved: dict[str, Any]) -> list[Group]:
-        """The saved groups with this optimizer's tensors in them."""
-        for group in saved["param_groups"]:
-            if group.get("format_version", FORMAT_VERSION) not in range(1, FORMAT_VERSION + 1):
-                version = group["format_version"]
-                raise ValueError(f"the state has format version {version}; upgrade halfbyte")
-            # torch adds `differentiable` to the defaults when it loads.
-            if self.defaults.keys() - group.keys() - {"differentiable"}:
-                raise self._foreign()
-        theirs, ours = (
-            [len(g["params"]) for g in gs] for gs in [saved["param_groups"], self.param_groups]
-        )
-        if theirs != ours:
-            raise ValueError(
-                f"the saved groups have {theirs} parameters, but this optimizer's have {ours}; "
-                "build it as the saved one was built"
-            )
-        pairs = list(zip(saved["param_groups"], self.param_groups, strict=True))
-        for group, own in pairs:
-            _parameters.check_same(group, own)
-        return [group | {"params": own["params"]} for group, own in pairs]

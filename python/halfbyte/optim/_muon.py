@@ -5,8 +5,8 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from halfbyte._arguments import choice, flag, number, pair, whole
-from halfbyte.optim import _fused, _schedulers
+from halfbyte._arguments import choice, flag, number, whole
+from halfbyte.optim import _foreign, _fused, _schedulers
 from halfbyte.optim._avalanche import avalanche_method
 from halfbyte.optim._base import Optimizer, Rate
 from halfbyte.optim._method import Method
@@ -45,7 +45,13 @@ class Muon(Optimizer):
         adjust_lr: ``"original"``, or ``"match_rms_adamw"`` so that AdamW's rate carries over.
         coefficients: The iteration's polynomials: ``"jordan"`` or ``"polar_express"``.
         seed: Decides all stochastic rounding, independently of torch's generator.
+        in_backward: Step each parameter as soon as the backward pass has its gradient, and free
+            that. Gradients then cannot be accumulated or clipped.
     """
+
+    _foreign_keys = _foreign.MUON
+    # The model that is routed, while the optimizer is being built.
+    _model: nn.Module | None = None
 
     def __init__(
         self,
@@ -68,7 +74,10 @@ class Muon(Optimizer):
         adjust_lr: str = "original",
         coefficients: str = "jordan",
         seed: int = 0,
+        in_backward: bool = False,
+        **foreign: object,
     ) -> None:
+        _foreign.refuse_arguments("Muon", foreign, self._foreign_keys)
         defaults: Group = {
             "lr": lr,
             "momentum": momentum,
@@ -93,9 +102,12 @@ class Muon(Optimizer):
             self._method(defaults | _auxiliary(defaults))
         except ValueError as error:
             raise ValueError(f"among the auxiliary (adam_) settings, {error}") from None
-        self._model = params if isinstance(params, nn.Module) else None
-        super().__init__(params, defaults)
-        del self._model
+        for override in defaults["overrides"].values():
+            _foreign.refuse_keys(override, self._foreign_keys)
+        if isinstance(params, nn.Module):
+            self._model = params
+        super().__init__(params, defaults, in_backward)
+        self._model = None
         if (
             isinstance(params, nn.parallel.DistributedDataParallel)
             and not params.parameters_to_ignore
@@ -108,6 +120,14 @@ class Muon(Optimizer):
         for pattern in defaults["overrides"].keys() - used:
             raise ValueError(f"overrides[{pattern!r}] is no parameter's first match; see routing()")
 
+    @classmethod
+    def _for_parts_of(cls, model: nn.Module, groups: list[Group], settings: Group) -> "Muon":
+        """An optimizer whose groups are routed by their layers in `model`."""
+        optimizer = cls.__new__(cls)
+        optimizer._model = model
+        cls.__init__(optimizer, groups, **settings)
+        return optimizer
+
     def routing(self) -> Routing:
         """Each parameter's rule by name. It prints as a table."""
         routing = Routing()
@@ -119,21 +139,30 @@ class Muon(Optimizer):
         return routing
 
     def handoff_to_adam(
-        self, lr: Rate, betas: tuple[float, float] = (0.9, 0.95), eps: float = 1e-10
+        self,
+        lr: Rate,
+        betas: tuple[float, float] = (0.9, 0.95),
+        eps: float = 1e-10,
+        *,
+        schedulers: Iterable[Any] | None = None,
     ) -> int:
         """Gives Muon's parameters to the auxiliary rule with fresh state, and returns their number.
 
-        The other groups keep their moments, and a second call changes nothing. A running scheduler
-        continues from `lr`, with the rest of its schedule scaled alike.
+        The other groups keep their moments, and a second call changes nothing. `schedulers`
+        continue from `lr`, with the rest of their schedules scaled alike. By default they are all
+        of torch's that drive this optimizer.
         """
         settings = {"use_muon": False, "lr": number("lr", lr), "betas": betas, "eps": eps}
         self._method(self.defaults | settings)
-        groups = {i: group for i, group in enumerate(self.param_groups) if group["use_muon"]}
-        for group in groups.values():
-            group.update(settings | _schedulers.with_rate(group, float(lr)))
-            for tensor in group["params"]:
-                self.state.pop(tensor, None)
-        _schedulers.follow(self.param_groups, groups)
+        if schedulers is not None:
+            schedulers = _schedulers.unwrapped(schedulers, self.param_groups)
+        with self._exclusive():
+            groups = {i: group for i, group in enumerate(self.param_groups) if group["use_muon"]}
+            for group in groups.values():
+                group.update(settings | _schedulers.with_rate(group, float(lr)))
+                for tensor in group["params"]:
+                    self.state.pop(tensor, None)
+            _schedulers.follow(self.param_groups, groups, schedulers)
         return sum(len(group["params"]) for group in groups.values())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -161,7 +190,7 @@ class Muon(Optimizer):
         return Method(
             "adamw",
             {key: number(key, group[key]) for key in ("lr", "eps", "weight_decay")}
-            | {"betas": pair("betas", group["betas"]), "seed": whole("seed", group["seed"])},
+            | {"betas": _foreign.betas(group), "seed": whole("seed", group["seed"])},
         )
 
     def _specialized(self, method: Method, group: Group, member: Member) -> Method:
@@ -177,7 +206,10 @@ class Muon(Optimizer):
         """A group for each rule and override."""
         if any(is_lazy(tensor) for tensor in group["params"]):
             raise ValueError("lazy parameters cannot be routed; run the model once first")
-        if model not in (None, getattr(self, "_model", None)) and "use_muon" not in group:
+        if group.get("use_muon") is True:
+            _foreign.refuse_keys(group, _foreign.MUON_ALONE)
+        model = self._model if model is None else model
+        if model not in (None, self._model) and "use_muon" not in group:
             raise ValueError(
                 "a part of a model cannot be routed alone; pass the whole model with `overrides`, "
                 "or give the group `use_muon`"
@@ -202,6 +234,7 @@ class Muon(Optimizer):
                 rule = _auxiliary(settings | override) | {key: group[key] for key in own_keys}
             groups.append(self._with_members(group | rule | override, chosen, model))
         _check_splits(_fused.checked(group.get("split_qkv", False)), groups)
+        router.warn_of_guesses()
         return groups
 
     def _with_members(self, group: Group, chosen: list[Member], model: nn.Module | None) -> Group:

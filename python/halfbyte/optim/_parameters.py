@@ -35,7 +35,8 @@ def expand(group: Group, position: int) -> Group:
     """A copy of `group` whose parameters all have names, with a module replaced by its own."""
     group, given = dict(group), group["params"]
     if isinstance(given, nn.Module):
-        group["param_kinds"] = _kinds(given)
+        kinds = tensor_kinds(given)
+        group["param_kinds"] = {i: kinds[p] for i, p in enumerate(given.parameters()) if p in kinds}
         given = given.named_parameters()
     elif isinstance(given, torch.Tensor):
         given = [given]
@@ -56,11 +57,10 @@ def expand(group: Group, position: int) -> Group:
     return group
 
 
-def _kinds(model: nn.Module) -> dict[int, str]:
-    """The parameters, by index, whose shape alone would mislead."""
+def tensor_kinds(model: nn.Module) -> dict[torch.Tensor, str]:
+    """The parameters whose shape alone would mislead."""
     kinds = {p: kind for m in model.modules() if (kind := _kind(m)) for p in m.parameters()}
-    matrices = ((index, p) for index, p in enumerate(model.parameters()) if len(_shape(p)) > 1)
-    return {index: kinds[p] for index, p in matrices if p in kinds}
+    return {p: kind for p, kind in kinds.items() if len(_shape(p)) > 1}
 
 
 def _kind(owner: nn.Module) -> str | None:
@@ -80,13 +80,15 @@ def _name(names: list[str], position: int, index: int) -> str:
     return names[index] if index < len(names) else f"{UNNAMED}{index} of group {position}"
 
 
+def member(group: Group, position: int, index: int) -> Member:
+    tensor = group["params"][index]
+    name = _name(group.get("param_names", []), position, index)
+    kind = group["kind"] or group.get("param_kinds", {}).get(index)
+    return Member(tensor, name, index, kind, _sides(_shape(tensor), kind))
+
+
 def members(group: Group, position: int) -> Iterator[Member]:
-    names, kinds = group.get("param_names", []), group.get("param_kinds", {})
-    for index, tensor in enumerate(group["params"]):
-        kind = group["kind"] or kinds.get(index)
-        yield Member(
-            tensor, _name(names, position, index), index, kind, _sides(_shape(tensor), kind)
-        )
+    return (member(group, position, index) for index in range(len(group["params"])))
 
 
 def _sides(shape: tuple[int, ...], kind: str | None) -> Sides:

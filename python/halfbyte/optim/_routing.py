@@ -7,13 +7,17 @@ import warnings
 import torch
 from torch import nn
 
-from halfbyte.optim._parameters import UNNAMED, Member
+from halfbyte.optim._parameters import Member
 
 # For parameters that no standard layer owns, or that come without their module.
 _NOT_HIDDEN = re.compile(
     r"embed|norm|bias|(^|[._])(wte|wpe|emb|pos|a_log|lm_head|classifier|score)([._]|$)"
     r"|(^|\.)(head|output|shared)\.weight$|^fc\.|(cls|mask)_token",
     re.IGNORECASE,
+)
+# Names that only matrices inside a repeated block, or in an adapter, have.
+_HIDDEN = re.compile(
+    r"(^|\.)(layers?|blocks?|h)\.\d+\.|attn|attention|mlp|ffn|proj|qkv|expert|lora_", re.IGNORECASE
 )
 _HEAD = re.compile(r"(^|[._])(head|classifier|score)(\.\d+)?$")
 _LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
@@ -33,6 +37,8 @@ class Router:
 
     def __init__(self, model: nn.Module | None) -> None:
         model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+        self._has_model = model is not None
+        self._guesses: list[Member] = []
         self._layers: set[torch.Tensor] = set()
         self._excluded: set[torch.Tensor] = set()
         for module in [] if model is None else model.modules():
@@ -53,13 +59,24 @@ class Router:
         # A leading axis of one is for broadcasting, as in a table of positions.
         if _NOT_HIDDEN.search(member.name) or (tensor.ndim == 3 and len(tensor) == 1):
             return False
-        if member.name.startswith(UNNAMED) and sides[1] >= max(10_000, 4 * sides[2]):
-            warnings.warn(
-                f"{member.name} looks like an embedding or a head, but gets Muon; "
-                "pass the model itself, or groups with `use_muon`",
-                stacklevel=2,
-            )
+        if self._is_guess(member):
+            self._guesses.append(member)
         return True
+
+    def _is_guess(self, member: Member) -> bool:
+        """Whether neither a layer's type nor a name shows that a matrix is hidden."""
+        return member.tensor.ndim == 2 and not (self._has_model or _HIDDEN.search(member.name))
+
+    def warn_of_guesses(self) -> None:
+        if not self._guesses:
+            return
+        largest = max(self._guesses, key=lambda member: len(member.tensor))
+        warnings.warn(
+            f"Muon cannot tell whether {largest.name} of shape {tuple(largest.tensor.shape)} is an "
+            f"embedding or a head, and takes it for a hidden matrix ({len(self._guesses)} in all); "
+            "pass the model itself, or groups with `use_muon`",
+            stacklevel=6,
+        )
 
 
 def _heads(model: nn.Module) -> list[nn.Module]:

@@ -1,6 +1,5 @@
 """A group's settings."""
 
-from collections.abc import Mapping
 from typing import Any
 
 Group = dict[str, Any]
@@ -13,13 +12,6 @@ def plain(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(plain(item) for item in value)
     return value.tolist() if type(value).__module__ == "numpy" else value
-
-
-def refuse_foreign(group: Mapping[str, Any]) -> None:
-    """Groups may carry extra keys, but not AdamW's switches, which would be ignored."""
-    for key in ("maximize", "amsgrad", "differentiable"):
-        if group.get(key):
-            raise ValueError(f"{key} is not implemented; remove it from the group")
 
 
 def unflattened(group: Group, defaults: Group) -> Group:

@@ -38,6 +38,7 @@ class Job:
         self.span = -(-SPAN_VALUES // self.block) * self.block
         self.origin = rounding.origin(self.settings["seed"], number)
         self.total: Tensor
+        self.has_moved = False
 
     def measure(self) -> list[Tensor]:
         """Returns what the ranks must add up in place, as `prepare` does."""

@@ -72,16 +72,17 @@ def take(jobs: list[Job], replicas: Any) -> None:
             divided[replicas, False].append(job)
         else:
             job.apply()
+            job.has_moved = True
     for (group, _), matrices in divided.items():
         apply_together(matrices, group)
-    if jobs:
-        torch._foreach_add_([job.state["step"] for job in jobs], [job.is_due for job in jobs])
 
 
-def outcomes(jobs: list[Job]) -> list[bool]:
-    """Whether each job has stepped. This waits for the device, once."""
-    flags = [job.is_due.to(jobs[0].weights.device) for job in jobs]
-    return torch.stack(flags).tolist() if flags else []
+def count(jobs: list[Job]) -> list[bool]:
+    """Counts the steps that were due, and says which were. This waits for the device, once."""
+    if not jobs:
+        return []
+    torch._foreach_add_([job.state["step"] for job in jobs], [job.is_due for job in jobs])
+    return torch.stack([job.is_due.to(jobs[0].weights.device) for job in jobs]).tolist()
 
 
 def _add_up(jobs: list[Job], phase: Callable[[Job], list[Tensor]]) -> None:
