@@ -78,6 +78,7 @@ impl Method {
         let mut settings = adopt!(Muon, given:
             lr, momentum, nesterov, ns_steps, coefficients, weight_decay, momentum_bits, transposed,
             split, match_joint_norm, seed);
+        settings.outlier_aware = true;
         if given.adjust_lr == "match_rms_adamw" {
             settings.adjust_lr = RateAdjustment::MatchRmsAdamw;
         }
@@ -106,6 +107,10 @@ impl Method {
             ("rows", ("float32", sizes.rows)),
             ("columns", ("float32", sizes.columns)),
             ("variance", ("float32", sizes.variance)),
+            ("left_codes", ("uint8", sizes.left_codes)),
+            ("left_scales", ("float32", sizes.left_scales)),
+            ("right_codes", ("uint8", sizes.right_codes)),
+            ("right_scales", ("float32", sizes.right_scales)),
         ];
         Ok(buffers.into_iter().filter(|(_, (_, len))| *len > 0).collect())
     }

@@ -159,6 +159,10 @@ impl<'a> Borrowed<'a> {
                     "rows" => state.rows = tensor.slice_mut()?,
                     "columns" => state.columns = tensor.slice_mut()?,
                     "variance" => state.variance = tensor.slice_mut()?,
+                    "left_codes" => state.left_codes = tensor.slice_mut()?,
+                    "left_scales" => state.left_scales = tensor.slice_mut()?,
+                    "right_codes" => state.right_codes = tensor.slice_mut()?,
+                    "right_scales" => state.right_scales = tensor.slice_mut()?,
                     _ => {}
                 }
             }

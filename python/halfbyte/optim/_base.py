@@ -292,7 +292,8 @@ class Optimizer(torch.optim.Optimizer):
         def take(_: object, saved: dict[str, Any]) -> dict[str, Any]:
             groups = _saved.groups(saved, self)
             states.update(self._restored_states(saved["state"], groups))
-            return saved | {"param_groups": groups, "state": {}}
+            current = [group | {"format_version": _saved.FORMAT_VERSION} for group in groups]
+            return saved | {"param_groups": current, "state": {}}
 
         with (
             self._exclusive(),
@@ -311,8 +312,11 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError(f"the saved state has entries for no parameter: {list(strays)}")
         pairs = zip(groups, self.param_groups, strict=True)
         members = self._members([group | {"params": own["params"]} for group, own in pairs])
+        versions = [group["format_version"] for group in groups for _ in group["params"]]
         return {
-            member.tensor: _state.restored(saved[key], method, Shard.of(member))
-            for key, (member, method) in zip(keys, members, strict=True)
+            member.tensor: _state.restored(
+                _saved.upgraded(saved[key], version, method, member), method, Shard.of(member)
+            )
+            for key, version, (member, method) in zip(keys, versions, members, strict=True)
             if saved.get(key)
         }

@@ -5,10 +5,13 @@ from typing import Any
 import torch
 
 from halfbyte.optim import _parameters, _settings
+from halfbyte.optim._method import Method
+from halfbyte.optim._parameters import Member
 from halfbyte.optim._settings import Group
+from halfbyte.optim._state import State, layout
 
 # The version of the saved state. Every earlier one must stay loadable.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def groups(saved: dict[str, Any], optimizer: torch.optim.Optimizer) -> list[Group]:
@@ -33,6 +36,18 @@ def groups(saved: dict[str, Any], optimizer: torch.optim.Optimizer) -> list[Grou
     for group, current in zip(found, optimizer.param_groups, strict=True):
         _parameters.check_same(group, current)
     return found
+
+
+def upgraded(state: State, version: int, method: Method, member: Member) -> State:
+    """A parameter's saved state in the current version."""
+    if version > 1 or method.rule != "muon" or "codes" not in state:
+        return state
+    # Version 1 rounded Muon's momentum as it was, which is what zeros in the new buffers say.
+    return state | {
+        key: torch.zeros(shape, dtype=dtype)
+        for key, (dtype, shape) in layout(method, member).items()
+        if key not in ("step", "codes", "scales")
+    }
 
 
 def _foreign(optimizer: torch.optim.Optimizer) -> ValueError:

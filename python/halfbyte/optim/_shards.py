@@ -15,6 +15,8 @@ from halfbyte.optim._method import Method
 from halfbyte.optim._parameters import Member
 
 BLOCKED = ("codes", "scales", "relative_scales", "residual")
+# Every rank that has rows of a matrix holds these whole.
+BY_COLUMN = ("columns", "right_codes", "right_scales")
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -80,7 +82,7 @@ class Shard:
 
     def window(self, method: Method, key: str, length: int, rank: int) -> range:
         """A rank's part of a state buffer of that length."""
-        if self.group is None or key == "columns" and self.splits_matrix:
+        if self.group is None or key in BY_COLUMN and self.splits_matrix:
             return range(length)
         if key in BLOCKED and (method.rule != "muon" or self.splits_matrix):
             own, blocks = self.values(rank), -(-self.member.tensor.numel() // method.block)
@@ -98,7 +100,7 @@ class Shard:
         """A buffer as a DTensor of its whole length, which checkpoints can divide anew."""
         from torch.distributed.tensor import DTensor
 
-        if self.group is None or key == "columns" and self.splits_matrix:
+        if self.group is None or key in BY_COLUMN and self.splits_matrix:
             return own
         windows, cuts = self._windows(method, key, length), _chunks(length, len(self.cuts) - 1)
         if not _are_chunks(windows, cuts):

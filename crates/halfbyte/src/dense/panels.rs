@@ -68,6 +68,15 @@ impl Panels {
         }
     }
 
+    /// Copies the matrix to row-major `values`.
+    pub(crate) fn copy_rows(&self, values: &mut [f32]) {
+        for (row, values) in values.chunks_mut(self.columns).enumerate() {
+            for (panel, values) in values.chunks_mut(PANEL).enumerate() {
+                values.copy_from_slice(&self.panel(panel)[row].as_flattened()[..values.len()]);
+            }
+        }
+    }
+
     /// Makes room for a matrix, whose values are left for the caller to set.
     pub(crate) fn reshape(&mut self, rows: usize, columns: usize) {
         if (rows, columns) == (self.rows, self.columns) {

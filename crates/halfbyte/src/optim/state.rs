@@ -104,10 +104,18 @@ state! {
     residual: i16,
     /// The moving average of each row's mean squared gradient.
     rows: f32,
-    /// The same for each column.
+    /// The same for each column. For Muon, the mean magnitude of each column that `codes` rounds.
     columns: f32,
     /// The moving average of each value's squared gradient.
     variance: f32,
+    /// The left factor of the low-rank part of Muon's momentum, in signed codes.
+    left_codes: u8,
+    /// What a code of 1 stands for, in each of its rows.
+    left_scales: f32,
+    /// The right factor.
+    right_codes: u8,
+    /// What a code of 1 stands for, in each of its rows.
+    right_scales: f32,
 }
 
 fn check_buffer(name: &str, len: usize, needed: usize) -> Result<()> {

@@ -1,6 +1,7 @@
 """Muon, with each matrix orthogonalized on one rank."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from halfbyte import _native
 from halfbyte.optim._tensor.job import Job
+from halfbyte.optim._tensor.outliers import Outliers
 from halfbyte.optim._tensor.rounding import Momentum, flush, put
 
 NORM_EPSILON = 1e-7
@@ -17,6 +19,10 @@ NORM_EPSILON = 1e-7
 def iteration_type(device: torch.device) -> torch.dtype:
     """Most CPUs only emulate bf16."""
     return torch.float32 if device.type == "cpu" else torch.bfloat16
+
+
+def _without_autocast(tensor: Tensor) -> torch.autocast:
+    return torch.autocast("cpu" if tensor.is_meta else tensor.device.type, enabled=False)
 
 
 def orthogonalized(matrix: Tensor, steps: int, coefficients: str) -> Tensor:
@@ -28,7 +34,7 @@ def orthogonalized(matrix: Tensor, steps: int, coefficients: str) -> Tensor:
     x = x / largest
     x = x / (torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True) + NORM_EPSILON / largest)
     x = x.to(iteration_type(x.device)).reshape(-1, *x.shape[-2:])
-    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+    with _without_autocast(x):
         for a, b, c in _native.polynomials(coefficients, steps):
             gram = x @ x.mT
             x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
@@ -42,53 +48,70 @@ class Muon(Job):
         assert not isinstance(sides, int)
         return sides[1:]
 
-    def prepare(self) -> list[Tensor]:
-        self.edges = {}
-        if "codes" not in self.state or not self.shard.splits_matrix:
-            return []
-        flat = self.gradient.reshape(-1)
-        return self.share_edges(lambda values: self.advanced(flat, values, 0)[0])
+    def matrices(self) -> Iterator[range]:
+        """The matrices that this rank holds whole."""
+        size = math.prod(self.sides)
+        return (range(start, start + size) for start in range(self.own.start, self.own.stop, size))
 
     def apply(self) -> None:
-        """Steps the matrices that this rank holds whole."""
-        size = math.prod(self.sides)
-        for start in range(self.own.start, self.own.stop, size):
-            matrix = range(start, start + size)
-            self.move(self.update(self.direction(matrix)), matrix)
+        for matrix in self.matrices():
+            self.move(self.update(self.advance(matrix)), matrix)
 
-    def packed(self, base: int) -> Momentum:
-        """The momentum of the matrix that starts at `base`. Each starts a new block."""
-        size = math.prod(self.sides)
-        first = self.own.start // self.block * self.block
-        if not self.shard.splits_matrix:
-            first = (self.own.start - base) // size * (-(-size // self.block) * self.block)
-        return Momentum(self.state, self.block, first, self.settings["momentum_bits"])
-
-    def advanced(self, flat: Tensor, values: range, base: int) -> tuple[Tensor, Tensor]:
-        """The new momentum, and the direction."""
+    def advance(self, values: range) -> Tensor:
+        """The direction for this rank's part of one matrix. The new momentum awaits `commit`."""
         keep = self.settings["momentum"]
-        fresh = self.part(flat, values).float() * ((1 - keep) / self.scale)
-        if "codes" in self.state:
-            old = self.packed(base).read(range(values.start - base, values.stop - base))
-        else:
-            old = self.part(self.state["momentum"], values)
-        momentum = flush(keep * old + fresh)
-        return momentum, keep * momentum + fresh if self.settings["nesterov"] else momentum
+        gain = (1 - keep) / self.scale
+        fresh = self.part(self.gradient.reshape(-1), values).float() * gain
+        momentum = flush(keep * self.read(values) + fresh)
+        self.pending = values, momentum
+        return keep * momentum + fresh if self.settings["nesterov"] else momentum
 
-    def direction(self, own: range) -> Tensor:
-        """Moves the momentum on, for this rank's part of one matrix."""
-        base, flat = own.start - own.start % math.prod(self.sides), self.gradient.reshape(-1)
-        direction = self.zeros(len(own))
-        for inner in self.chunks(range(own.start - base, own.stop - base)):
-            values = range(base + inner.start, base + inner.stop)
-            momentum, direction[values.start - own.start : values.stop - own.start] = self.advanced(
-                flat, values, base
-            )
-            if "codes" in self.state:
-                self.store(self.packed(base), inner, momentum, is_random=False)
-            else:
-                put(self.part(self.state["momentum"], values), momentum, self.is_due)
-        return direction
+    def read(self, values: range) -> Tensor:
+        if "codes" not in self.state:
+            return self.part(self.state["momentum"], values)
+        residual, within, outliers = self.packed(values)
+        with _without_autocast(self.weights):
+            return outliers.join(self.as_rows(residual.read(within))).flatten()
+
+    def commit(self) -> None:
+        """Stores the new momentum. Ranks that share a low-bit matrix must call this together."""
+        values, momentum = self.pending
+        del self.pending
+        if "codes" not in self.state:
+            put(self.part(self.state["momentum"], values), momentum, self.is_due)
+            return
+        residual, within, outliers = self.packed(values)
+        with _without_autocast(self.weights):
+            normalized = outliers.separate(self.as_rows(momentum), self.is_due).flatten()
+        self.edges = {}
+        if self.shard.splits_matrix:
+            for edge in self.share_edges(lambda part: self.part(normalized, part)):
+                self.add_up(edge)
+        if within:
+            self.store(residual, within, normalized, is_random=False)
+
+    def packed(self, values: range) -> tuple[Momentum, range, Outliers]:
+        """One matrix's codes, where `values` lie in the matrix, and what goes with the codes."""
+        size = math.prod(self.sides)
+        if self.shard.splits_matrix:
+            index, count = 0, 1
+            within = values
+            first = self.own.start // self.block * self.block
+        else:
+            index, count = (values.start - self.own.start) // size, len(self.own) // size
+            within = range(size)
+            # Each matrix starts a new block.
+            first = -index * (-(-size // self.block) * self.block)
+        residual = Momentum(self.state, self.block, first, self.settings["momentum_bits"])
+        return residual, within, Outliers(self.state, index, count, self.sides[0], self.add_up)
+
+    def as_rows(self, values: Tensor) -> Tensor:
+        return values.view(len(values) // self.sides[1], self.sides[1])
+
+    def add_up(self, sums: Tensor) -> Tensor:
+        if self.shard.splits_matrix:
+            dist.all_reduce(sums, group=self.shard.group)
+        return sums
 
     def update(self, direction: Tensor) -> Tensor:
         """A whole matrix's step, from its direction."""
@@ -114,6 +137,9 @@ class Muon(Job):
         return (update.mT if settings["transposed"] else update).flatten()
 
     def move(self, update: Tensor, own: range) -> None:
+        # The iteration needs the most memory, so nothing has changed if that ran out.
+        self.commit()
+        self.has_moved = True
         self.descend(lambda chunk: update[chunk.start - own.start : chunk.stop - own.start], own)
 
 
@@ -132,7 +158,7 @@ def _sharded_round(jobs: list[Muon], group: Any, rank: int, ranks: int) -> None:
     held = [len(job.own) for job in jobs] + [0] * (ranks - len(jobs))
     owned = [len(mine.shard.values(other)) if mine else 0 for other in range(ranks)]
     dtype = iteration_type(jobs[0].weights.device)
-    pieces = torch.cat([job.direction(job.own).to(dtype) for job in jobs])
+    pieces = torch.cat([job.advance(job.own).to(dtype) for job in jobs])
     whole = pieces.new_empty(sum(owned))
     dist.all_to_all_single(whole, pieces, owned, held, group)
     whole = mine.update(whole.float()).to(dtype) if mine else whole
@@ -143,7 +169,7 @@ def _sharded_round(jobs: list[Muon], group: Any, rank: int, ranks: int) -> None:
 
 def _replicated_round(jobs: list[Muon], group: Any, rank: int, ranks: int) -> None:
     """Every rank has every direction, so only the updates travel."""
-    updates = [job.direction(job.own) for job in jobs]
+    updates = [job.advance(job.own) for job in jobs]
     if rank < len(jobs):
         updates[rank] = jobs[rank].update(updates[rank])
     for owner, (job, update) in enumerate(zip(jobs, updates, strict=True)):

@@ -5,7 +5,7 @@ use crate::cpu::simd::Simd;
 use crate::format::float::Float;
 use crate::optim::momentum::{DEFAULT_BLOCK, Momentum, NEGLIGIBLE, ROUNDER};
 use crate::optim::span::Lookahead;
-use crate::optim::{StateMut, StateSizes};
+use crate::optim::StateSizes;
 
 pub(super) enum Buffer<'a> {
     Floats(&'a mut [f32]),
@@ -27,12 +27,19 @@ impl<'a> Buffer<'a> {
         }
     }
 
-    pub(super) fn new(bits: u32, state: &'a mut StateMut) -> Self {
-        let StateMut { momentum, codes, scales, residual, .. } = state;
+    pub(super) fn new(bits: u32, floats: &'a mut [f32], codes: &'a mut [u8], scales: &'a mut [f32]) -> Self {
         match bits {
-            32 => Self::Floats(momentum),
+            32 => Self::Floats(floats),
             8 => Self::Bytes { codes, scales },
-            _ => Self::Nibbles(Momentum { block: DEFAULT_BLOCK, codes, scales, residual }),
+            _ => Self::Nibbles(Momentum { block: DEFAULT_BLOCK, codes, scales, residual: &mut [] }),
+        }
+    }
+
+    pub(super) fn reborrow(&mut self) -> Buffer<'_> {
+        match self {
+            Self::Floats(values) => Buffer::Floats(values),
+            Self::Bytes { codes, scales } => Buffer::Bytes { codes, scales },
+            Self::Nibbles(Momentum { codes, scales, .. }) => Buffer::new(4, &mut [], codes, scales),
         }
     }
 
@@ -66,38 +73,62 @@ impl<'a> Buffer<'a> {
         ahead: Lookahead,
         change: impl FnOnce(&mut [f32]),
     ) {
+        if let Self::Floats(values) = self {
+            let end = values.len().min(start + room.len());
+            return change(&mut values[start..end]);
+        }
+        self.decode(simd, start, room, ahead);
+        change(room);
+        self.encode(simd, start, room, ahead);
+    }
+
+    /// Fills `values`, which are whole blocks, from index `start` on.
+    #[inline(always)]
+    pub(super) fn decode<S: Simd>(&self, simd: S, start: usize, values: &mut [f32], ahead: Lookahead) {
         match self {
-            Self::Floats(values) => {
-                let end = values.len().min(start + room.len());
-                change(&mut values[start..end]);
-            }
+            Self::Floats(stored) => values.iter_mut().zip(&stored[start..]).for_each(|(to, from)| *to = *from),
             Self::Bytes { codes, scales } => {
-                let (codes, scales) = (
-                    codes[start..].as_chunks_mut::<DEFAULT_BLOCK>().0,
-                    &mut scales[start / DEFAULT_BLOCK..],
-                );
-                for ((values, codes), scale) in
-                    room.as_chunks_mut().0.iter_mut().zip(&*codes).zip(&*scales)
-                {
-                    *values = codes.map(|code| f32::from(code as i8) * scale);
-                }
-                change(room);
-                for ((values, codes), scale) in
-                    room.as_chunks::<DEFAULT_BLOCK>().0.iter().zip(codes).zip(scales)
-                {
-                    let largest = Float::max_magnitude(values);
-                    let inverse = if largest > NEGLIGIBLE { 127.0 / largest } else { 0.0 };
-                    (*codes, *scale) = (
-                        values.map(|value| (value * inverse + ROUNDER).to_bits() as u8),
-                        largest / 127.0,
-                    );
+                let codes = codes[start..].as_chunks::<DEFAULT_BLOCK>().0;
+                let blocks = codes.iter().zip(&scales[start / DEFAULT_BLOCK..]);
+                for (values, (codes, &scale)) in values.as_chunks_mut::<DEFAULT_BLOCK>().0.iter_mut().zip(blocks) {
+                    decode_bytes(codes, scale, values);
                 }
             }
-            Self::Nibbles(momentum) => {
-                momentum.decode(simd, start, room, ahead);
-                change(room);
-                momentum.encode(simd, start, room, None, ahead);
-            }
+            Self::Nibbles(momentum) => momentum.decode(simd, start, values, ahead),
         }
     }
+
+    /// Stores `values`, which are whole blocks, from index `start` on.
+    #[inline(always)]
+    pub(super) fn encode<S: Simd>(&mut self, simd: S, start: usize, values: &[f32], ahead: Lookahead) {
+        match self {
+            Self::Floats(stored) => stored[start..].iter_mut().zip(values).for_each(|(to, from)| *to = *from),
+            Self::Bytes { codes, scales } => {
+                let codes = codes[start..].as_chunks_mut::<DEFAULT_BLOCK>().0;
+                let blocks = codes.iter_mut().zip(&mut scales[start / DEFAULT_BLOCK..]);
+                for (values, (codes, scale)) in values.as_chunks::<DEFAULT_BLOCK>().0.iter().zip(blocks) {
+                    *scale = encode_bytes(values, codes);
+                }
+            }
+            Self::Nibbles(momentum) => momentum.encode(simd, start, values, None, ahead),
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) fn decode_bytes(codes: &[u8], scale: f32, values: &mut [f32]) {
+    for (value, &code) in values.iter_mut().zip(codes) {
+        *value = f32::from(code as i8) * scale;
+    }
+}
+
+/// Rounds to signed codes, and returns their scale.
+#[inline(always)]
+pub(super) fn encode_bytes(values: &[f32], codes: &mut [u8]) -> f32 {
+    let largest = Float::max_magnitude(values);
+    let inverse = if largest > NEGLIGIBLE { 127.0 / largest } else { 0.0 };
+    for (code, value) in codes.iter_mut().zip(values) {
+        *code = (value * inverse + ROUNDER).to_bits() as u8;
+    }
+    largest / 127.0
 }

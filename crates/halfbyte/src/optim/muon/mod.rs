@@ -1,7 +1,9 @@
 //! Muon, by Keller Jordan and others: momentum whose singular values are evened out.
 
 mod buffer;
+mod low_rank;
 mod newton_schulz;
+mod outliers;
 
 pub(super) use newton_schulz::Workspaces;
 pub use newton_schulz::{Coefficients, newton_schulz};
@@ -15,6 +17,7 @@ use crate::dense::panels::Region;
 use crate::{Cpu, Error, Result};
 use buffer::Buffer;
 use newton_schulz::{Workspace, check_steps, energy};
+use outliers::Packed;
 
 /// The factor on an orthogonalized matrix.
 ///
@@ -63,6 +66,9 @@ pub struct Muon {
     pub weight_decay: f64,
     /// 32, 8 or 4.
     pub momentum_bits: u32,
+    /// Keeps outliers from drowning the rest of low-bit momentum, which pretrained models need.
+    /// The state then has `columns` and, at 4 bits, two factors beside `codes` and `scales`.
+    pub outlier_aware: bool,
     /// Whether the matrices have a row per input, as in GPT-2's `Conv1D`.
     pub transposed: bool,
     /// The outputs of each fused projection, such as q, k and v, to orthogonalize on its own.
@@ -84,6 +90,7 @@ impl Default for Muon {
             adjust_lr: RateAdjustment::Original,
             weight_decay: 0.0,
             momentum_bits: 32,
+            outlier_aware: false,
             transposed: false,
             split: Vec::new(),
             match_joint_norm: true,
@@ -117,7 +124,11 @@ impl Muon {
                 "parts of {split:?} do not make up {outputs} outputs"
             )));
         }
-        Ok(Buffer::sizes(self.momentum_bits, count, rows * columns))
+        let plain = Buffer::sizes(self.momentum_bits, count, rows * columns);
+        Ok(match self.outlier_aware {
+            true => Packed::sizes(plain, self.momentum_bits, [count, rows, columns]),
+            false => plain,
+        })
     }
 
     pub(super) fn step(
@@ -128,7 +139,7 @@ impl Muon {
         state: &mut StateMut,
         workspaces: &Workspaces,
     ) -> Outcome {
-        let Shape::Matrices { rows, columns, .. } = parameter.shape else {
+        let Shape::Matrices { count, rows, columns } = parameter.shape else {
             return Outcome::Stepped;
         };
         let parameter =
@@ -137,10 +148,17 @@ impl Muon {
             return Outcome::BadGradient;
         }
         let len = rows * columns;
-        let matrices = (0..).step_by(len).zip(Buffer::new(self.momentum_bits, state).split(len));
-        workspaces.for_each(cpu, matrices, |work, (offset, momentum)| {
+        let matrices = (0..).step_by(len).zip(Packed::split(self.momentum_bits, state, count, len));
+        workspaces.for_each(cpu, matrices, |work, (offset, mut momentum)| {
             work.direction.resize(len);
-            self.advance(cpu, &parameter, offset, momentum, &mut work.direction);
+            let Workspace { direction, iteration, unpacked } = work;
+            if momentum.columns.is_empty() {
+                self.advance(cpu, &parameter, offset, momentum.residual, direction);
+            } else {
+                momentum.decode(cpu, len, unpacked, &mut iteration.y);
+                self.advance(cpu, &parameter, offset, Buffer::Floats(&mut unpacked.momentum), direction);
+                momentum.encode(cpu, unpacked, &mut iteration.y);
+            }
             let rate =
                 (self.lr * self.orthogonalize(cpu, work, Region::whole(rows, columns))) as f32;
             cpu.pool.for_each_chunk(&mut work.direction, parameter.cuts.task, |start, update| {
@@ -207,7 +225,7 @@ impl Muon {
 
     /// Turns the workspace's direction into the update, but for a factor that it returns.
     fn orthogonalize(&self, cpu: &Cpu, work: &mut Workspace, whole: Region) -> f64 {
-        let Workspace { direction, iteration } = work;
+        let Workspace { direction, iteration, .. } = work;
         let mut joint = None;
         if self.split.len() > 1 && self.match_joint_norm {
             iteration.run(cpu, direction, whole, self.ns_steps, self.coefficients);

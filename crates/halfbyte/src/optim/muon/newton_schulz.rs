@@ -107,6 +107,7 @@ pub(in crate::optim) struct Workspaces(Mutex<Vec<Workspace>>);
 pub(super) struct Workspace {
     pub(super) direction: Aligned,
     pub(super) iteration: Iteration,
+    pub(super) unpacked: super::outliers::Scratch,
 }
 
 impl Workspaces {

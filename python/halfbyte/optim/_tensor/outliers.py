@@ -1,0 +1,73 @@
+"""Muon's low-bit momentum: a low-rank part, and a residual whose columns are normalized."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from halfbyte.optim._state import State
+from halfbyte.optim._tensor.rounding import NEGLIGIBLE, put
+
+
+class Outliers:
+    """What matrix `index` of `count` keeps beside its codes, for the rows that this rank has.
+
+    `add_up` sums a tensor over the ranks that share the matrix, which has `height` rows in all.
+    """
+
+    def __init__(
+        self, state: State, index: int, count: int, height: int, add_up: Callable[[Tensor], Tensor]
+    ) -> None:
+        self.buffers = {
+            key: values.view(count, len(values) // count)[index]
+            for key, values in state.items()
+            if key == "columns" or key.startswith(("left_", "right_"))
+        }
+        self.height = height
+        self.add_up = add_up
+        self.has_factors = "right_codes" in state
+
+    def join(self, normalized: Tensor) -> Tensor:
+        """The momentum, from its decoded residual."""
+        residual = normalized * _units(self.buffers["columns"])
+        if not self.has_factors:
+            return residual
+        return torch.addmm(residual, self._factor("left"), self._factor("right"))
+
+    def separate(self, momentum: Tensor, is_due: Tensor) -> Tensor:
+        """Stores the factors and the columns' units, and returns the residual that is to round."""
+        if self.has_factors:
+            self._fit(momentum, is_due)
+            momentum = torch.addmm(momentum, self._factor("left"), self._factor("right"), alpha=-1)
+        columns = self._mean_magnitudes(momentum)
+        put(self.buffers["columns"], columns, is_due)
+        return momentum * _units(columns).reciprocal()
+
+    def _fit(self, momentum: Tensor, is_due: Tensor) -> None:
+        """One power iteration from the old left factor."""
+        directions = self.add_up(momentum.mT @ self._factor("left"))
+        basis = torch.linalg.qr(directions).Q
+        left = momentum @ basis
+        # A row's one scale must suit quiet directions too, so their sizes move to the right.
+        sizes = self._mean_magnitudes(left)
+        self._store("left", left * torch.where(sizes > NEGLIGIBLE, 1 / sizes, 0.0), 1.0, is_due)
+        self._store("right", basis.mT, sizes, is_due)
+
+    def _mean_magnitudes(self, matrix: Tensor) -> Tensor:
+        return self.add_up(matrix.abs().sum(0)) / self.height
+
+    def _factor(self, side: str) -> Tensor:
+        scales = self.buffers[f"{side}_scales"]
+        width = len(self.buffers["right_scales" if side == "left" else "columns"])
+        codes = self.buffers[f"{side}_codes"].view(torch.int8).view(len(scales), width)
+        return codes * scales[:, None]
+
+    def _store(self, side: str, factor: Tensor, sizes: Tensor | float, is_due: Tensor) -> None:
+        largest = factor.abs().amax(1)
+        levels = factor * torch.where(largest > NEGLIGIBLE, 127 / largest, 0.0)[:, None]
+        put(self.buffers[f"{side}_codes"].view(torch.int8), levels.round().flatten(), is_due)
+        put(self.buffers[f"{side}_scales"], largest / 127 * sizes, is_due)
+
+
+def _units(columns: Tensor) -> Tensor:
+    return columns.where(columns > NEGLIGIBLE, 1.0)
