@@ -30,6 +30,7 @@ mod parameter;
 mod span;
 mod state;
 mod strides;
+mod transpose;
 mod weights;
 
 pub use adamw::AdamW;

@@ -62,37 +62,63 @@ impl Strides {
     /// Calls `visit(place, i)` for the `i`-th index of `range`, for every `i` in some order.
     #[inline]
     pub(super) fn for_each(&self, range: Range<usize>, mut visit: impl FnMut(usize, usize)) {
+        self.runs(range).for_each(|runs| runs.for_each(&mut visit));
+    }
+
+    /// Cuts `range` into runs along the innermost axis, in order.
+    #[inline]
+    pub(super) fn runs(&self, range: Range<usize>) -> impl Iterator<Item = Runs> {
         let (&(size, stride), outer) = match self {
             Self::Axes(axes) => axes.split_last().unwrap_or((&(usize::MAX, 1), &[])),
             Self::Contiguous => (&(usize::MAX, 1), &[][..]),
         };
-        let mut index = range.start;
-        while index < range.end {
-            let (mut rest, within) = (index / size, index % size);
+        let mut next = range.start;
+        std::iter::from_fn(move || {
+            let left = range.end.checked_sub(next).filter(|&left| left > 0)?;
+            let (mut rest, within) = (next / size, next % size);
             let mut place = within * stride;
             for &(size, stride) in outer.iter().rev() {
                 place += rest % size * stride;
                 rest /= size;
             }
-            let (first, left) = (index - range.start, range.end - index);
+            let len = (size - within).min(left);
+            let mut runs = Runs { place, index: next - range.start, count: 1, len, gap: 0, stride };
             // Where whole runs lie side by side in memory, going across them reads it in order.
             if let Some(&(count, gap)) = outer.last()
                 && gap < stride
-                && within == 0
-                && left >= size
+                && len == size
             {
-                let runs = (left / size).min(count - index / size % count);
-                for i in 0..size {
-                    (0..runs).for_each(|run| {
-                        visit(place + i * stride + run * gap, first + run * size + i)
-                    });
-                }
-                index += runs * size;
-                continue;
+                runs.count = (left / size).min(count - next / size % count);
+                runs.gap = gap;
             }
-            let run = (size - within).min(left);
-            (0..run).for_each(|i| visit(place + i * stride, first + i));
-            index += run;
+            next += runs.count * len;
+            Some(runs)
+        })
+    }
+}
+
+/// `count` runs of `len` values that follow each other in row-major order, from `index` on.
+pub(super) struct Runs {
+    /// Where the first value lies in memory.
+    pub(super) place: usize,
+    pub(super) index: usize,
+    pub(super) count: usize,
+    pub(super) len: usize,
+    /// The distance in memory between runs, and that between a run's values.
+    pub(super) gap: usize,
+    pub(super) stride: usize,
+}
+
+impl Runs {
+    /// Calls `visit(place, index)` for every value.
+    #[inline(always)]
+    pub(super) fn for_each(&self, mut visit: impl FnMut(usize, usize)) {
+        let Self { place, index, count, len, gap, stride } = *self;
+        if count == 1 {
+            return (0..len).for_each(|i| visit(place + i * stride, index + i));
+        }
+        for i in 0..len {
+            (0..count).for_each(|run| visit(place + i * stride + run * gap, index + run * len + i));
         }
     }
 }

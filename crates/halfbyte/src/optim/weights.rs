@@ -48,10 +48,19 @@ impl<'a> Weights<'a> {
 
     /// The weights of the task that starts at `index`, if they are contiguous.
     pub(super) fn of_task(&self, index: usize) -> Option<MutexGuard<'_, FloatsMut<'a>>> {
-        matches!(self.strides, Strides::Contiguous).then(|| self.lock(index))
+        self.is_contiguous().then(|| self.lock(index))
     }
 
-    fn lock(&self, index: usize) -> MutexGuard<'_, FloatsMut<'a>> {
+    pub(super) fn is_contiguous(&self) -> bool {
+        matches!(self.strides, Strides::Contiguous)
+    }
+
+    pub(super) fn strides(&self) -> &Strides {
+        &self.strides
+    }
+
+    /// The part that holds value `index`: a task's, or all of a strided tensor.
+    pub(super) fn lock(&self, index: usize) -> MutexGuard<'_, FloatsMut<'a>> {
         self.parts[index / self.task].lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -77,7 +86,7 @@ impl<'a> Weights<'a> {
         descent: Descent,
     ) {
         let range = start..start + update.len();
-        if matches!(self.strides, Strides::Contiguous) {
+        if self.is_contiguous() {
             return descend(simd, &mut values[range], update, descent);
         }
         let mut gathered = vec![T::zeroed(); update.len()];
@@ -127,9 +136,24 @@ pub(super) fn descend_lanes<S: Simd, T: Weight>(
 pub(super) trait Weight: Float {
     /// Rounds up with a probability that keeps the expected value.
     fn round<S: Simd>(simd: S, values: S::F32, noise: S::I32) -> [Self; LANES];
+
+    /// The inverse of [`Float::load`].
+    fn restore<S: Simd>(values: S::F32) -> [Self; LANES];
+
+    /// The values, or none if they are of another type.
+    fn of<'a>(values: &'a mut FloatsMut) -> &'a mut [Self];
 }
 
 impl Weight for f32 {
+    #[inline(always)]
+    fn restore<S: Simd>(values: S::F32) -> [Self; LANES] {
+        values.to_array()
+    }
+
+    fn of<'a>(values: &'a mut FloatsMut) -> &'a mut [Self] {
+        if let FloatsMut::F32(values) = values { values } else { &mut [] }
+    }
+
     #[inline(always)]
     fn round<S: Simd>(_: S, values: S::F32, _: S::I32) -> [Self; LANES] {
         values.to_array()
@@ -138,12 +162,30 @@ impl Weight for f32 {
 
 impl Weight for bf16 {
     #[inline(always)]
+    fn restore<S: Simd>(values: S::F32) -> [Self; LANES] {
+        bytemuck::cast(values.to_bits().shift_right(NOISE_BITS).to_u16())
+    }
+
+    fn of<'a>(values: &'a mut FloatsMut) -> &'a mut [Self] {
+        if let FloatsMut::Bf16(values) = values { values } else { &mut [] }
+    }
+
+    #[inline(always)]
     fn round<S: Simd>(_: S, values: S::F32, noise: S::I32) -> [Self; LANES] {
         bytemuck::cast((values.to_bits() + noise).shift_right(NOISE_BITS).to_u16())
     }
 }
 
 impl Weight for f16 {
+    #[inline(always)]
+    fn restore<S: Simd>(values: S::F32) -> [Self; LANES] {
+        values.to_f16()
+    }
+
+    fn of<'a>(values: &'a mut FloatsMut) -> &'a mut [Self] {
+        if let FloatsMut::F16(values) = values { values } else { &mut [] }
+    }
+
     #[inline(always)]
     fn round<S: Simd>(simd: S, values: S::F32, noise: S::I32) -> [Self; LANES] {
         const DROPPED_BITS: u32 = f32::MANTISSA_DIGITS - f16::MANTISSA_DIGITS;

@@ -1,10 +1,10 @@
 //! Both passes over a matrix with their stages joined, which keeps values in registers and the
-//! memory bus busy. This serves the usual case: the default momentum, and rows of whole blocks that
-//! lie in order. It gives the same bits as the general form, which the scalar kernels always take.
+//! memory bus busy. This serves the usual case: the default momentum, and rows of whole blocks.
+//! It gives the same bits as the general form, which the scalar kernels always take.
 
 use super::factors::{Factors, MAX_STORED, Run};
 use super::statistics::{Band, Pass};
-use super::{Rule, Step};
+use super::{Rule, Step, staged};
 use crate::cpu::simd::{FloatVector, LANES, Number, Simd};
 use crate::cpu::{InstructionSet, dispatch};
 use crate::format::float::{Float, with_floats};
@@ -20,10 +20,14 @@ const AHEAD: usize = 1024;
 
 type Block<T> = [[T; LANES]; 2];
 
-fn usual_gradient<'a>(step: &'a Step, momentum: &Momentum, width: usize) -> Option<Floats<'a>> {
+fn is_usual(step: &Step, momentum: &Momentum, width: usize) -> bool {
     let has_vectors = step.cpu.kernels().0 != InstructionSet::Scalar;
-    let is_usual = has_vectors && momentum.is_plain() && width.is_multiple_of(DEFAULT_BLOCK);
-    step.gradient.contiguous().filter(|_| is_usual)
+    has_vectors && momentum.is_plain() && width.is_multiple_of(DEFAULT_BLOCK)
+}
+
+pub(super) fn can_apply(step: &Step, factors: &Factors, momentum: &Momentum) -> bool {
+    let is_plain_rule = step.settings.rule == Rule::Corrected && step.terms.eps == 0.0;
+    is_plain_rule && is_usual(step, momentum, factors.width)
 }
 
 #[inline(always)]
@@ -44,16 +48,34 @@ pub(super) fn measure(
     means: &mut [f32],
     band: &mut Band,
 ) -> bool {
-    let Some(gradient) = usual_gradient(pass.step, pass.momentum, keep.len()) else { return false };
+    if !is_usual(pass.step, pass.momentum, keep.len()) {
+        return false;
+    }
     let range = top * keep.len()..(top + means.len()) * keep.len();
-    with_floats!(gradient, |gradient| dispatch!(pass.step.cpu.kernels(), |simd| {
-        measure_rows(simd, pass, blocks(keep), top, &gradient[range], means, band);
-    }));
+    let is_contiguous = pass.step.gradient.contiguous().is_some();
+    with_floats!(pass.step.gradient.values, |gradient| match is_contiguous {
+        true => measure_rows(pass, keep, top, &gradient[range], means, band),
+        false => staged::measure(pass, keep, top, gradient, means, band),
+    });
     true
 }
 
+/// `gradient` holds these rows alone.
+pub(super) fn measure_rows<T: Float>(
+    pass: &Pass,
+    keep: &[f32],
+    top: usize,
+    gradient: &[T],
+    means: &mut [f32],
+    band: &mut Band,
+) {
+    dispatch!(pass.step.cpu.kernels(), |simd| {
+        measure_blocks(simd, pass, blocks(keep), top, gradient, means, band);
+    });
+}
+
 #[inline(always)]
-fn measure_rows<S: Simd, T: Float>(
+fn measure_blocks<S: Simd, T: Float>(
     simd: S,
     pass: &Pass,
     keep: &[Block<f32>],
@@ -71,7 +93,7 @@ fn measure_rows<S: Simd, T: Float>(
         .zip(words.chunks_exact(count).zip(scales.chunks_exact(count)));
     let (gain, mut later) =
         (simd.splat(pass.step.terms.gain), gradient[width..].chunks_exact(width));
-    let mut ahead = pass.step.gradient.lookahead((top + 2) * width + AHEAD);
+    let mut ahead = Lookahead::new(gradient).skip(2 * width + AHEAD);
     let mut next = pass.row(top, sum_of_squares(simd, &gradient[..width]));
     for ((row, mean), (gradient, (words, scales))) in (top..).zip(means).zip(rows) {
         let factor = simd.splat(next.1);
@@ -102,33 +124,42 @@ pub(super) fn apply(
     momentum: &mut Momentum,
     task: Range<usize>,
 ) -> bool {
-    let is_usual = step.settings.rule == Rule::Corrected && step.terms.eps == 0.0;
-    let gradient = usual_gradient(step, momentum, factors.width).filter(|_| is_usual);
+    let gradient = step.gradient.contiguous().filter(|_| can_apply(step, factors, momentum));
     let (Some(gradient), Some(mut weights)) = (gradient, step.weights.of_task(task.start)) else {
         return false;
     };
+    let range = task.clone();
     let task = Task { step, factors, rates, range: task };
     match (&mut *weights, gradient) {
-        (FloatsMut::F32(weights), Floats::F32(gradient)) => task.apply(momentum, weights, gradient),
-        (FloatsMut::F16(weights), Floats::F16(gradient)) => task.apply(momentum, weights, gradient),
+        (FloatsMut::F32(weights), Floats::F32(gradient)) => {
+            task.apply(momentum, weights, &gradient[range])
+        }
+        (FloatsMut::F16(weights), Floats::F16(gradient)) => {
+            task.apply(momentum, weights, &gradient[range])
+        }
         (FloatsMut::Bf16(weights), Floats::Bf16(gradient)) => {
-            task.apply(momentum, weights, gradient)
+            task.apply(momentum, weights, &gradient[range])
         }
         _ => return false,
     }
     true
 }
 
-struct Task<'a, 'b> {
-    step: &'a Step<'b>,
-    factors: &'a Factors,
-    rates: &'a [f32],
-    range: Range<usize>,
+pub(super) struct Task<'a, 'b> {
+    pub(super) step: &'a Step<'b>,
+    pub(super) factors: &'a Factors,
+    pub(super) rates: &'a [f32],
+    pub(super) range: Range<usize>,
 }
 
 impl Task<'_, '_> {
-    /// `momentum` and `weights` are the task's own, and `gradient` is the whole.
-    fn apply<T: Weight>(&self, momentum: &mut Momentum, weights: &mut [T], gradient: &[T]) {
+    /// The buffers hold the task's values alone.
+    pub(super) fn apply<T: Weight>(
+        &self,
+        momentum: &mut Momentum,
+        weights: &mut [T],
+        gradient: &[T],
+    ) {
         let (step, mut stored) = (self.step, Aligned::zeroed(self.step.cuts.span));
         dispatch!(step.cpu.kernels(), |simd| {
             let mut row = self.range.start / self.factors.width;
@@ -139,11 +170,12 @@ impl Task<'_, '_> {
                     &mut row,
                     span.clone(),
                     momentum,
-                    (&mut weights[start..], gradient),
+                    (&mut weights[start..], &gradient[start..]),
                     stored,
                 );
                 let noise = step.noise.map(|noise| noise.at(span.start));
-                momentum.encode(simd, start, stored, noise, step.weights.lookahead.skip(span.end));
+                let ahead = Lookahead::new(weights).skip(start + span.len());
+                momentum.encode(simd, start, stored, noise, ahead);
             }
         });
     }
@@ -165,12 +197,12 @@ impl Task<'_, '_> {
         let mut cursor = Cursor {
             words,
             scales,
-            gradient: blocks(&gradient[span.clone()]),
+            gradient: blocks(&gradient[..span.len()]),
             weights: blocks_mut(weights),
             stored: blocks_mut(stored),
             decay: simd.splat(descent.decay),
             noise: descent.noise.at(span.start).lanes(simd, 0),
-            ahead: step.gradient.lookahead(span.start + AHEAD),
+            ahead: Lookahead::new(gradient).skip(AHEAD),
         };
         let mut start = span.start;
         while start < span.end {

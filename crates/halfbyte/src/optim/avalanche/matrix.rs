@@ -3,7 +3,7 @@
 
 use super::factors::{Factors, keep_factors};
 use super::statistics::Statistics;
-use super::{Step, fused};
+use super::{Step, fused, staged};
 use crate::cpu::dispatch;
 use crate::cpu::simd::Simd;
 use crate::optim::Outcome;
@@ -27,6 +27,9 @@ pub(super) fn step(step: &Step, mut momentum: Momentum, stack: Stack) -> Outcome
     };
     let factors = Factors::advance(step, fresh, keep, stack);
     let rates = clipped_rates(step, &factors, &momentum);
+    if staged::apply(step, &factors, &rates, &mut momentum) {
+        return Outcome::Stepped;
+    }
     cpu.pool.map(cuts.tasks().zip(momentum.split(cuts)), |(task, mut momentum)| {
         if fused::apply(step, &factors, &rates, &mut momentum, task.clone()) {
             return;

@@ -3,6 +3,7 @@
 mod factors;
 mod fused;
 mod matrix;
+mod staged;
 mod statistics;
 mod vector;
 

@@ -3,9 +3,9 @@
 
 use crate::cpu::simd::Simd;
 use crate::format::float::Float;
+use crate::optim::StateSizes;
 use crate::optim::momentum::{DEFAULT_BLOCK, Momentum, NEGLIGIBLE, ROUNDER};
 use crate::optim::span::Lookahead;
-use crate::optim::StateSizes;
 
 pub(super) enum Buffer<'a> {
     Floats(&'a mut [f32]),
@@ -27,7 +27,12 @@ impl<'a> Buffer<'a> {
         }
     }
 
-    pub(super) fn new(bits: u32, floats: &'a mut [f32], codes: &'a mut [u8], scales: &'a mut [f32]) -> Self {
+    pub(super) fn new(
+        bits: u32,
+        floats: &'a mut [f32],
+        codes: &'a mut [u8],
+        scales: &'a mut [f32],
+    ) -> Self {
         match bits {
             32 => Self::Floats(floats),
             8 => Self::Bytes { codes, scales },
@@ -84,13 +89,23 @@ impl<'a> Buffer<'a> {
 
     /// Fills `values`, which are whole blocks, from index `start` on.
     #[inline(always)]
-    pub(super) fn decode<S: Simd>(&self, simd: S, start: usize, values: &mut [f32], ahead: Lookahead) {
+    pub(super) fn decode<S: Simd>(
+        &self,
+        simd: S,
+        start: usize,
+        values: &mut [f32],
+        ahead: Lookahead,
+    ) {
         match self {
-            Self::Floats(stored) => values.iter_mut().zip(&stored[start..]).for_each(|(to, from)| *to = *from),
+            Self::Floats(stored) => {
+                values.iter_mut().zip(&stored[start..]).for_each(|(to, from)| *to = *from)
+            }
             Self::Bytes { codes, scales } => {
                 let codes = codes[start..].as_chunks::<DEFAULT_BLOCK>().0;
                 let blocks = codes.iter().zip(&scales[start / DEFAULT_BLOCK..]);
-                for (values, (codes, &scale)) in values.as_chunks_mut::<DEFAULT_BLOCK>().0.iter_mut().zip(blocks) {
+                for (values, (codes, &scale)) in
+                    values.as_chunks_mut::<DEFAULT_BLOCK>().0.iter_mut().zip(blocks)
+                {
                     decode_bytes(codes, scale, values);
                 }
             }
@@ -100,13 +115,23 @@ impl<'a> Buffer<'a> {
 
     /// Stores `values`, which are whole blocks, from index `start` on.
     #[inline(always)]
-    pub(super) fn encode<S: Simd>(&mut self, simd: S, start: usize, values: &[f32], ahead: Lookahead) {
+    pub(super) fn encode<S: Simd>(
+        &mut self,
+        simd: S,
+        start: usize,
+        values: &[f32],
+        ahead: Lookahead,
+    ) {
         match self {
-            Self::Floats(stored) => stored[start..].iter_mut().zip(values).for_each(|(to, from)| *to = *from),
+            Self::Floats(stored) => {
+                stored[start..].iter_mut().zip(values).for_each(|(to, from)| *to = *from)
+            }
             Self::Bytes { codes, scales } => {
                 let codes = codes[start..].as_chunks_mut::<DEFAULT_BLOCK>().0;
                 let blocks = codes.iter_mut().zip(&mut scales[start / DEFAULT_BLOCK..]);
-                for (values, (codes, scale)) in values.as_chunks::<DEFAULT_BLOCK>().0.iter().zip(blocks) {
+                for (values, (codes, scale)) in
+                    values.as_chunks::<DEFAULT_BLOCK>().0.iter().zip(blocks)
+                {
                     *scale = encode_bytes(values, codes);
                 }
             }

@@ -63,7 +63,13 @@ impl Factors<'_> {
     }
 
     /// Projects `matrix` on the directions that the old left factor, in `scratch`, finds in it.
-    pub(super) fn fit(&mut self, cpu: &Cpu, matrix: &[f32], scratch: &mut Scratch, spare: &mut Panels) {
+    pub(super) fn fit(
+        &mut self,
+        cpu: &Cpu,
+        matrix: &[f32],
+        scratch: &mut Scratch,
+        spare: &mut Panels,
+    ) {
         let [left, right] = self.regions();
         let Scratch { left_panels, right_panels, .. } = scratch;
         dispatch!(cpu.kernels(), |simd| {
@@ -74,7 +80,13 @@ impl Factors<'_> {
         right_panels.copy_rows(&mut scratch.right);
         orthonormalize(cpu, &mut scratch.right, right.columns);
 
-        dispatch!(cpu.kernels(), |simd| right_panels.read_as(simd, &scratch.right, right, 1.0, true));
+        dispatch!(cpu.kernels(), |simd| right_panels.read_as(
+            simd,
+            &scratch.right,
+            right,
+            1.0,
+            true
+        ));
         multiply(cpu, Form::Full, spare, right_panels, left_panels);
         left_panels.copy_rows(&mut scratch.left);
 

@@ -156,7 +156,13 @@ impl Muon {
                 self.advance(cpu, &parameter, offset, momentum.residual, direction);
             } else {
                 momentum.decode(cpu, len, unpacked, &mut iteration.y);
-                self.advance(cpu, &parameter, offset, Buffer::Floats(&mut unpacked.momentum), direction);
+                self.advance(
+                    cpu,
+                    &parameter,
+                    offset,
+                    Buffer::Floats(&mut unpacked.momentum),
+                    direction,
+                );
                 momentum.encode(cpu, unpacked, &mut iteration.y);
             }
             let rate =

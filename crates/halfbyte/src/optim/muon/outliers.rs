@@ -1,7 +1,8 @@
 //! Low-bit momentum as a low-rank part plus a residual whose columns are normalized.
 //!
 //! Orthogonalization magnifies the quiet directions, which rounding beside loud ones would erase.
-//! Keeping the loudest directions in 8 bits follows GRASP (Wu et al., 2026).
+//! Keeping the loudest directions in 8 bits follows GRASP (Wu et al., 2026):
+//! <https://openreview.net/forum?id=g2l9bg9DWx>
 
 use super::buffer::Buffer;
 use super::low_rank::{self, Factors};
@@ -34,7 +35,11 @@ pub(super) struct Scratch {
 
 impl<'a> Packed<'a> {
     /// Adds the buffers that `count` matrices need beside their codes and scales.
-    pub(super) fn sizes(plain: StateSizes, bits: u32, [count, rows, columns]: [usize; 3]) -> StateSizes {
+    pub(super) fn sizes(
+        plain: StateSizes,
+        bits: u32,
+        [count, rows, columns]: [usize; 3],
+    ) -> StateSizes {
         if bits == 32 || rows * columns == 0 {
             return plain;
         }
@@ -72,7 +77,13 @@ impl<'a> Packed<'a> {
     }
 
     /// Sets the scratch's momentum, which has `len` values.
-    pub(super) fn decode(&mut self, cpu: &Cpu, len: usize, scratch: &mut Scratch, spare: &mut Panels) {
+    pub(super) fn decode(
+        &mut self,
+        cpu: &Cpu,
+        len: usize,
+        scratch: &mut Scratch,
+        spare: &mut Panels,
+    ) {
         scratch.momentum.resize(len);
         let has_factors = self.factors.rank() > 0;
         if has_factors {
@@ -86,7 +97,8 @@ impl<'a> Packed<'a> {
         cpu.pool.map(tasks, |((task, residual), momentum)| {
             let mut buffers = Buffers::new(cuts);
             dispatch!(cpu.kernels(), |simd| {
-                for (span, momentum) in cuts.spans(task.clone()).zip(momentum.chunks_mut(cuts.span)) {
+                for (span, momentum) in cuts.spans(task.clone()).zip(momentum.chunks_mut(cuts.span))
+                {
                     let [room] = buffers.get(cuts.padded(span.len()));
                     residual.decode(simd, span.start - task.start, room, Lookahead::new(momentum));
                     scale_columns(room, momentum, span, &units);
