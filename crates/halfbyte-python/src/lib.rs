@@ -46,7 +46,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<kv::Quantized>()?;
     module.add_class::<kv::View>()?;
     module.add_class::<method::Method>()?;
-    module.add_class::<linear::Linear>()?;
+    module.add_class::<linear::Blueprint>()?;
+    module.add_class::<linear::Tiles>()?;
     module.add_class::<plan::Keep>()?;
     module.add_class::<plan::Quantize>()?;
     module.add_class::<plan::Recipe>()?;

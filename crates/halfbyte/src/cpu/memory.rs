@@ -78,11 +78,12 @@ impl std::fmt::Debug for Regions {
     }
 }
 
-/// A slice that starts zeroed and on a cache line.
+/// A slice on a cache line. It starts zeroed, unless it is borrowed.
 #[derive(Debug)]
 pub(crate) struct Buffer<T> {
-    region: Arc<MmapRaw>,
-    offset: usize,
+    /// What keeps the memory alive. A borrowed buffer has none, and cannot be written.
+    region: Option<Arc<MmapRaw>>,
+    address: usize,
     len: usize,
     values: PhantomData<T>,
 }
@@ -97,11 +98,20 @@ impl<T: Pod> Buffer<T> {
             let place = if cpu.in_files.is_some() { " in a work file" } else { "" };
             Error::Resource(format!("cannot allocate {bytes} bytes for weights{place}: {error}"))
         })?;
-        Ok(Self { offset: offset.min(region.len()), region, len, values: PhantomData })
+        let address =
+            region.as_mut_ptr().wrapping_add(offset.min(region.len())).expose_provenance();
+        Ok(Self { region: Some(region), address, len, values: PhantomData })
+    }
+
+    /// `bytes` must be aligned for `T`, unless there are none.
+    pub(crate) fn borrowing(bytes: &'static [u8]) -> Self {
+        let values: &[T] = if bytes.is_empty() { &[] } else { bytemuck::cast_slice(bytes) };
+        let address = values.as_ptr().expose_provenance();
+        Self { region: None, address, len: values.len(), values: PhantomData }
     }
 
     fn start(&self) -> *mut T {
-        self.region.as_mut_ptr().wrapping_add(self.offset).cast()
+        std::ptr::with_exposed_provenance_mut(self.address)
     }
 }
 
@@ -110,13 +120,14 @@ impl<T: Pod> Deref for Buffer<T> {
 
     fn deref(&self) -> &[T] {
         // SAFETY: `zeroed` gave this aligned range of a live, zero-filled mapping to this buffer
-        // alone, and any bytes are a valid `T`.
+        // alone, or `borrowing` had it for good. Any bytes are a valid `T`.
         unsafe { std::slice::from_raw_parts(self.start(), self.len) }
     }
 }
 
 impl<T: Pod> DerefMut for Buffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
+        assert!(self.region.is_some(), "a borrowed buffer is read-only");
         // SAFETY: as in `deref`, and `self` is borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
     }

@@ -3,6 +3,7 @@
 //! A block of a tile has its rows' `f16` scales, and then their multipliers at a byte each, four to
 //! a lane. For six-bit multipliers, that is 1.5 to 3.6% more than the stored size.
 
+use super::blueprint::Locate;
 use super::prefetch::prefetch_scales;
 use super::tiles::{PerRow, TILE_ROWS, Tiled};
 use crate::cpu::simd::{IntVector, Simd};
@@ -25,6 +26,10 @@ pub(super) struct GgmlScales {
 }
 
 impl GgmlScales {
+    pub(super) fn relocated(&self, locate: &mut Locate) -> Self {
+        Self { blocks: self.blocks.relocated(locate), ..*self }
+    }
+
     pub(super) fn new(cpu: &Cpu, matrix: &Ggml) -> Result<Self> {
         let layout = matrix.kind.describe();
         let block_bytes = layout.scale_count() * SCALE_BYTES + multiplier_count(layout) * TILE_ROWS;

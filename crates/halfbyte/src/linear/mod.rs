@@ -8,6 +8,7 @@ mod activations;
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod blueprint;
 mod decode;
 mod experts;
 mod floats;
@@ -40,6 +41,8 @@ mod tiles;
 mod vnni;
 
 pub use activations::Scratch;
+#[doc(hidden)]
+pub use blueprint::{Blueprint, BorrowedLinear};
 pub use experts::{experts_down, experts_up};
 pub use gate_up::{GateUp, forward_swiglu};
 pub use input::Inputs;

@@ -1,6 +1,7 @@
 //! Tiles of 4-bit codes. NVFP4 and MXFP4 differ only in their scales, and share every kernel.
 
 use super::activations::BLOCK;
+use super::blueprint::Locate;
 use super::tiles::{IntegerTiles, PerRow, TILE_ROWS, Tiled};
 use crate::cpu::simd::{FloatVector, IntVector, Simd};
 use crate::format::{Mxfp4, Nvfp4, Q8_0, e2m1, e4m3, e8m0};
@@ -103,6 +104,16 @@ pub(super) struct NibbleTiles<E: ScaleType> {
     pub(super) levels: [i8; 16],
     pub(super) codes: Tiled<NibbleBlock>,
     pub(super) scales: Tiled<PerRow<E::Stored>>,
+}
+
+impl<E: ScaleType> NibbleTiles<E> {
+    pub(super) fn relocated(&self, locate: &mut Locate) -> Self {
+        Self {
+            levels: self.levels,
+            codes: self.codes.relocated(locate),
+            scales: self.scales.relocated(locate),
+        }
+    }
 }
 
 impl NibbleTiles<HighNibbles> {

@@ -5,6 +5,7 @@
 //! so takes one vector per bit, and a mask and a shift free each plane of a run.
 
 use super::activations::{BLOCK, COLUMN_ORDER, LEVEL_OFFSET};
+use super::blueprint::Locate;
 use super::ggml_scales::GgmlScales;
 use super::ranges::RangeTiles;
 use super::tiles::{PerRow, TILE_ROWS, Tiled};
@@ -39,7 +40,7 @@ enum Scales {
 
 /// Levels as `first + spacing × n` for the integer kernels, where `n` is the code or its entry in
 /// the table.
-#[derive(Debug)]
+#[derive(Debug, Clone, Copy)]
 pub(super) struct WholeLevels {
     pub(super) table: [u8; 16],
     /// The table's entries are at most two to the power of this. It is zero without a table.
@@ -151,6 +152,15 @@ fn tile_codes(
 }
 
 impl PlaneTiles {
+    pub(super) fn relocated(&self, locate: &mut Locate) -> Self {
+        let words = self.words.relocated(locate);
+        let scales = match &self.scales {
+            Scales::Ranges(ranges) => Scales::Ranges(ranges.relocated(locate)),
+            Scales::Ggml(scales) => Scales::Ggml(scales.relocated(locate)),
+        };
+        Self { words, scales, ..*self }
+    }
+
     /// Nothing if some range ends inside a block of 16 columns.
     pub(super) fn new(cpu: &Cpu, matrix: &Blockwise) -> Result<Option<Self>> {
         let &Blockwise { blocks, columns, .. } = matrix;

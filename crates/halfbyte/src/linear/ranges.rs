@@ -1,5 +1,6 @@
 //! The ranges of blockwise weights, as the kernels read them.
 
+use super::blueprint::Locate;
 use super::prefetch::prefetch_scales;
 use super::tiles::{TILE_ROWS, Tiled};
 use crate::cpu::simd::Simd;
@@ -17,6 +18,10 @@ pub(super) struct RangeTiles {
 }
 
 impl RangeTiles {
+    pub(super) fn relocated(&self, locate: &mut Locate) -> Self {
+        Self { ends: self.ends.relocated(locate), ..*self }
+    }
+
     /// `group` columns share a range in every row. A range is repeated in each of its groups.
     pub(super) fn new(cpu: &Cpu, matrix: &Blockwise, group: usize) -> Result<Self> {
         let &Blockwise { blocks, rows, columns, end_type, .. } = matrix;

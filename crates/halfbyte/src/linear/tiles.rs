@@ -4,6 +4,7 @@
 //! across lanes. A short last tile is padded with zeros. Along a tile, 16 columns form a block.
 
 use super::activations::{BLOCK, COLUMN_ORDER};
+use super::blueprint::Locate;
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::Simd;
 use crate::format::float::Float;
@@ -27,6 +28,10 @@ pub(super) struct Tiled<T> {
 }
 
 impl<T: Pod + Send> Tiled<T> {
+    pub(super) fn relocated(&self, locate: &mut Locate) -> Self {
+        Self { items: Buffer::borrowing(locate(bytemuck::cast_slice(&self.items))), ..*self }
+    }
+
     /// Calls `fill(items, lane, row)` for each row, with the items of the row's tile.
     pub(super) fn build(
         cpu: &Cpu,
@@ -127,6 +132,10 @@ pub(super) struct ByteTiles {
 
 impl ByteTiles {
     pub(super) const BLOCKS_PER_SCALE: usize = q8_0::BLOCK / BLOCK;
+
+    pub(super) fn relocated(&self, locate: &mut Locate) -> Self {
+        Self { codes: self.codes.relocated(locate), scales: self.scales.relocated(locate) }
+    }
 
     pub(super) fn from_q8_0(cpu: &Cpu, matrix: &Q8_0) -> Result<Self> {
         let (rows, columns) = matrix.shape();
