@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from halfbyte import _extras, _hooks
+from halfbyte import _extras, _hooks, _process  # noqa: F401
 from halfbyte._engine import Engine
 from halfbyte._native import __version__
 
@@ -13,6 +13,7 @@ __all__ = [
     "KVCache",
     "QuantizedTensor",
     "__version__",
+    "export",
     "kv",
     "nn",
     "nvfp4",
@@ -27,12 +28,14 @@ __all__ = [
 _HOMES = {
     "HalfbyteConfig": ("nn._transformers", "transformers"),
     "KVCache": ("kv._cache", "transformers"),
+    "export": ("_export", "transformers"),
     "quantize_model": ("nn._model", "torch"),
     **dict.fromkeys(["QuantizedTensor", "pack", "quantize", "unpack"], ("_quantize", "torch")),
 }
 
 if TYPE_CHECKING:
     from halfbyte import kv, nn, nvfp4, optim
+    from halfbyte._export import export
     from halfbyte._quantize import QuantizedTensor, pack, quantize, unpack
     from halfbyte.kv._cache import KVCache
     from halfbyte.nn._model import quantize_model

@@ -1,13 +1,12 @@
 """The threads that native calls run on."""
 
 import functools
-import os
 
 import torch
 
+from halfbyte import _private
 from halfbyte._native import Cpu, surroundings
-
-FIRST_PROCESS = os.getpid()
+from halfbyte._process import may_use_openmp
 
 
 def current(*, borrow: bool = True) -> Cpu:
@@ -20,8 +19,7 @@ def current(*, borrow: bool = True) -> Cpu:
 
 @functools.lru_cache(maxsize=2)
 def _start(threads: int, borrow: bool, around: tuple[str | None, str | None, int]) -> Cpu:
-    chosen_threads, _, process = around
+    chosen_threads, _, _ = around
     if chosen_threads:
         return Cpu(None, None)
-    # A forked child has none of its parent's threads, and OpenMP would wait for them for ever.
-    return Cpu(threads, torch._C.__file__ if borrow and process == FIRST_PROCESS else None)
+    return Cpu(threads, _private.TORCH_LIBRARY if borrow and may_use_openmp() else None)

@@ -97,6 +97,15 @@ class Encoding:
     def feedback(self, moments: _native.Moments) -> _native.Feedback:
         return self._native.feedback(_cpu.current(), moments)
 
+    def part_headers(self, shape: tuple[int, int], end_type: str) -> list[tuple[str, str, list[int]]]:
+        """The suffix, type and shape of each tensor that stores a matrix."""
+        return self._native.parts(shape, end_type)
+
+    def nbytes(self, shape: tuple[int, int], dtype: torch.dtype) -> int:
+        """What a matrix of this type takes once it is encoded."""
+        headers = self.part_headers(shape, FLOAT_NAMES.get(dtype, "F32"))
+        return sum(DTYPES[kind].itemsize * math.prod(sizes) for _, kind, sizes in headers)
+
     def suffixes(self) -> list[str]:
         return [suffix for suffix, _, _ in self._native.parts((0, 0), "F32")]
 

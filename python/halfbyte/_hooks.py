@@ -8,27 +8,38 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# Every model imports this module before it looks up its attention.
-TRIGGER = "transformers.modeling_utils"
+
+def _register_attention() -> None:
+    from transformers.masking_utils import AttentionMaskInterface
+
+    from halfbyte.kv._attention import attention, make_mask
+
+    sys.modules["transformers.modeling_utils"].AttentionInterface.register("halfbyte", attention)
+    AttentionMaskInterface.register("halfbyte", make_mask)
+
+
+def _register_quantizer() -> None:
+    importlib.import_module("halfbyte.nn._transformers")
+
+
+# What to do once each of transformers' modules has run.
+TRIGGERS = {
+    "transformers.quantizers": _register_quantizer,
+    "transformers.modeling_utils": _register_attention,
+}
 
 
 def install() -> None:
-    if sys.modules.get(TRIGGER) is None:
+    imported = [name for name in TRIGGERS if sys.modules.get(name) is not None]
+    if len(imported) < len(TRIGGERS):
         sys.meta_path.insert(0, _Finder())
-    else:
-        _register()
+    for name in imported:
+        _register(name)
 
 
-def _register() -> None:
+def _register(trigger: str) -> None:
     try:
-        from transformers.masking_utils import AttentionMaskInterface
-
-        from halfbyte.kv._attention import attention, make_mask
-
-        sys.modules[TRIGGER].AttentionInterface.register("halfbyte", attention)
-        AttentionMaskInterface.register("halfbyte", make_mask)
-        # This registers the quantizer.
-        importlib.import_module("halfbyte.nn._transformers")
+        TRIGGERS[trigger]()
     except ImportError as error:
         # The rest of the package works with any version.
         warnings.warn(
@@ -37,12 +48,12 @@ def _register() -> None:
 
 
 class _Finder:
-    """Lets the other finders find the trigger, and registers once it has run."""
+    """Lets the other finders find a trigger, and registers once it has run."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != TRIGGER:
+        if name not in TRIGGERS:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
@@ -60,4 +71,4 @@ class _Loader:
 
     def exec_module(self, module: ModuleType) -> None:
         self._inner.exec_module(module)
-        _register()
+        _register(module.__name__)

@@ -13,7 +13,8 @@ from halfbyte._arguments import number, whole
 from halfbyte._encoding import Encoding, as_matrix
 from halfbyte._gradients import forbid_backward
 from halfbyte._quantize import QuantizedTensor
-from halfbyte.nn._matrix import Matrix, check_compute, multiply
+from halfbyte.nn._matrix import Matrix, multiply
+from halfbyte.nn._spec import check_compute
 
 __all__ = [
     "FusedLinear",
@@ -90,7 +91,7 @@ class FusedLinear(torch.nn.Module):
                 f"shard {index} is {weights.format} {list(weights.shape)}, not nvfp4 {wanted}"
             )
         self._shards[index] = Matrix.of(weights, self.compute, input_scale)
-        self._input_scales[index] = self._shards[index].input_scale
+        self._input_scales[index] = self._shards[index].spec.input_scale
 
     def forward(self, input: torch.Tensor | QuantizedTensor) -> torch.Tensor:
         shared = self.input_scale
@@ -101,7 +102,7 @@ class FusedLinear(torch.nn.Module):
                 raise RuntimeError(f"shard {index} has no input scale; give one to all or to none")
             shard = self._shards[index]
             device = input.device if isinstance(input, torch.Tensor) else shard.device
-            if (shard.input_scale, shard.device) != (shared, device):
+            if (shard.spec.input_scale, shard.device) != (shared, device):
                 self._shards[index] = Matrix.of(shard.quantized(), self.compute, shared, device)
         output = multiply([self._shards[i] for i in range(len(self.widths))], input, self.swiglu)
         if isinstance(input, QuantizedTensor):

@@ -53,6 +53,9 @@ pub(crate) struct Arguments {
     /// The same, for this many bits a weight over the whole model
     #[arg(long, group = "formats")]
     bits: Option<f64>,
+    /// Merge this LoRA adapter, as peft saved it, into the original weights first
+    #[arg(long, value_name = "DIR")]
+    adapter: Option<PathBuf>,
     /// Measure the output against the original on this text
     #[arg(long, value_name = "FILE")]
     evaluate: Option<PathBuf>,
@@ -84,7 +87,10 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
         None => None,
     };
     let recipe = arguments.method.recipe(format)?;
-    let (cpu, source) = arguments.common.open(console)?;
+    let (cpu, mut source) = arguments.common.open(console)?;
+    if let Some(folder) = &arguments.adapter {
+        source = source.with_adapter(folder)?;
+    }
     let report = quantize(&cpu, &source, &recipe, &output)?;
     print_report(&report, &output, arguments.common.json)?;
     let is_nearly_exact =

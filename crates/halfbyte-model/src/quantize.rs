@@ -66,6 +66,9 @@ pub fn quantize(cpu: &Cpu, source: &Source, recipe: &Recipe, output: &Output) ->
         return already_quantized();
     }
     let inventory = survey.into_result(&*source.observer)?;
+    if !source.is_quantized() {
+        inventory.warn_if_near_grid(&*source.observer)?;
+    }
     let job = Job { cpu, source, recipe, output, path, judge };
     match (budget, sample) {
         (Some(budget), Some(sample)) => job.write_mix(&inventory, budget, sample),

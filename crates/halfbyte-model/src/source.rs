@@ -1,5 +1,6 @@
 //! Where a model's files come from.
 
+use crate::checkpoint::Adapter;
 use crate::files::{CONFIG, SIDE_FILE, adopt_side_file, extension, holds_tensors, stays_inside};
 use crate::gguf_file::{GgufFile, write_companions};
 use crate::hub::Repository;
@@ -26,6 +27,7 @@ pub struct Source {
     /// The one weights file to read, if the model was named by it.
     pub(crate) weights: Option<PathBuf>,
     pub(crate) config: Settings,
+    pub(crate) adapter: Option<Arc<Adapter>>,
     pub(crate) observer: Arc<dyn Observer>,
     /// The files that the observer knows to be missing from the cache.
     uncached: Mutex<BTreeSet<String>>,
@@ -83,6 +85,7 @@ impl Source {
             place: place.into(),
             weights,
             config: Settings::default(),
+            adapter: None,
             observer,
             uncached: Mutex::default(),
         };
@@ -99,6 +102,24 @@ impl Source {
         Ok(source)
     }
 
+    /// The model with the LoRA adapter that peft saved in `folder` merged into its weights.
+    ///
+    /// Each tensor is merged as it is read. An adapter for another model fails at the first use.
+    pub fn with_adapter(mut self, folder: &Path) -> Result<Self> {
+        if !self.is_original() || self.gguf().is_some() || self.adapter.is_some() {
+            let model = &self.name;
+            return Err(Error::Input(format!(
+                "an adapter must be merged into unquantized weights, but {model} is quantized or \
+                 adapted already; start from the original model"
+            )));
+        }
+        let adapter = Adapter::open(folder)?;
+        adapter.adjust(&mut self.config)?;
+        adapter.remark(&self.name, &*self.observer);
+        self.adapter = Some(adapter.into());
+        Ok(self)
+    }
+
     /// The name that the model was opened by.
     pub fn name(&self) -> &str {
         &self.name
@@ -111,6 +132,7 @@ impl Source {
             place: self.place.clone(),
             weights: self.weights.clone(),
             config: self.config.clone(),
+            adapter: self.adapter.clone(),
             observer: Arc::new(|_: &str| ()),
             uncached: Mutex::default(),
         }

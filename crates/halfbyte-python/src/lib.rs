@@ -57,6 +57,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(cpu::surroundings, module)?)?;
     module.add_function(wrap_pyfunction!(linear::forward, module)?)?;
     module.add_function(wrap_pyfunction!(weights::interleaved_rows, module)?)?;
+    module.add_function(wrap_pyfunction!(weights::is_near_grid, module)?)?;
     module.add_function(wrap_pyfunction!(weights::pack, module)?)?;
     module.add_function(wrap_pyfunction!(weights::swizzle, module)?)?;
     module.add_function(wrap_pyfunction!(weights::swizzled_shape, module)?)?;

@@ -168,6 +168,15 @@ impl Packed {
         Ok(Self(format::Packed::Nvfp4(encoded)))
     }
 
+    /// The type of its blocks' ends, if it has any.
+    fn end_type(&self) -> &'static str {
+        match &self.0 {
+            format::Packed::Blockwise(matrix) if matrix.ends().0 == FloatType::F16 => "F16",
+            format::Packed::Blockwise(matrix) if matrix.ends().0 == FloatType::Bf16 => "BF16",
+            _ => "F32",
+        }
+    }
+
     fn shape(&self) -> (usize, usize) {
         self.0.shape()
     }
@@ -233,4 +242,9 @@ pub(crate) fn swizzled_shape(rows: usize, columns: usize) -> (usize, usize) {
 #[pyfunction]
 pub(crate) fn interleaved_rows(rows: usize, group: usize) -> PyResult<Vec<usize>> {
     serving::interleaved_rows(rows, group).map_err(to_python)
+}
+
+#[pyfunction]
+pub(crate) fn is_near_grid(values: Capsule) -> PyResult<bool> {
+    Ok(format::is_near_grid(Borrows::default().input(&values)?))
 }

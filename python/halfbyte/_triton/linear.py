@@ -8,7 +8,8 @@ from torch import Tensor
 from halfbyte import _backend
 from halfbyte._encoding import Encoding
 from halfbyte._triton import on
-from halfbyte.nn._tensor_matrix import TensorMatrix
+from halfbyte.nn._spec import Spec
+from halfbyte.nn._tensor_matrix import TensorMatrix, to_bytes
 
 TILE_ROWS, TILE_WORDS = 8, 128
 CODES_PER_WORD = tl.constexpr(8)
@@ -68,7 +69,7 @@ def product(
             sums += dot * (high.to(tl.float32) - low) + low * total[None, :]
         else:
             sums += dot * high.to(tl.float32)
-    tl.store(output + token * rows + row, tl.sum(sums, 1) * factor, row < rows)
+    tl.store(output + token * rows + row, tl.sum(sums, 1) * tl.load(factor), row < rows)
 
 
 def suits(matrix: TensorMatrix, input: Tensor) -> bool:
@@ -114,7 +115,9 @@ def _trial(
 ) -> None:
     encoding = Encoding(format, range=range, block_size=block if range else None)
     weights = _backend.sample(device, 10, 1152).to(end_type if range else torch.float32)
-    matrix = TensorMatrix(encoding, encoding.encode(weights)[0], device)
+    packed, _ = encoding.encode(weights)
+    spec = Spec.of(encoding, packed, is_tiled=False, compute="float", input_scale=None)
+    matrix = TensorMatrix(spec, to_bytes(spec, packed).to(device))
     input = _backend.sample(device, tokens, 1152).to(dtype)
     # Unlike a product, this sum is not narrowed to TF32.
     expected = (input[:, None] * matrix.read(0, matrix.rows)).sum(-1)

@@ -16,8 +16,8 @@ from halfbyte.nn._blocks import Blocks
 from halfbyte.nn._matrix import Matrix
 from halfbyte.nn._original import Original
 from halfbyte.nn._plan import Target, shared_magnitude
-from halfbyte.nn._stack import Stack
 from halfbyte.nn._watcher import Layer, PartlyRounded, call, observable
+from halfbyte.nn._weight import PackedWeight
 
 # The statistics that are held at once. A block that needs more reads the batches several times.
 PASS_BYTES = 1 << 30
@@ -34,7 +34,7 @@ def calibrate(
     compute: str,
     activations: bool,
     effort: str,
-) -> dict[Target, Stack]:
+) -> dict[Target, PackedWeight]:
     """A calibrated stack for each target in the plan's groups. The model is left as it was."""
     whole = isinstance(batches, torch.Tensor | Mapping)
     batches = [batches] if whole else list(batches)
@@ -261,14 +261,14 @@ def _join(parts: list[torch.Tensor]) -> torch.Tensor:
     return torch.cat(parts).float() if parts else _tensors.empty(0)
 
 
-def _stack(target: Target, layers: list[Layer], compute: str, input_scale: float | None) -> Stack:
+def _stack(target: Target, layers: list[Layer], compute: str, input_scale: float | None) -> PackedWeight:
     matrices = [
-        Matrix(layer.encoding, layer.packed, compute, input_scale, layer.weights.device)
+        Matrix.pack(layer.encoding, layer.packed, compute, input_scale, layer.weights.device)
         for layer in layers
         if layer.packed is not None
     ]
     dense = target.place.parameter
-    shape = dense.shape if dense.ndim == 3 else layers[0].weights.shape
-    stack = Stack(matrices, shape, dense.dtype, dense.ndim == 3 and target.place.is_transposed)
-    stack.outliers = sum(layer.outliers for layer in layers)
-    return stack
+    is_stack = dense.ndim == 3
+    weight = PackedWeight.of(matrices, is_stack, dense.dtype, is_stack and target.place.is_transposed)
+    weight.outliers = sum(layer.outliers for layer in layers)
+    return weight

@@ -1,12 +1,13 @@
 """The safetensors files of a checkpoint in the halfbyte layout."""
 
+import math
 from collections.abc import Iterable
 
 import torch
 from safetensors import safe_open
 
-from halfbyte._encoding import Encoding
-from halfbyte.nn._stack import TAG, read_tag
+from halfbyte._encoding import DTYPES, Encoding
+from halfbyte.nn._state_dict import TAG, read_tag
 
 
 class Checkpoint:
@@ -30,6 +31,11 @@ class Checkpoint:
     def encoding(self, stem: str) -> Encoding:
         key = f"{stem}_{TAG}"
         return read_tag(key, self.read(key)) if key in self.headers else self.main
+
+    def nbytes(self, key: str) -> int:
+        """Zero for a tensor that is missing, or of no part's type. Reading it says what is wrong."""
+        dtype, shape = self.headers.get(key, ("", []))
+        return DTYPES[dtype].itemsize * math.prod(shape) if dtype in DTYPES else 0
 
     def read(self, key: str) -> torch.Tensor:
         if key not in self.files:

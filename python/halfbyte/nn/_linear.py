@@ -5,9 +5,10 @@ from typing import Any
 import torch
 
 from halfbyte._quantize import QuantizedTensor, quantize
-from halfbyte.nn._matrix import Matrix, linear
-from halfbyte.nn._stack import Stack, attach
-from halfbyte.nn._weight import Weight
+from halfbyte.nn._matrix import Matrix
+from halfbyte.nn._operators import linear
+from halfbyte.nn._state_dict import attach
+from halfbyte.nn._weight import PackedWeight
 
 
 class Linear(torch.nn.Linear):
@@ -17,8 +18,6 @@ class Linear(torch.nn.Linear):
     as other devices than the CPU always do. With NVFP4 weights, an `input_scale` makes the layer
     W4A4; it then also takes the result of `halfbyte.nvfp4.encode_input`.
     """
-
-    _stacks: dict[str, Stack]
 
     def __init__(
         self,
@@ -32,14 +31,13 @@ class Linear(torch.nn.Linear):
         if not isinstance(weights, QuantizedTensor):
             raise TypeError("pass the result of halfbyte.quantize, or use Linear.from_float")
         matrix = Matrix.of(weights, compute, input_scale)
-        if bias is not None and bias.shape != (matrix.rows,):
-            raise ValueError(f"the bias has shape {list(bias.shape)}, not [{matrix.rows}]")
         self.out_features, self.in_features = weights.shape
-        own = (
-            None if bias is None else torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
-        )
-        self.register_parameter("bias", own)
-        attach(self, "weight", Stack([matrix], weights.shape, weights.dtype, transposed=False))
+        if bias is not None and bias.shape != (self.out_features,):
+            raise ValueError(f"the bias has shape {list(bias.shape)}, not [{self.out_features}]")
+        attach(self, "weight", PackedWeight.of([matrix], False, weights.dtype).as_parameter())
+        self.register_parameter("bias", None)
+        if bias is not None:
+            self.bias = torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
 
     @classmethod
     def from_float(
@@ -62,27 +60,31 @@ class Linear(torch.nn.Linear):
         return layer.to(source.weight.device)
 
     @property
-    def weight(self) -> torch.Tensor:  # type: ignore[override]
-        """A stand-in that is decoded when it is read, and quantized again when it is written."""
-        return Weight.of(self._stacks["weight"])
-
-    @property
     def nbytes(self) -> int:
         """The bytes of the codes and block scales."""
-        return self._stacks["weight"].nbytes
+        weight = self.weight
+        return weight.packed_nbytes if isinstance(weight, PackedWeight) else weight.nbytes
 
     def quantized(self) -> QuantizedTensor:
         """A copy of the packed weights."""
-        stack = self._stacks["weight"]
-        return stack.matrices[0].quantized(stack.dtype)
+        if not isinstance(self.weight, PackedWeight):
+            raise ValueError("the layer was given a dense weight; use halfbyte.quantize on that")
+        return self.weight.matrices[0].quantized(self.weight.dtype)
 
     def forward(self, input: torch.Tensor | QuantizedTensor) -> torch.Tensor:
-        return linear(input, self._stacks["weight"].matrices[0], self.bias)
+        weight = self.weight
+        if isinstance(weight, PackedWeight):
+            return linear(input, weight.packed, weight.spec_text, self.bias)
+        # Merging some kinds of adapter leaves a dense weight.
+        dense = input.dequantize() if isinstance(input, QuantizedTensor) else input
+        return torch.nn.functional.linear(dense, weight, self.bias)
 
     def extra_repr(self) -> str:
-        matrix = self._stacks["weight"].matrices[0]
-        compute = matrix.compute if matrix.input_scale is None else "w4a4"
-        return f"{super().extra_repr()}, format={matrix.encoding.format}, compute={compute}"
+        if not isinstance(self.weight, PackedWeight):
+            return super().extra_repr()
+        spec = self.weight.spec
+        compute = spec.compute if spec.input_scale is None else "w4a4"
+        return f"{super().extra_repr()}, format={spec.encoding.format}, compute={compute}"
 
 
 def is_conv1d(module: torch.nn.Module) -> bool:

@@ -17,13 +17,15 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from halfbyte import _private
 from halfbyte._encoding import DTYPES, Encoding, Parts
 from halfbyte.nn._checkpoint import Checkpoint
 from halfbyte.nn._experts import EXPERT_NUMBER, EXPERT_PARTS, LooseExperts
-from halfbyte.nn._model import encode, install
+from halfbyte.nn._model import check_grid, encode, install
 from halfbyte.nn._places import Place, misfit, places
 from halfbyte.nn._plan import Recipe, Target, plan
-from halfbyte.nn._stack import STACKED, TAG, Stack, input_scale_key, key_of, largest_magnitude
+from halfbyte.nn._state_dict import STACKED, TAG, input_scale_key, join, key_of, split
+from halfbyte.nn._weight import PackedWeight, largest_magnitude
 
 
 class PackedLoader:
@@ -44,11 +46,18 @@ class PackedLoader:
             self._expect(stem)
         self._take_over_ties()
         if self.experts.stems:
-            known = model._keys_to_ignore_on_load_unexpected or ()
-            model._keys_to_ignore_on_load_unexpected = {*known, EXPERT_PARTS}
+            _private.ignore_unexpected_keys(model, EXPERT_PARTS)
+        # Experts that are read here go where their router is, so their bytes are planned with it.
+        self.extra_bytes: dict[int, int] = defaultdict(int)
+        for path in self.experts.stems:
+            self.extra_bytes[id(self._beside(path))] += self.experts.nbytes(path)
+
+    def element_size(self, name: str, parameter: torch.Tensor) -> float:
+        extra = self.extra_bytes.get(id(parameter), 0)
+        return parameter.element_size() + extra / max(parameter.numel(), 1)
 
     def finish(self) -> None:
-        stacks = {path: self._join(self.places[path]) for path in self.stems}
+        stacks = {path: self._join(self.places[path]).as_parameter() for path in self.stems}
         for path in [*stacks, *self.aliases]:
             install(self.places[path], stacks[self.aliases.get(path, path)])
         self.model.all_tied_weights_keys.update(self.aliases)
@@ -128,11 +137,11 @@ class PackedLoader:
 
     def _take_parts(self, place: Place, stem: str) -> tuple[Encoding, Parts, Any]:
         """The format, the loaded parts, and any input scale."""
-        ndim, loaded = place.parameter.ndim, place.module._parameters
+        ndim, loaded = place.parameter.ndim, _private.parameter_slots(place.module)
         encoding, parts = self.checkpoint.encoding(stem), {}
         for suffix in encoding.suffixes():
             part = loaded.pop(key_of(place.name, ndim, suffix))
-            if part is None or not getattr(part, "_is_hf_initialized", False):
+            if part is None or not _private.is_initialized(part):
                 raise ValueError(f"transformers did not load its `{suffix}` tensor")
             # transformers widens the tensors of layers that it keeps in f32.
             dtype, _ = self.checkpoint.headers[f"{stem}_{suffix}"]
@@ -140,25 +149,28 @@ class PackedLoader:
         loaded.pop(key_of(place.name, ndim, TAG), None)
         return encoding, parts, loaded.pop(input_scale_key(place.name, ndim), None)
 
-    def _join(self, place: Place) -> Stack:
-        dense, kept = place.parameter, self.model._get_dtype_plan(place.parameter.dtype)
+    def _beside(self, path: str) -> torch.Tensor | None:
+        """A parameter of the mixture that holds these experts."""
+        return next(self.model.get_submodule(path.rsplit(".", 2)[0]).parameters(), None)
+
+    def _join(self, place: Place) -> PackedWeight:
+        dense = place.parameter
         is_conv1d = place.is_transposed and dense.ndim == 2
-        shape = dense.mT.shape if is_conv1d else dense.shape
+        kept = _private.dtype_plan(self.model, dense.dtype)
         planned = (kept[key] for key in kept if re.search(key.replace("*", ".*"), place.path))
-        stack = Stack([], shape, next(planned, dense.dtype), place.is_transposed and not is_conv1d)
+        like = (dense.mT if is_conv1d else dense).to(next(planned, dense.dtype))
+        is_transposed = place.is_transposed and not is_conv1d
         try:
             if stem := self.stems[place.path]:
-                encoding, parts, input_scale = self._take_parts(place, stem)
-                home = parts["packed"]
+                encoding, parts, scale = self._take_parts(place, stem)
+                home = None
             else:
-                encoding, parts, input_scale = self.experts.read(place.path, dense.shape)
-                # Experts that were read here go where their router is.
-                beside = self.model.get_submodule(place.path.rsplit(".", 2)[0]).parameters()
-                home = next(beside, parts["packed"])
-            stack.load(encoding, parts, self.compute, input_scale, home.device)
+                encoding, parts, scale = self.experts.read(place.path, dense.shape)
+                home = self._beside(place.path)
+            device = (parts["packed"] if home is None else home).device
+            return join(parts, encoding, like, is_transposed, self.compute, scale, device)
         except ValueError as error:
             raise ValueError(f"cannot load {place.path}: {error}; export the model again") from None
-        return stack
 
 
 class DenseLoader(ConversionOps):  # type: ignore[misc]
@@ -174,7 +186,7 @@ class DenseLoader(ConversionOps):  # type: ignore[misc]
         self.peaks: dict[Target, float] = {}
         # Weights that wait for the rest of their group.
         self.waiting: dict[str, torch.Tensor] = {}
-        self.stacks: dict[str, Stack] = {}
+        self.stacks: dict[str, torch.nn.Parameter] = {}
         if planned.surprises:
             first = planned.surprises[0]
             warnings.warn(
@@ -182,6 +194,13 @@ class DenseLoader(ConversionOps):  # type: ignore[misc]
                 f"{planned.skipped[first]}",
                 stacklevel=1,
             )
+
+    def element_size(self, name: str, parameter: torch.Tensor) -> float:
+        if name not in self.targets:
+            return parameter.element_size()
+        place = self.targets[name].place
+        *_, rows, columns = (parameter.mT if place.is_transposed else parameter).shape
+        return self.targets[name].encoding.nbytes((rows, columns), parameter.dtype) / (rows * columns)
 
     def convert(
         self, tensors: dict[str, Any], missing_keys: set[str] | None = None, **_: Any
@@ -218,6 +237,7 @@ class DenseLoader(ConversionOps):  # type: ignore[misc]
         target = self.targets[path]
         if weights.shape != target.place.parameter.shape:
             raise ValueError(f"{path} has shape {list(weights.shape)}, against the config")
+        check_grid(target, weights)
         group = self.groups[target]
         self.peaks[target] = largest_magnitude([weights]) if len(group) > 1 else 0.0
         self.waiting[path] = weights
@@ -228,17 +248,19 @@ class DenseLoader(ConversionOps):  # type: ignore[misc]
         group_max = max(self.peaks.get(target, 0.0) for target in group)
         for path in [path for path in self.waiting if self.targets[path] in group]:
             weights = self.waiting.pop(path)
-            self.stacks[path] = encode(self.targets[path], weights, self.compute, group_max)
+            packed = encode(self.targets[path], weights, self.compute, group_max)
+            self.stacks[path] = packed.as_parameter()
 
 
-def _are_equal(first: Stack, second: Stack) -> bool:
-    pairs = zip(first.parts().values(), second.parts().values(), strict=True)
+def _are_equal(first: Any, second: Any) -> bool:
+    pairs = zip(split(first).values(), split(second).values(), strict=True)
     return all(ours.view(torch.uint8).equal(theirs.view(torch.uint8)) for ours, theirs in pairs)
 
 
 def _retire(place: Place) -> None:
     """Leaves only an empty tensor of the parameter, which transformers neither loads nor fills."""
-    empty: Any = torch.empty_like(place.parameter, device="meta", requires_grad=False)
-    empty._is_hf_initialized = True
-    place.module._parameters.pop(place.name, None)
+    empty = torch.empty_like(place.parameter, device="meta", requires_grad=False)
+    _private.mark_initialized(empty)
+    # The empty slot keeps the parameters' order, by which peft nests its layers around experts.
+    _private.parameter_slots(place.module)[place.name] = None
     place.module.__dict__[place.name] = empty

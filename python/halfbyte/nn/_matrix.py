@@ -1,69 +1,55 @@
-"""One matrix on its device, and its products with and without gradients."""
+"""One packed matrix in a tensor of bytes, and its products without gradients."""
 
-import itertools
-import math
-import weakref
+import contextlib
+import mmap
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from halfbyte import _backend, _cpu, _native, _tensors
-from halfbyte._arguments import choice, number
 from halfbyte._encoding import Encoding
 from halfbyte._quantize import QuantizedTensor
 from halfbyte._tensors import lend
+from halfbyte.nn import _tensor_matrix
+from halfbyte.nn._spec import Spec, parse
 from halfbyte.nn._tensor_matrix import TensorMatrix, round_to_nvfp4
 
 CPU = torch.device("cpu")
-
+HUGE_PAGE = 2 << 20
 # The weights that a backward pass decodes at once.
 SLAB_VALUES = 1 << 19
 
-# A compiled graph can hold numbers but no objects.
-_BY_HANDLE: "weakref.WeakValueDictionary[int, Matrix]" = weakref.WeakValueDictionary()
-_HANDLES = itertools.count()
 
+class Matrix(NamedTuple):
+    """The codes and scales of a matrix, and how to read them."""
 
-def check_compute(compute: str) -> str:
-    return str(choice("compute", compute, ("int8", "float")))
+    storage: Tensor
+    spec: Spec
 
-
-class Matrix:
-    """It never changes, so copies share it."""
-
-    def __init__(
-        self,
+    @staticmethod
+    def pack(
         encoding: Encoding,
         packed: _native.Packed,
         compute: str,
         input_scale: float | None,
         device: torch.device = CPU,
-    ) -> None:
-        self.encoding, self.compute, self.device = encoding, check_compute(compute), device
-        self.input_scale = None if input_scale is None else number("input_scale", input_scale)
-        if compute == "float" and input_scale is not None:
-            raise ValueError('compute="float" leaves the input unrounded; drop it or input_scale')
+    ) -> "Matrix":
         if device.type == "meta":
             raise ValueError("packed weights cannot go to meta, which would lose them")
-        self.store: _native.Linear | TensorMatrix
-        if _backend.of(device) == "native":
-            self.store = _native.Linear(_cpu.current(), packed, compute == "int8", self.input_scale)
-        elif (
-            self.input_scale is None
-            or encoding.format == "nvfp4"
-            and 0 < self.input_scale < math.inf
-        ):
-            self.store = TensorMatrix(encoding, packed, device)
-        else:
-            raise ValueError("an input scale needs NVFP4 weights, and must be finite and positive")
-        self.rows, self.columns = packed.shape()
-        self.handle = next(_HANDLES)
-        _BY_HANDLE[self.handle] = self
+        is_tiled = _backend.of(device) == "native"
+        spec = parse(Spec.of(encoding, packed, is_tiled, compute, input_scale).text)
+        if not is_tiled:
+            return Matrix(_tensor_matrix.to_bytes(spec, packed).to(device), spec)
+        tiles = _native.Tiles(_cpu.current(), packed)
+        spec.remember(tiles)
+        storage = allocate(spec.blueprint.bytes())
+        tiles.store(lend(storage))
+        return Matrix(storage, spec)
 
-    @classmethod
+    @staticmethod
     def of(
-        cls,
         weights: QuantizedTensor,
         compute: str,
         input_scale: float | None,
@@ -75,26 +61,48 @@ class Matrix:
                 f"the weights have shape {list(weights.shape)}, but {weights.format} needs a "
                 f"matrix whose width divides by {multiple}; the int and nf formats take any width"
             )
-        return cls(weights._encoding, weights._packed, compute, input_scale, device)
+        return Matrix.pack(weights._encoding, weights._packed, compute, input_scale, device)
+
+    @property
+    def device(self) -> torch.device:
+        return self.storage.device
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the codes and block scales."""
+        return self.spec.blueprint.weight_bytes() if self.spec.is_tiled else self.untiled.bytes()
+
+    @property
+    def untiled(self) -> TensorMatrix:
+        return TensorMatrix(self.spec, self.storage)
+
+    def lent(self) -> tuple[_native.Blueprint, object, bool, float | None]:
+        """The layer as `_native.forward` takes it."""
+        spec = self.spec
+        return spec.blueprint, self._lent_bytes(), spec.compute == "int8", spec.input_scale
 
     def to(self, device: torch.device) -> "Matrix":
-        if device == self.device:
-            return self
-        return Matrix.of(self.quantized(), self.compute, self.input_scale, device)
+        return Matrix.of(self.quantized(), self.spec.compute, self.spec.input_scale, device)
 
     def quantized(self, dtype: torch.dtype = torch.float32) -> QuantizedTensor:
-        shape = torch.Size([self.rows, self.columns])
-        return QuantizedTensor(self.encoding, self.store.packed(_cpu.current()), shape, dtype)
+        spec = self.spec
+        if spec.is_tiled:
+            packed = spec.blueprint.packed(_cpu.current(), self._lent_bytes())
+        else:
+            packed = self.untiled.packed()
+        return QuantizedTensor(spec.encoding, packed, torch.Size([spec.rows, spec.columns]), dtype)
 
-    def read(self, start: int, end: int) -> torch.Tensor:
-        if isinstance(self.store, TensorMatrix):
-            return self.store.read(start, end)
-        rows = _tensors.empty(end - start, self.columns)
-        self.store.read_rows(_cpu.current(), start, end, lend(rows))
+    def read(self, start: int, end: int) -> Tensor:
+        """Rows in f32."""
+        if not self.spec.is_tiled:
+            return self.untiled.read(start, end)
+        rows = _tensors.empty(end - start, self.spec.columns)
+        self.spec.blueprint.read_rows(_cpu.current(), self._lent_bytes(), (start, end), lend(rows))
         return rows
 
-    def gather(self, indices: torch.Tensor) -> torch.Tensor:
+    def gather(self, indices: Tensor) -> Tensor:
         """The rows in f32 that a tensor of any shape lists."""
+        height, width = self.spec.rows, self.spec.columns
         if indices.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"a table's indices must be int32 or int64, not {indices.dtype}")
         if indices.device != self.device:
@@ -103,150 +111,94 @@ class Matrix:
             )
         flat = indices.flatten().long().contiguous()
         # Elsewhere the check would wait for the device, which has one of its own.
-        if flat.is_cpu and len(outside := flat[(flat < 0) | (flat >= self.rows)]):
-            raise IndexError(f"index {int(outside[0])} is outside a table of {self.rows} rows")
-        if isinstance(self.store, TensorMatrix):
-            rows = self.store.gather(flat.masked_fill(flat < 0, self.rows))
+        if flat.is_cpu and len(outside := flat[(flat < 0) | (flat >= height)]):
+            raise IndexError(f"index {int(outside[0])} is outside a table of {height} rows")
+        if self.spec.is_tiled:
+            rows = _tensors.empty(len(flat), width)
+            self.spec.blueprint.gather_rows(self._lent_bytes(), lend(flat), lend(rows))
         else:
-            rows = _tensors.empty(len(flat), self.columns)
-            self.store.gather_rows(lend(flat), lend(rows))
-        return rows.view(*indices.shape, self.columns)
+            rows = self.untiled.gather(flat.masked_fill(flat < 0, height))
+        return rows.view(*indices.shape, width)
 
-    def __deepcopy__(self, _: object) -> "Matrix":
-        return self
+    def multiply_transposed(self, input: Tensor, is_narrow: bool) -> Tensor:
+        """`input @ weights` in f32, which is the gradient of a layer's input."""
+        height, width = self.spec.rows, self.spec.columns
+        rows = input.reshape(-1, height).float()
+        output = rows.new_zeros(len(rows), width)
+        if self.spec.is_tiled:
+            step = 16 * max(1, SLAB_VALUES // 16 // width)
+            for start in range(0, height, step):
+                end = min(start + step, height)
+                output.addmm_(rows[:, start:end], self.read(start, end))
+        else:
+            # Off the CPU, bf16 is much faster and has the range that gradients need.
+            dtype = torch.bfloat16 if is_narrow and not input.is_cpu else torch.float32
+            for start, end in self.untiled.slabs():
+                output += rows[:, start:end].to(dtype) @ self.read(start, end).to(dtype)
+        return output.view(*input.shape[:-1], width)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Matrix.of, (self.quantized(), self.compute, self.input_scale, self.device)
+    def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
+        # Tiles are no stored format.
+        return Matrix.of, (self.quantized(), self.spec.compute, self.spec.input_scale, self.device)
+
+    def _lent_bytes(self) -> object:
+        storage = self.storage
+        # A loader may put the bytes anywhere, but torch's own allocations start on a cache line.
+        return lend(storage.clone() if storage.data_ptr() % 64 else storage)
+
+
+def allocate(length: int) -> Tensor:
+    """Zeroed bytes, on huge pages if possible, since decoding reads every weight for each token."""
+    # An inference tensor could not be saved for a later backward pass.
+    with torch.inference_mode(False):
+        if length < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+            return torch.zeros(length, dtype=torch.uint8, device=CPU)
+        memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
+        # Only a hint: small pages are slower, not wrong.
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def multiply(
-    matrices: Sequence[Matrix], input: torch.Tensor | QuantizedTensor, swiglu: bool = False
-) -> torch.Tensor:
+    matrices: Sequence[Matrix], input: Tensor | QuantizedTensor, swiglu: bool = False
+) -> Tensor:
     """The products side by side, in f32 and without a gradient."""
     first, shape = matrices[0], input.shape
-    if shape[-1:] != (first.columns,):
-        raise ValueError(f"the input has shape {list(shape)}, but the layer takes {first.columns}")
+    columns = first.spec.columns
+    if shape[-1:] != (columns,):
+        raise ValueError(f"the input has shape {list(shape)}, but the layer takes {columns}")
     if not isinstance(input, QuantizedTensor):
         _tensors.check_floats("the input", input)
         if input.device != first.device:
             raise ValueError(
                 f"the input is on {input.device}, but the layer is on {first.device}; move one"
             )
-    natives = [one.store for one in matrices if isinstance(one.store, _native.Linear)]
-    if not natives:
+    if not first.spec.is_tiled:
         return _multiply_tensors(matrices, input, swiglu)
     given = input._packed if isinstance(input, QuantizedTensor) else _tensors.lend_floats(input)
-    width = first.rows if swiglu else sum(matrix.rows for matrix in matrices)
+    width = first.spec.rows if swiglu else sum(matrix.spec.rows for matrix in matrices)
     output = _tensors.empty(*shape[:-1], width)
-    _native.forward(_cpu.current(), natives, given, lend(output), swiglu)
+    layers = [matrix.lent() for matrix in matrices]
+    _native.forward(_cpu.current(), layers, given, lend(output), swiglu)
     return output
 
 
 def _multiply_tensors(
-    matrices: Sequence[Matrix], input: torch.Tensor | QuantizedTensor, swiglu: bool
-) -> torch.Tensor:
+    matrices: Sequence[Matrix], input: Tensor | QuantizedTensor, swiglu: bool
+) -> Tensor:
     """Only W4A4 rounds the input here."""
-    first = matrices[0]
+    spec = matrices[0].spec
     if isinstance(input, QuantizedTensor):
-        if first.input_scale is None or input.format != "nvfp4":
+        if spec.input_scale is None or input.format != "nvfp4":
             raise ValueError("encoded input needs the format nvfp4, and layers with an input scale")
-        rows = _tensors.from_bytes(input._packed.decode(_cpu.current()), torch.float32).to(
-            first.device
-        )
+        rows = _tensors.from_bytes(input._packed.decode(_cpu.current()), torch.float32)
+        rows = rows.to(matrices[0].device)
     else:
         rows = input.detach() if input.dtype.itemsize <= 4 else input.detach().float()
-        rows = rows if first.input_scale is None else round_to_nvfp4(rows, first.input_scale)
-    stores = [one.store for one in matrices if isinstance(one.store, TensorMatrix)]
-    outputs = [store.multiply(rows.reshape(-1, first.columns)) for store in stores]
+        rows = rows if spec.input_scale is None else round_to_nvfp4(rows, spec.input_scale)
+    outputs = [matrix.untiled.multiply(rows.reshape(-1, spec.columns)) for matrix in matrices]
     if swiglu:
         outputs = [torch.nn.functional.silu(outputs[0]) * outputs[1]]
     joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
     return joined.view(*input.shape[:-1], joined.shape[1])
-
-
-def linear(
-    input: torch.Tensor | QuantizedTensor, matrix: Matrix, bias: torch.Tensor | None = None
-) -> torch.Tensor:
-    """Like torch's. Encoded input gives bf16."""
-    if isinstance(input, QuantizedTensor):
-        output, dtype = multiply([matrix], input), torch.bfloat16
-    elif torch.compiler.is_compiling() or input.requires_grad and torch.is_grad_enabled():
-        output, dtype = _product(input, matrix.handle, matrix.rows), input.dtype
-    elif (
-        isinstance(matrix.store, _native.Linear)
-        and input.dtype is torch.float32
-        and input.is_cpu
-        and input.shape[-1:] == (matrix.columns,)
-    ):
-        # In a small model, each call that this path spares costs as much as a product.
-        output, dtype = input.new_empty(input.shape[:-1] + (matrix.rows,)), torch.float32
-        _native.forward(
-            _cpu.current(), [matrix.store], lend(input.contiguous()), lend(output), False
-        )
-    else:
-        output, dtype = multiply([matrix], input), input.dtype
-    if bias is not None:
-        output = output + bias
-    if torch.is_autocast_enabled(matrix.device.type) and dtype is not torch.float64:
-        dtype = torch.get_autocast_dtype(matrix.device.type)
-    return output if output.dtype == dtype else output.to(dtype)
-
-
-def embedding(indices: torch.Tensor, matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
-    """Like torch's."""
-    if torch.compiler.is_compiling():
-        return _tensors.narrow(_lookup(indices, matrix.handle, matrix.columns), dtype)
-    return _tensors.narrow(matrix.gather(indices), dtype)
-
-
-@torch.library.custom_op("halfbyte::lookup", mutates_args=())
-def _lookup(indices: torch.Tensor, handle: int, width: int) -> torch.Tensor:
-    return _BY_HANDLE[handle].gather(indices)
-
-
-@_lookup.register_fake
-def _shape_of_rows(indices: torch.Tensor, handle: int, width: int) -> torch.Tensor:
-    return indices.new_empty(*indices.shape, width, dtype=torch.float32)
-
-
-@torch.library.custom_op("halfbyte::product", mutates_args=())
-def _product(input: torch.Tensor, handle: int, width: int) -> torch.Tensor:
-    return multiply([_BY_HANDLE[handle]], input)
-
-
-@torch.library.custom_op("halfbyte::transposed_product", mutates_args=())
-def _transposed_product(input: torch.Tensor, handle: int, width: int, narrow: bool) -> torch.Tensor:
-    matrix = _BY_HANDLE[handle]
-    rows, step = input.reshape(-1, matrix.rows).float(), 16 * max(1, SLAB_VALUES // 16 // width)
-    output = rows.new_zeros(len(rows), width)
-    if isinstance(matrix.store, TensorMatrix):
-        # Off the CPU, bf16 is much faster and has the range that gradients need.
-        dtype = torch.float32 if matrix.device.type == "cpu" or not narrow else torch.bfloat16
-        for start, end in matrix.store.slabs():
-            output += rows[:, start:end].to(dtype) @ matrix.read(start, end).to(dtype)
-    else:
-        for start in range(0, matrix.rows, step):
-            end = min(start + step, matrix.rows)
-            output.addmm_(rows[:, start:end], matrix.read(start, end))
-    return output.view(*input.shape[:-1], width)
-
-
-def _shape_of(input: torch.Tensor, handle: int, width: int, narrow: bool = False) -> torch.Tensor:
-    return input.new_empty(*input.shape[:-1], width, dtype=torch.float32)
-
-
-def _remember(ctx: Any, inputs: tuple[torch.Tensor, int, int], output: torch.Tensor) -> None:
-    input, ctx.handle, _ = inputs
-    ctx.width, ctx.dtype = input.shape[-1], input.dtype
-    # This keeps the matrix alive until the backward pass.
-    ctx.matrix = _BY_HANDLE.get(ctx.handle) if isinstance(ctx.handle, int) else None
-
-
-def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-    narrow = ctx.dtype is torch.bfloat16
-    return _transposed_product(gradient, ctx.handle, ctx.width, narrow).to(ctx.dtype), None, None
-
-
-_product.register_fake(_shape_of)
-_transposed_product.register_fake(_shape_of)
-_product.register_autograd(_backward, setup_context=_remember)

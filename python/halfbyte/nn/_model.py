@@ -5,18 +5,27 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from halfbyte import _private
 from halfbyte.nn._calibration import calibrate
+from halfbyte.nn._grid import warn_if_near_grid
 from halfbyte.nn._linear import Linear, is_conv1d
-from halfbyte.nn._matrix import check_compute
 from halfbyte.nn._places import Place, is_transformers_model, outermost_models
 from halfbyte.nn._plan import Recipe, Target, plan, shared_magnitude
-from halfbyte.nn._saving import prepare_saving, restore_saving
-from halfbyte.nn._stack import Stack, attach, stacks_of
-from halfbyte.nn._weight import Weight
+from halfbyte.nn._saving import mark_formats, prepare_saving
+from halfbyte.nn._spec import check_compute
+from halfbyte.nn._state_dict import attach
+from halfbyte.nn._weight import PackedWeight, as_matrices, packed_weights
+
+
+class Origin(NamedTuple):
+    """The unquantized checkpoint behind a model's packed weights. An unknown one has no name."""
+
+    name: str
+    revision: str | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,10 +74,12 @@ def quantize_model(
     owners = outermost_models(model).values()
     for owner in owners:
         is_foreign = getattr(owner, "hf_quantizer", None) is not None
-        if is_foreign or any(map(stacks_of, owner.modules())):
+        if is_foreign or any(map(packed_weights, owner.modules())):
             raise ValueError("the model is quantized already; start from the original")
     planned = plan(model, recipe)
     before = _nbytes(model)
+    for target in (target for group in planned.groups for target in group):
+        check_grid(target, target.place.parameter)
     if calibration is None:
         stacks = {}
         for group in planned.groups:
@@ -87,10 +98,11 @@ def quantize_model(
         )
     configs = [_config(recipe, compute) for _ in owners]
     for target, stack in stacks.items():
+        parameter = stack.as_parameter()
         for place in target.places:
-            install(place, stack)
+            install(place, parameter)
     for owner, config in zip(owners, configs, strict=True):
-        adopt(owner, config)
+        adopt(owner, config, Origin("", None))
     _orient_adapters(model)
     outliers = sum(stack.outliers for stack in stacks.values())
     return Report(planned.quantized, planned.skipped, before, _nbytes(model), outliers)
@@ -102,60 +114,57 @@ def _config(recipe: Recipe, compute: str) -> Any:
     return HalfbyteConfig(recipe.main.format, compute=compute, **recipe.main.options)
 
 
-def encode(target: Target, weights: torch.Tensor, compute: str, group_max: float) -> Stack:
+def check_grid(target: Target, weights: torch.Tensor) -> None:
+    if not weights.is_meta:
+        warn_if_near_grid(as_matrices(weights, target.place.is_transposed)[0])
+
+
+def encode(target: Target, weights: torch.Tensor, compute: str, group_max: float) -> PackedWeight:
     place = target.place
     # A Conv1D becomes a Linear layer, whereas a stack keeps its shape.
     is_transposed_stack = place.is_transposed and place.is_stack
     oriented = weights.mT if place.is_transposed and not place.is_stack else weights
     try:
-        return Stack.encode(oriented, target.encoding, compute, is_transposed_stack, group_max)
+        return PackedWeight.encode(oriented, target.encoding, compute, is_transposed_stack, group_max)
     except ValueError as error:
         raise ValueError(f"cannot quantize {place.path}: {error}") from None
 
 
-def install(place: Place, stack: Stack) -> None:
+def install(place: Place, weight: torch.nn.Parameter) -> None:
     """Changes the module in place, so that its hooks and all references to it hold."""
     module: Any = place.module
-    module._parameters.pop(place.name, None)
-    module.__dict__.pop(place.name, None)
-    attach(module, place.name, stack)
+    attach(module, place.name, weight)
     if place.is_linear:
-        module.__dict__.setdefault("_dense_class", type(module))
-        module.__class__ = Linear
-        module.out_features, module.in_features = stack.shape
-        return
-    module.__dict__[place.name] = Weight.of(stack)
-    if place.is_stack and hasattr(getattr(module, "config", None), "_experts_implementation"):
+        # Our class adds `nbytes`, `quantized` and encoded inputs.
+        vars(module).setdefault("_dense_class", type(module))
+        _private.change_class(module, Linear)
+        module.out_features, module.in_features = weight.shape
+    elif place.is_stack and _private.has_experts_setting(getattr(module, "config", None)):
         # Only this implementation multiplies by one expert at a time.
         module.config = copy.deepcopy(module.config)
-        module.config._experts_implementation = "eager"
+        _private.run_experts_one_by_one(module.config)
 
 
 def dequantize_model(model: torch.nn.Module) -> None:
     """Decodes every packed weight into a frozen parameter, in place."""
     decoded: dict[int, torch.nn.Parameter] = {}
-    dtypes = {parameter.dtype for parameter in model.parameters()}
-    for module in model.modules():
-        dense_class = module.__dict__.get("_dense_class", torch.nn.Linear)
-        for stack in stacks_of(module).values():
-            if dtypes == {torch.float32}:
-                # peft widens a model's parameters one by one, which misses the packed ones.
-                stack.dtype = torch.float32
-            if id(stack) not in decoded:
-                values = stack.decode().mT if dense_class.__name__ == "Conv1D" else stack.decode()
-                decoded[id(stack)] = torch.nn.Parameter(values.contiguous(), requires_grad=False)
-    for module in model.modules():
+    # Holding the packed weights keeps their ids apart.
+    weights = {module: packed_weights(module) for module in model.modules()}
+    for module, named in weights.items():
+        dense_class = vars(module).pop("_dense_class", torch.nn.Linear)
+        for name, weight in named.items():
+            if id(weight) not in decoded:
+                decoded[id(weight)] = torch.nn.Parameter(weight.decode(), requires_grad=False)
+            module.register_parameter(name, decoded[id(weight)])
         if isinstance(module, Linear):
-            module.__class__ = module.__dict__.pop("_dense_class", torch.nn.Linear)
-        while stacks_of(module):
-            name, stack = stacks_of(module).popitem()
-            module.__dict__.pop(name, None)
-            module.register_parameter(name, decoded[id(stack)])
+            _private.change_class(module, dense_class)
+            if is_conv1d(module):
+                module.weight = torch.nn.Parameter(module.weight.mT.contiguous(), False)
         if is_transformers_model(module):
-            restore_saving(module)
-            for holder, key in [(module.config, "quantization_config"), (module, "hf_quantizer")]:
-                holder.__dict__.pop(key, None)
-            module.__dict__["is_quantized"] = False
+            vars(module.config).pop("quantization_config", None)
+            for name in ["hf_quantizer", "is_loaded_in_4bit", "get_memory_footprint"]:
+                vars(module).pop(name, None)
+            vars(module)["is_quantized"] = False
     _orient_adapters(model)
 
 
@@ -166,12 +175,25 @@ def _orient_adapters(model: torch.nn.Module) -> None:
             module.__dict__["fan_in_fan_out"] = is_conv1d(module.get_submodule("base_layer"))
 
 
-def adopt(model: Any, config: Any) -> None:
-    """Lets a transformers model with packed weights save itself, and count them."""
-    model.config.quantization_config = config
-    prepare_saving(model)
-    # transformers counts only parameters and buffers, and packed weights are neither.
-    model.get_memory_footprint = functools.partial(_footprint, model)
+def adopt(owner: Any, config: Any, origin: Origin) -> None:
+    """Lets a transformers model with packed weights save itself, count them and be adapted."""
+    from halfbyte.nn._transformers import Quantizer
+
+    owner.config.quantization_config = config
+    owner.is_loaded_in_4bit = _private.FourBitFlag()
+    owner._halfbyte_origin = origin
+    # transformers would count the bytes of the decoded values.
+    owner.get_memory_footprint = functools.partial(_footprint, _private.stand_in_for(owner))
+    for model in owner.modules():
+        if is_transformers_model(model) and model.config is owner.config:
+            model.hf_quantizer = Quantizer(config)
+            prepare_saving(model)
+    mark_formats(owner)
+
+
+def origin_of(model: torch.nn.Module) -> Origin | None:
+    """None unless the model has, or once had, packed weights."""
+    return vars(model).get("_halfbyte_origin")
 
 
 def _footprint(model: torch.nn.Module, return_buffers: bool = True) -> int:
@@ -179,5 +201,5 @@ def _footprint(model: torch.nn.Module, return_buffers: bool = True) -> int:
 
 
 def _nbytes(model: torch.nn.Module) -> int:
-    stacks = {stack for module in model.modules() for stack in stacks_of(module).values()}
-    return sum(one.nbytes for one in stacks) + sum(one.nbytes for one in model.parameters())
+    sizes = (p.packed_nbytes if isinstance(p, PackedWeight) else p.nbytes for p in model.parameters())
+    return sum(sizes)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 
 from halfbyte.nn._linear import is_conv1d
+from halfbyte.nn._weight import PackedWeight
 
 HEADS = {"lm_head", "embed_out", "classifier", "score"}
 ROUTERS = {"gate", "router", "shared_expert_gate"}
@@ -52,10 +53,12 @@ class Place:
 
 
 def places(model: torch.nn.Module) -> list[Place]:
+    """Those of the dense parameters."""
     return [
         Place(f"{prefix}.{name}".removeprefix("."), module, name)
         for prefix, module in model.named_modules(remove_duplicate=False)
-        for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+        if not isinstance(parameter, PackedWeight)
     ]
 
 

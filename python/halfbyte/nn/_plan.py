@@ -10,7 +10,7 @@ import torch
 from halfbyte import _native
 from halfbyte._encoding import Encoding, native_options, read_options
 from halfbyte.nn._places import Kind, Place, kind_of, obstacle, outermost_models, places
-from halfbyte.nn._stack import largest_magnitude
+from halfbyte.nn._weight import largest_magnitude
 
 
 class Recipe:

@@ -5,6 +5,7 @@ level times its factor, or with two ends, the low one plus its level times their
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from halfbyte import _backend, _cpu, _native, _tensors
 from halfbyte._encoding import Encoding, Parts
+from halfbyte.nn._spec import Spec
 
 # The weights that are decoded at once.
 SLAB_VALUES = 1 << 23
@@ -22,52 +24,33 @@ LLAMA_FORMATS, LLAMA_BLOCK = ("q4_0", "q8_0"), 32
 FP4_FORMATS = ("nvfp4", "mxfp4")
 
 
+# Each section of the bytes starts at a multiple of this, and the first holds NVFP4's factor.
+ALIGNMENT = 64
+
+
 class TensorMatrix:
-    def __init__(self, encoding: Encoding, packed: _native.Packed, device: torch.device) -> None:
-        self.encoding, (self.rows, self.columns), parts = (
-            encoding,
-            packed.shape(),
-            encoding.split(packed),
-        )
-        if not self.rows * self.columns:
-            raise ValueError(f"a layer cannot be {self.rows} × {self.columns}")
-        format, codes = encoding.format, parts["packed"].flatten()
-        if format.startswith(("q", "iq")) and format not in LLAMA_FORMATS:
-            raise ValueError(
-                f"{format} layers run only on the CPU's own kernels; keep the model there, or "
-                "quantize to another format, such as nvfp4"
-            )
-        self.bits = 4 if format in FP4_FORMATS else int(format.removesuffix("_0")[-1])
-        self.factor = parts["tensor_scale"].item() if format == "nvfp4" else 1.0
-        if format in FP4_FORMATS:
-            self.block, highs = encoding.width_multiple, parts["scale"].view(torch.uint8).flatten()
-        elif format in LLAMA_FORMATS:
-            blocks = codes.view(-1, 2 + LLAMA_BLOCK * self.bits // 8)
-            self.block, highs = (
-                LLAMA_BLOCK,
-                blocks[:, :2].contiguous().view(torch.float16).flatten(),
-            )
-            codes = blocks[:, 2:]
-            if format == "q4_0":
-                in_order = torch.cat([codes & 15, codes >> 4], 1)
-                codes = in_order[:, ::2] | in_order[:, 1::2] << 4
-        else:
-            size, highs = encoding.config["block_size"], parts["max"]
-            self.block = min(self.rows * self.columns, size if size != "tensor" else 1 << 62)
-        self.codes, self.highs = codes.flatten().to(device), highs.to(device)
-        self.lows = parts["min"].to(device) if "min" in parts else None
-        ends = encoding.config.get("range"), encoding.config.get("scale_shift", False)
-        self.levels = _levels(format, self.bits, *ends, device)
+    """Views of the bytes that `to_bytes` made."""
+
+    def __init__(self, spec: Spec, storage: Tensor) -> None:
+        self.encoding, self.rows, self.columns = spec.encoding, spec.rows, spec.columns
+        self.bits, self.block, sections = _layout(spec)
+        views = {name: storage[span].view(dtype) for name, (span, dtype) in sections.items()}
+        self.factor = views["factor"]
+        self.codes = views["codes"]
+        self.highs = views["highs"]
+        self.lows = views.get("lows")
+        config = self.encoding.config
+        ends = config.get("range"), config.get("scale_shift", False)
+        self.levels = _levels(self.encoding.format, self.bits, *ends, storage.device)
 
     def bytes(self) -> int:
         return sum(one.nbytes for one in (self.codes, self.highs, self.lows) if one is not None)
 
-    def packed(self, _: _native.Cpu) -> _native.Packed:
+    def packed(self) -> _native.Packed:
         format, codes, highs = self.encoding.format, self.codes.cpu(), self.highs.cpu()
         parts: Parts = {"max": highs} | ({} if self.lows is None else {"min": self.lows.cpu()})
         if format in FP4_FORMATS:
-            factor = torch.tensor([self.factor], dtype=torch.float32, device="cpu")
-            parts = {"scale": highs.view(self.rows, -1), "tensor_scale": factor}
+            parts = {"scale": highs.view(self.rows, -1), "tensor_scale": self.factor.cpu()}
         elif format in LLAMA_FORMATS:
             codes = codes.view(len(highs), -1)
             if format == "q4_0":
@@ -156,6 +139,62 @@ class TensorMatrix:
         return (data[places >> 3] | data[(places >> 3) + 1] << 8) >> (places & 7) & (
             1 << self.bits
         ) - 1
+
+
+def to_bytes(spec: Spec, packed: _native.Packed) -> Tensor:
+    """The storage of a `TensorMatrix`, on the CPU."""
+    bits, _, sections = _layout(spec)
+    format, parts = spec.encoding.format, spec.encoding.split(packed)
+    values = {
+        "factor": parts.get("tensor_scale", torch.ones(1, dtype=torch.float32, device="cpu")),
+        "codes": parts["packed"],
+        "highs": parts.get("scale", parts.get("max")),
+        "lows": parts.get("min"),
+    }
+    if format in LLAMA_FORMATS:
+        blocks = parts["packed"].view(-1, 2 + LLAMA_BLOCK * bits // 8)
+        values["highs"], codes = blocks[:, :2], blocks[:, 2:]
+        if format == "q4_0":
+            in_order = torch.cat([codes & 15, codes >> 4], 1)
+            codes = in_order[:, ::2] | in_order[:, 1::2] << 4
+        values["codes"] = codes
+    length = max(span.stop for span, _ in sections.values())
+    storage = torch.zeros(length + -length % ALIGNMENT, dtype=torch.uint8, device="cpu")
+    for name, (span, _) in sections.items():
+        section = values[name]
+        assert section is not None
+        storage[span] = section.flatten().view(torch.uint8)
+    return storage
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _layout(spec: Spec) -> tuple[int, int, dict[str, tuple[slice, torch.dtype]]]:
+    """The bits of a code, the values of a block, and each section's bytes and type."""
+    format, count = spec.encoding.format, spec.rows * spec.columns
+    if not count:
+        raise ValueError(f"a layer cannot be {spec.rows} × {spec.columns}")
+    if format.startswith(("q", "iq")) and format not in LLAMA_FORMATS:
+        raise ValueError(
+            f"{format} layers run only on the CPU's own kernels; keep the model there, or "
+            "quantize to another format, such as nvfp4"
+        )
+    bits = 4 if format in FP4_FORMATS else int(format.removesuffix("_0")[-1])
+    if format in FP4_FORMATS:
+        block, end_type = spec.encoding.width_multiple, torch.uint8
+    elif format in LLAMA_FORMATS:
+        block, end_type = LLAMA_BLOCK, torch.float16
+    else:
+        size = spec.encoding.config["block_size"]
+        block, end_type = count if size == "tensor" else min(count, size), spec.source_dtype
+    ends = math.ceil(count / block), end_type
+    contents = {"factor": (1, torch.float32), "codes": (-(-count * bits // 8), torch.uint8)}
+    contents |= {"highs": ends} | ({"lows": ends} if "min" in spec.part_shapes() else {})
+    sections, start = {}, 0
+    for name, (length, dtype) in contents.items():
+        end = start + length * dtype.itemsize
+        sections[name] = slice(start, end), dtype
+        start = end + -end % ALIGNMENT
+    return bits, block, sections
 
 
 def round_to_nvfp4(input: Tensor, scale: float) -> Tensor:

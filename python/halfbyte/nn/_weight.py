@@ -1,141 +1,249 @@
-"""A tensor that stands for packed weights, for code that reads or writes a layer's `weight`."""
+"""The parameter that holds a layer's packed weights, or those of a stack of experts."""
 
-import copy
+import math
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch import Tensor
 
-from halfbyte.nn._matrix import embedding, linear
-from halfbyte.nn._stack import Stack
+from halfbyte import _private, _tensors
+from halfbyte._encoding import Encoding
+from halfbyte.nn import _operators
+from halfbyte.nn._decoded import Encoded, run_decoded
+from halfbyte.nn._matrix import Matrix, allocate
+from halfbyte.nn._spec import Spec, parse
 
-Tensor = torch.Tensor
-PROPERTIES = ["shape", "ndim", "dtype", "device", "layout", "is_meta", "is_cuda", "is_cpu"]
-DESCRIPTIONS = [
-    *(getattr(Tensor, name) for name in ["size", "dim", "numel", "is_floating_point", "__len__"]),
-    *(getattr(Tensor, name).__get__ for name in [*PROPERTIES, "requires_grad", "grad"]),
-]
-DATA: Any = Tensor.data
-WRITING_OPERATORS = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__setitem__"}
+aten = torch.ops.aten
+# The byte of a matrix's header that says that it was quantized a second time.
+REWRITTEN = 4
+# What torch's functions do in place of decoding. `_functions` fills it.
+HANDLERS: dict[Any, Callable[..., Any]] = {}
 
 
-class Weight(Tensor):
-    """Products and lookups use the codes. Other operations decode it, and writes quantize it."""
+class PackedWeight(Encoded):
+    """Products and lookups use the codes. Other operations decode it, and writes quantize it.
 
-    # This keeps transformers from initializing it.
-    _is_hf_initialized = True
-    stack: Stack
-    member: int | None
+    `packed` has the bytes of one matrix, or a row of them for each expert. If `is_transposed`,
+    the matrices have a row per input.
+    """
+
+    packed: Tensor
+    spec_text: str
+    is_transposed: bool
+    # Optimizers pass over tensors with this mark.
+    is_packed = True
+    # The values that were clipped when it was made.
+    outliers = 0
+    # Whether a state dict names its format, which departs from that of its model's config.
+    is_tagged = False
+
+    def __new__(cls, source: "PackedWeight", requires_grad: bool = False) -> Any:
+        """Another parameter on the same bytes. Libraries call a parameter's class for that."""
+        return source.alias().as_parameter()
+
+    def __init__(self, source: "PackedWeight", requires_grad: bool = False) -> None:
+        pass
 
     @staticmethod
-    def of(stack: Stack, member: int | None = None) -> "Weight":
-        shape = stack.shape if member is None else stack.shape[1:]
-        # NaN makes it obvious if anything reads the placeholder itself.
-        blank = torch.full((), torch.nan, dtype=stack.dtype, device=stack.device).expand(shape)
-        weight = blank.as_subclass(Weight)
-        weight.stack, weight.member = stack, member
+    def wrap(packed: Tensor, spec_text: str, dtype: torch.dtype, is_transposed: bool) -> "PackedWeight":
+        spec = parse(spec_text)
+        sides = (spec.columns, spec.rows) if is_transposed else (spec.rows, spec.columns)
+        weight = _private.wrapper(PackedWeight, (*packed.shape[:-1], *sides), dtype, packed.device)
+        weight.packed = packed
+        weight.spec_text = spec_text
+        weight.is_transposed = is_transposed
         return weight
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Weight":
-        return Weight.of(copy.deepcopy(self.stack, memo), self.member)
+    @staticmethod
+    def of(
+        matrices: Sequence[Matrix], is_stack: bool, dtype: torch.dtype, is_transposed: bool = False
+    ) -> "PackedWeight":
+        packed = matrices[0].storage
+        if is_stack:
+            shape = len(matrices), len(packed)
+            with torch.inference_mode(False):
+                stack = allocate(math.prod(shape)) if packed.is_cpu else packed.new_empty(shape)
+                packed = torch.stack([one.storage for one in matrices], out=stack.view(shape))
+        return PackedWeight.wrap(packed, matrices[0].spec.text, dtype, is_transposed)
+
+    @staticmethod
+    def encode(
+        weights: Tensor,
+        encoding: Encoding,
+        compute: str,
+        is_transposed: bool = False,
+        group_max: float = 0.0,
+        input_scale: float | None = None,
+    ) -> "PackedWeight":
+        """`group_max` is the largest magnitude among the layers that share an NVFP4 scale."""
+        _tensors.check_floats("the weights", weights)
+        matrices, outliers = [], 0
+        for dense in as_matrices(weights.detach(), is_transposed):
+            packed, clipped = encoding.encode(dense, group_max)
+            matrices.append(Matrix.pack(encoding, packed, compute, input_scale, weights.device))
+            outliers += clipped
+        weight = PackedWeight.of(matrices, weights.ndim == 3, weights.dtype, is_transposed)
+        weight.outliers = outliers
+        return weight
+
+    @property
+    def spec(self) -> Spec:
+        return parse(self.spec_text)
+
+    @property
+    def is_stack(self) -> bool:
+        return self.packed.ndim == 2
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        return [Matrix(one, self.spec) for one in (self.packed if self.is_stack else [self.packed])]
+
+    @property
+    def packed_nbytes(self) -> int:
+        return sum(matrix.nbytes for matrix in self.matrices)
+
+    @property
+    def is_rewritten(self) -> bool:
+        return bool(self.packed[..., REWRITTEN].any())
+
+    def alias(self, dtype: torch.dtype | None = None) -> "PackedWeight":
+        return self.wrap(self.packed, self.spec_text, dtype or self.dtype, self.is_transposed)
+
+    def as_parameter(self) -> torch.nn.Parameter:
+        parameter = torch.nn.Parameter(self, requires_grad=False)
+        _private.mark_initialized(parameter)
+        return parameter
+
+    def member(self, index: int) -> "PackedWeight":
+        """One expert of a stack, on the same bytes."""
+        return self.wrap(self.packed[index], self.spec_text, self.dtype, self.is_transposed)
+
+    def converted(self, dtype: torch.dtype, device: torch.device) -> "PackedWeight":
+        """A copy that decodes to another type, or lies on another device."""
+        if device == self.packed.device:
+            with torch.inference_mode(False):
+                return self.wrap(self.packed.clone(), self.spec_text, dtype, self.is_transposed)
+        moved = [matrix.to(device) for matrix in self.matrices]
+        copy = PackedWeight.of(moved, self.is_stack, dtype, self.is_transposed)
+        copy.packed[..., REWRITTEN] = self.packed[..., REWRITTEN]
+        return copy
+
+    def decode(self) -> Tensor:
+        if self.is_stack:
+            return torch.stack([self.member(index).decode() for index in range(len(self.packed))])
+        values = _tensors.narrow(_operators.decode(self.packed, self.spec_text), self.dtype)
+        return values.mT.contiguous() if self.is_transposed else values
+
+    def write(self, values: Tensor) -> None:
+        """Quantizes new values into the same bytes, which aliases share."""
+        if values.shape != self.shape:
+            raise RuntimeError(
+                f"cannot give quantized weights of shape {list(self.shape)} values of shape "
+                f"{list(values.shape)}; call halfbyte.nn.dequantize_model first"
+            )
+        values = values.detach().to(self.device)
+        # DDP, for one, writes every parameter's own values back.
+        if values.equal(self.decode()):
+            return
+        spec = self.spec
+        values = _tensors.narrow(values.float().clone(), spec.source_dtype)
+        fresh = self.encode(values, spec.encoding, spec.compute, self.is_transposed)
+        if fresh.spec.is_tiled != spec.is_tiled:
+            raise RuntimeError("HALFBYTE_BACKEND has changed; quantize the model again")
+        fresh.packed[..., REWRITTEN] = 1
+        self.packed.copy_(fresh.packed)
+        warnings.warn(
+            "the changed weights were quantized again, which rounds small changes away; to keep "
+            "a fine-tune, give the model to halfbyte.export before its adapter is merged",
+            stacklevel=1,
+        )
+
+    def become(self, source: Tensor) -> None:
+        """What assigning to `data` does."""
+        if not isinstance(source, PackedWeight):
+            if source.is_floating_point():
+                self.become(self.alias(source.dtype))
+            self.write(source)
+            return
+        with _private.without_subclass_functions():
+            self.data = source
+        self.packed = source.packed
+        self.spec_text = source.spec_text
+        self.is_transposed = source.is_transposed
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        format = self.spec.encoding.format
+        return f"PackedWeight({format}, shape={list(self.shape)}, {self.dtype}, {self.device})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if _private.is_peft_copying_a_module_to_train():
+            return torch.nn.Parameter(self.decode(), requires_grad=False)
+        copy = self.converted(self.dtype, self.device)
+        return copy.as_parameter() if isinstance(self, torch.nn.Parameter) else copy
 
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
-        return Weight.of, (self.stack, self.member)
+        stored = self.matrices, self.is_stack, self.dtype, self.is_transposed
+        return _unpickled, (stored, self.is_rewritten, isinstance(self, torch.nn.Parameter))
 
-    def requires_grad_(self, mode: bool = True) -> "Weight":
-        if mode:
-            raise RuntimeError("quantized weights cannot be trained; train a LoRA adapter on them")
-        return self
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype, bool]]:
+        return ["packed"], (self.spec_text, self.dtype, self.is_transposed)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, *_: object) -> "PackedWeight":
+        return PackedWeight.wrap(inner["packed"], *context)
 
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
-            if func in DESCRIPTIONS:
-                return func(*args, **kwargs)
-            if (result := _without_decoding(func, args, kwargs)) is not None:
+        if func in HANDLERS:
+            with _private.without_subclass_functions():
+                result = HANDLERS[func](*args, **kwargs)
+            if result is not NotImplemented:
                 return result
-            dense_args, dense_kwargs = tree_map_only(cls, _decode, (args, kwargs))
-            result, target = func(*dense_args, **dense_kwargs), _first(args, kwargs)
-            if isinstance(target, cls) and (_writes(func) or func == DATA.__set__):
-                target.stack.write(_first(dense_args, dense_kwargs), target.member)
-                return target if _writes(func) else None
-            return (
-                _guarded(result, _first(dense_args, dense_kwargs))
-                if isinstance(target, cls)
-                else result
-            )
-
-
-class _View(Tensor):
-    """A view of decoded weights, to which a write would be lost."""
+        return super().__torch_function__(func, types, args, kwargs)
 
     @classmethod
-    def __torch_function__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        target = _first(args, kwargs or {})
-        if isinstance(target, cls) and _writes(func):
-            raise RuntimeError("cannot write to a view of quantized weights; copy_ to all of them")
-        with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **(kwargs or {}))
-            return _guarded(result, target) if isinstance(target, cls) else result
+        if func in (aten.detach.default, aten.alias.default):
+            return args[0].alias()
+        if func is aten.select.int and args[0].is_stack and args[1] == 0:
+            return args[0].member(args[2])
+        if func is aten.copy_.default and _share_bytes(args[0], args[1]):
+            return args[0]
+        return run_decoded(func, args, kwargs or {})
 
 
-def _guarded(result: Any, source: Tensor) -> Any:
-    is_new_tensor = (
-        type(result) is Tensor and result is not source and result.layout == torch.strided
-    )
-    is_view = (
-        is_new_tensor and result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
-    )
-    return result.as_subclass(_View) if is_view else result
+def as_matrices(weights: Tensor, is_transposed: bool) -> Tensor:
+    """As [matrix, output, input]."""
+    stacked = weights if weights.ndim == 3 else weights[None]
+    return stacked.mT if is_transposed else stacked
 
 
-def _first(args: Any, kwargs: dict[str, Any]) -> Any:
-    # torch.nn.init passes its tensor by name.
-    return args[0] if args else kwargs.get("tensor")
+def packed_weights(module: torch.nn.Module) -> dict[str, PackedWeight]:
+    """Those among a module's own parameters."""
+    named = module.named_parameters(recurse=False, remove_duplicate=False)
+    return {name: weight for name, weight in named if isinstance(weight, PackedWeight)}
 
 
-def _writes(func: Any) -> bool:
-    name = getattr(func, "__name__", "")
-    return name in WRITING_OPERATORS or name.endswith("_") and not name.endswith("__")
+def largest_magnitude(tensors: Iterable[Tensor]) -> float:
+    """Values that are absent or not finite do not count. The encoder says what is wrong there."""
+    floats = (tensor.detach().float() for tensor in tensors if not tensor.is_meta)
+    peaks = (max(-low.item(), high.item()) for low, high in map(torch.aminmax, floats))
+    return max(filter(math.isfinite, peaks), default=0.0)
 
 
-def _decode(weight: Weight) -> Tensor:
-    return weight.stack.decode(weight.member)
+def _share_bytes(first: Tensor, second: Tensor) -> bool:
+    are_packed = isinstance(first, PackedWeight) and isinstance(second, PackedWeight)
+    return are_packed and vars(first)["packed"].is_set_to(vars(second)["packed"])
 
 
-def _without_decoding(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    padded: list[Any] = [*args, None, None, None]
-    first, second, third = padded[:3]
-    if isinstance(first, Weight):
-        if func in (DATA.__get__, Tensor.detach) or func == DATA.__set__ and second is first:
-            return first
-        is_number = type(second) is int or type(second) is Tensor and second.ndim == 0
-        if func is Tensor.__getitem__ and first.ndim == 3 and is_number:
-            return Weight.of(first.stack, range(len(first.stack.matrices))[second])
-        if func is Tensor.__getitem__ and len(first.stack.shape) == 2:
-            return _row(first, second)
-    elif isinstance(second, Weight) and second.ndim == 2:
-        is_plain_lookup = func is torch.nn.functional.embedding and kwargs.get("max_norm") is None
-        if is_plain_lookup and not second.stack.transposed:
-            return embedding(first, second.stack.matrices[second.member or 0], second.stack.dtype)
-        products = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
-        if func in (products if second.stack.transposed else [torch.nn.functional.linear]):
-            return linear(
-                first, second.stack.matrices[second.member or 0], kwargs.get("bias", third)
-            )
-    return None
-
-
-def _row(table: Weight, index: Any) -> Tensor | None:
-    """`table[row]` or `table[row, :]`, which Gemma 4 asks of its embeddings in every pass."""
-    row, *rest = index if type(index) is tuple and index else (index,)
-    if type(row) is not int or any(type(part) is not slice for part in rest):
-        return None
-    [matrix] = table.stack.matrices
-    indices = torch.tensor(range(matrix.rows)[row], device=matrix.device)
-    return embedding(indices, matrix, table.stack.dtype)[tuple(rest)].as_subclass(_View)
+def _unpickled(stored: tuple[Any, ...], is_rewritten: bool, is_parameter: bool) -> Tensor:
+    weight = PackedWeight.of(*stored)
+    weight.packed[..., REWRITTEN] = is_rewritten
+    return weight.as_parameter() if is_parameter else weight

@@ -4,7 +4,6 @@ The idea is LOMO's (Lv et al., 2023): https://arxiv.org/abs/2306.09782
 """
 
 import functools
-import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
@@ -14,6 +13,7 @@ import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
+from halfbyte import _private
 from halfbyte.optim._parameters import Member
 from halfbyte.optim._shards import is_distributed
 
@@ -76,7 +76,8 @@ class Hooks:
                 "each; use no gradient accumulation, checkpoint with use_reentrant=False, "
                 "or leave in_backward out"
             )
-        if self._is_first_step and _does_trainer_clip():
+        arguments = _private.calling_trainers_arguments() if self._is_first_step else None
+        if getattr(arguments, "max_grad_norm", 0):
             warnings.warn(
                 "max_grad_norm has no effect with in_backward=True, which uses each gradient "
                 "before their norm is known; set max_grad_norm=0",
@@ -109,13 +110,3 @@ def _refuse_ranks(tensor: torch.Tensor) -> None:
             "in_backward=True would step before DDP or FSDP2 has averaged the gradients; "
             "leave it out"
         )
-
-
-def _does_trainer_clip() -> bool:
-    """Whether a Trainer that clips is among the callers. It tells an optimizer nothing itself."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__") == "transformers.trainer":
-            arguments = getattr(frame.f_locals.get("self"), "args", None)
-            return bool(getattr(arguments, "max_grad_norm", 0))
-    return False

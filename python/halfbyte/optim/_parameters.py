@@ -36,8 +36,8 @@ def expand(group: Group, position: int) -> Group:
     group, given = dict(group), group["params"]
     if isinstance(given, nn.Module):
         kinds = tensor_kinds(given)
-        group["param_kinds"] = {i: kinds[p] for i, p in enumerate(given.parameters()) if p in kinds}
-        given = given.named_parameters()
+        given = [entry for entry in given.named_parameters() if not is_packed(entry)]
+        group["param_kinds"] = {i: kinds[p] for i, (_, p) in enumerate(given) if p in kinds}
     elif isinstance(given, torch.Tensor):
         given = [given]
     elif isinstance(given, set):
@@ -46,7 +46,7 @@ def expand(group: Group, position: int) -> Group:
     names: list[str] = group.get("param_names", [])
     named = [
         entry if isinstance(entry, tuple) else (_name(names, position, index), entry)
-        for index, entry in enumerate(given)
+        for index, entry in enumerate(entry for entry in given if not is_packed(entry))
     ]
     group["param_names"] = [name for name, _ in named]
     group["params"] = tensors = [tensor for _, tensor in named]
@@ -55,6 +55,11 @@ def expand(group: Group, position: int) -> Group:
     if len({id(tensor) for tensor in tensors}) < len(tensors):
         raise ValueError(f"group {position} lists a parameter twice; list tied weights once")
     return group
+
+
+def is_packed(entry: object) -> bool:
+    """Whether a tensor, named or not, is a quantized weight. Those never train, and get no place."""
+    return getattr(entry[-1] if isinstance(entry, tuple) else entry, "is_packed", False) is True
 
 
 def tensor_kinds(model: nn.Module) -> dict[torch.Tensor, str]:

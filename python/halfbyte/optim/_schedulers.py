@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
+from halfbyte import _private
 from halfbyte.optim._settings import Group
 
 
@@ -36,7 +37,7 @@ def unwrapped(schedulers: Iterable[Any], groups: list[Group]) -> list[LRSchedule
                 f"schedulers holds a {type(given).__name__} that is not a torch scheduler of this "
                 "optimizer; leave it out, and set its rates yourself"
             )
-        found += [scheduler, *unwrapped(getattr(scheduler, "_schedulers", []), groups)]
+        found += [scheduler, *unwrapped(_private.inner_schedulers(scheduler), groups)]
     return list(dict.fromkeys(found))
 
 
@@ -50,6 +51,8 @@ def follow(
         schedulers = [found for found in gc.get_objects() if _drives(found, groups)]
     for scheduler in schedulers or []:
         for position in scheduled:
+            if position < len(rates := _private.last_rates(scheduler)):
+                rates[position] = groups[position]["lr"]
             _rebase(vars(scheduler), position, groups[position])
 
 
@@ -60,8 +63,6 @@ def _drives(candidate: Any, groups: list[Group]) -> bool:
 
 
 def _rebase(scheduler: dict[str, Any], position: int, group: Group) -> None:
-    if position < len(scheduler.get("_last_lr", [])):
-        scheduler["_last_lr"][position] = group["lr"]
     if position < len(scheduler.get("base_lrs", [])):
         old, scheduler["base_lrs"][position] = scheduler["base_lrs"][position], group["initial_lr"]
         # All groups share this floor, so it moves only if it would pull the rate back up.

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from halfbyte import _private
 from halfbyte.optim._method import Method
 from halfbyte.optim._parameters import Member
 
@@ -25,7 +26,7 @@ def is_distributed(tensor: torch.Tensor) -> bool:
 
 
 def local(tensor: Any) -> torch.Tensor:
-    own: torch.Tensor = tensor._local_tensor if is_distributed(tensor) else tensor
+    own: torch.Tensor = _private.local_shard(tensor) if is_distributed(tensor) else tensor
     return own.detach()
 
 

@@ -152,7 +152,10 @@ impl Survey {
         if let Ok(Some(spec)) = &described {
             repairs = repair::rename_aliases(spec, &mut tensors);
         }
-        if !repairs.is_empty() {
+        if let Some(adapter) = &source.adapter {
+            adapter.merge(described.as_ref().ok().and_then(Option::as_ref), &mut tensors)?;
+        }
+        if !repairs.is_empty() || source.adapter.is_some() {
             described = describe(&source.config, &tensors, insists);
         }
         let (spec, mut disagreement) = match described {

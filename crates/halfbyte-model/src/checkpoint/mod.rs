@@ -1,11 +1,13 @@
 //! Checkpoints on disk: safetensors shards, and the layouts of quantized weights in them.
 
+mod adapter;
 mod bitsandbytes;
 mod compressed;
 mod contents;
 mod fp8;
 mod fused;
 mod gguf;
+mod grid;
 mod header;
 mod ignore;
 mod inventory;
@@ -22,6 +24,7 @@ mod stored;
 mod tensor;
 mod writer;
 
+pub(crate) use adapter::Adapter;
 pub(crate) use header::{Entry, InputScales, MatrixHeader};
 pub(crate) use ignore::{Exclusions, Modules};
 pub(crate) use inventory::{Inventory, Item, Survey};

@@ -49,7 +49,8 @@ impl Card {
         );
         if let Some(base) = base {
             front_matter.insert("base_model".into(), base);
-            front_matter.insert("base_model_relation".into(), json!("quantized"));
+            let relation = if source.adapter.is_some() { "finetune" } else { "quantized" };
+            front_matter.insert("base_model_relation".into(), json!(relation));
         }
         Ok(Self { front_matter, command: command(source, output, recipe) })
     }
@@ -106,6 +107,7 @@ fn command(source: &Source, output: &Output, recipe: Option<&Recipe>) -> String 
     let verb = if recipe.is_some() { "quantize" } else { "convert" };
     let mut words =
         vec![format!("halfbyte {verb} {} -o FOLDER", source.hub_id().unwrap_or("MODEL"))];
+    words.extend(source.adapter.as_ref().map(|_| "--adapter ADAPTER".into()));
     words.extend(output.layout.map(|layout| format!("--layout {}", layout.name())));
     words.extend(output.budget.map(|budget| match budget {
         Budget::Bytes(bytes) => format!("--size {bytes}"),

@@ -8,6 +8,7 @@ pub(crate) mod e8m0;
 pub(crate) mod float;
 mod float_type;
 pub(crate) mod ggml;
+mod grid;
 pub(crate) mod levels;
 pub(crate) mod mxfp4;
 pub(crate) mod nvfp4;
@@ -20,6 +21,8 @@ pub use blockwise::Blockwise;
 pub use float::{Floats, FloatsMut, Matrix};
 pub use float_type::FloatType;
 pub use ggml::{Ggml, GgmlType};
+#[doc(hidden)]
+pub use grid::is_near_grid;
 pub use levels::{BlockSize, Blocks, Levels, Range};
 pub use mxfp4::Mxfp4;
 pub use nvfp4::Nvfp4;
