@@ -8,6 +8,7 @@ then gets the same windows.
 """
 
 import argparse
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -84,6 +85,13 @@ def load(name: str, folder: Path) -> Any:
     """W4A4 runs in compressed-tensors' simulation, which needs bf16."""
     if name.startswith("w4a4"):
         return AutoModelForCausalLM.from_pretrained(folder)
+    if (
+        json.loads((folder / "config.json").read_text())["quantization_config"]["quant_method"]
+        == "halfbyte"
+    ):
+        # transformers has no layers for some models' experts, so it gets their decoded values.
+        halfbyte("convert", folder, "-o", WORK / "decoded", "--layout", "dense", "--force")
+        return AutoModelForCausalLM.from_pretrained(WORK / "decoded", dtype=torch.float32)
     options = (
         {} if name == "nf4" else {"quantization_config": CompressedTensorsConfig(dequantize=True)}
     )

@@ -10,11 +10,11 @@ from halfbyte import _cpu, _native, nn
 @pytest.fixture
 def store():
     layer = nn.Linear.from_float(torch.nn.Linear(32, 32), "nvfp4")
-    return layer._stacks["weight"].matrices[0].store
+    return layer.weight.matrices[0]
 
 
 def multiply(store, inputs, outputs):
-    _native.forward(_cpu.current(), [store], lend(inputs), lend(outputs), False)
+    _native.forward(_cpu.current(), [store.lent()], lend(inputs), lend(outputs), False)
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def test_outputs_and_gradients_follow_the_decoded_weights(dense, format, compute
 def test_the_backward_pass_decodes_a_slab_at_a_time(monkeypatch):
     layer = Linear(halfbyte.quantize(normal((1100, 1024), 0)))
     upstream, x, slabs = normal((2, 1100), 1), torch.zeros(2, 1024, requires_grad=True), []
-    kind = type(layer._stacks["weight"].matrices[0])
+    kind = type(layer.weight.matrices[0])
     read = kind.read
     monkeypatch.setattr(kind, "read", lambda *given: slabs.append(given[1:]) or read(*given))
     with torch.enable_grad():
@@ -103,7 +103,8 @@ def test_quantize_model_keeps_ties_and_hooks_and_reports_the_rest():
     report = halfbyte.quantize_model(model, skip=["spar*"])
     assert report.quantized == ["a.weight", "b.weight"]
     assert report.nbytes_before - report.nbytes_after == 32 * 32 * 4 - model.a.nbytes
-    assert set(report.skipped) == dict(model.named_parameters(remove_duplicate=False)).keys()
+    names = dict(model.named_parameters(remove_duplicate=False)).keys()
+    assert set(report.skipped) == names - set(report.quantized)
     for name, why in {
         "spared": "skip",
         "decoder": "tied",

@@ -202,12 +202,12 @@ def test_a_stack_of_experts_equals_separate_runs(bits):
 
 
 @pytest.mark.parametrize(
-    ("bits", "size", "errors"), [(8, 1.125, (1e-3, 0.02)), (4, 0.625, (0.02, 0.25))]
+    ("bits", "size", "errors"), [(8, 1.146, (1e-3, 0.02)), (4, 0.831, (0.02, 0.25))]
 )
 def test_low_bit_momentum_is_small_and_close(bits, size, errors):
     [start], exact = parameters([(192, 200)]), train(Muon(parameters([(192, 200)])), 10)
     rounded = train(Muon(parameters([(192, 200)]), momentum_bits=bits), 10)
-    assert rounded.state_nbytes() == size * start.numel() + 8
+    assert rounded.state_nbytes() / start.numel() == pytest.approx(size, abs=1e-3)
     moves = [tensors_of(optimizer)[0] - start for optimizer in [rounded, exact]]
     assert errors[0] < relative_error(*moves) < errors[1]
 

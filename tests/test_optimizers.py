@@ -69,10 +69,13 @@ def test_resuming_is_exact_on_any_threads_and_kernels(build, dtype, monkeypatch)
     assert_identical(saved["state"], first.state_dict()["state"])
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_version_1_states_keep_their_meaning(name):
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [*((1, name) for name in OPTIMIZERS), (2, "muon-8"), (2, "muon-4-avalanche")],
+)
+def test_stored_states_keep_their_meaning(version, name):
     """The fixtures are never regenerated."""
-    stored = torch.load(DATA / "optimizer-v1" / f"{name}.pt", weights_only=True)
+    stored = torch.load(DATA / f"optimizer-v{version}" / f"{name}.pt", weights_only=True)
     tensors = [torch.nn.Parameter(tensor) for tensor in stored["before"]]
     optimizer = OPTIMIZERS[name](tensors)
     optimizer.load_state_dict(stored["state"])

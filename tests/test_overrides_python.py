@@ -25,7 +25,7 @@ from support import (
 from training import assert_identical, normal, relative_error
 
 from halfbyte import HalfbyteConfig, nn, quantize, quantize_model
-from halfbyte.nn._stack import Stack, stacks_of
+from halfbyte.nn._weight import PackedWeight, packed_weights
 
 TOKENS = random_tokens(24)
 MIX = {"layers.1": "int6", "embed_tokens": "q8_0"}
@@ -41,12 +41,12 @@ def stacks(model):
     return {
         f"{path}.{name}".removesuffix(".weight"): stack
         for path, module in modules
-        for name, stack in stacks_of(module).items()
+        for name, stack in packed_weights(module).items()
     }
 
 
 def formats(model):
-    return {path: stack.encoding.format for path, stack in stacks(model).items()}
+    return {path: stack.spec.encoding.format for path, stack in stacks(model).items()}
 
 
 def stored(folder):
@@ -103,7 +103,7 @@ def test_the_last_match_decides_and_options_reach_the_formats_they_suit(llama, o
     restored = HalfbyteConfig.from_dict(HalfbyteConfig("int4", **options).to_dict())
     for model in [*both_ways(llama, "int4", **options), load(llama, quantization_config=restored)]:
         first = {path.split(".")[-1]: s for path, s in stacks(model).items() if ".0." in path}
-        assert {name: stack.encoding.format for name, stack in first.items()} == {
+        assert {name: stack.spec.encoding.format for name, stack in first.items()} == {
             **dict.fromkeys(["q_proj", "v_proj", "o_proj"], "int4"),
             "gate_proj": "nf4",
             "down_proj": "q8_0",
@@ -147,11 +147,11 @@ def test_tied_tables_stay_tied_and_packed(glob, tmp_path, out, monkeypatch):
     models[0].save_pretrained(out)
     assert not any(key.startswith("lm_head") for key in stored(out)[1])
     with monkeypatch.context() as patch:
-        patch.setattr(Stack, "decode", lambda *_: pytest.fail("weights were decoded"))
+        patch.setattr(PackedWeight, "decode", lambda *_: pytest.fail("weights were decoded"))
         expected = their_logits(models[0], TOKENS)
         for model in [models[1], copy.deepcopy(load_family(out))]:
             model.tie_weights()
-            assert model.lm_head.weight.stack is model.get_input_embeddings().weight.stack
+            assert model.lm_head.weight is model.get_input_embeddings().weight
             assert_identical(their_logits(model, TOKENS), expected)
     nn.dequantize_model(model)
     assert model.lm_head.weight is model.get_input_embeddings().weight

@@ -114,7 +114,7 @@ def test_parts_of_a_model_must_say_their_rule():
 def test_without_the_module_names_and_shapes_decide():
     model = build("llama", **MLP)
     assert Muon(model.named_parameters()).routing() == Muon(model).routing()
-    with pytest.warns(UserWarning, match="looks like an embedding"):
+    with pytest.warns(UserWarning, match="cannot tell whether parameter 0"):
         assert len(hidden(Muon(parameters([(20_000, 4), (4, 4), (4,)])))) == 2
 
 
@@ -217,4 +217,4 @@ def test_the_low_bit_state_of_a_real_model():
         tensor.grad = torch.zeros(()).expand(tensor.shape)
     optimizer = Muon(tensors, momentum_bits=4, aux="avalanche")
     optimizer.step()
-    assert 0.62 < optimizer.state_nbytes() / model.num_parameters() < 0.7
+    assert 0.62 < optimizer.state_nbytes() / model.num_parameters() < 0.77

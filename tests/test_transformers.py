@@ -26,7 +26,7 @@ from support import (
 from training import assert_identical, relative_error
 
 from halfbyte import HalfbyteConfig, nn, quantize_model
-from halfbyte.nn._stack import Stack
+from halfbyte.nn._weight import PackedWeight
 
 SIZES = {"vocab_size": 400, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
@@ -70,7 +70,7 @@ def test_models_quantize_save_and_reload_with_identical_logits(kind, format, tmp
     assert (kind in ["mixtral", "gpt_oss"]) == any("experts" in name for name in report.quantized)
     assert not any(name.endswith(("gate.weight", "router.weight")) for name in report.quantized)
     with monkeypatch.context() as patch:
-        patch.setattr(Stack, "decode", lambda *_: pytest.fail("weights were decoded"))
+        patch.setattr(PackedWeight, "decode", lambda *_: pytest.fail("weights were decoded"))
         logits = model(**inputs).logits
     loaded = load(tmp_path / "dense", auto, quantization_config=HalfbyteConfig(format))
     for name, one in [("in-place", model), ("while-loading", loaded)]:

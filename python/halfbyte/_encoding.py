@@ -97,7 +97,9 @@ class Encoding:
     def feedback(self, moments: _native.Moments) -> _native.Feedback:
         return self._native.feedback(_cpu.current(), moments)
 
-    def part_headers(self, shape: tuple[int, int], end_type: str) -> list[tuple[str, str, list[int]]]:
+    def part_headers(
+        self, shape: tuple[int, int], end_type: str
+    ) -> list[tuple[str, str, list[int]]]:
         """The suffix, type and shape of each tensor that stores a matrix."""
         return self._native.parts(shape, end_type)
 

@@ -133,7 +133,9 @@ def _save_adapter(model: Any, base: Any, adapter: str, folder: Path) -> Path:
     import peft
 
     is_wrapped = any(isinstance(module, peft.PeftModel) for module in model.modules())
-    owner = next(m for m in model.modules() if isinstance(m, peft.PeftModel)) if is_wrapped else base
+    owner = (
+        next(m for m in model.modules() if isinstance(m, peft.PeftModel)) if is_wrapped else base
+    )
     tensors = peft.get_peft_model_state_dict(
         owner, adapter_name=adapter, save_embedding_layers=False
     )
@@ -142,7 +144,9 @@ def _save_adapter(model: Any, base: Any, adapter: str, folder: Path) -> Path:
         if parameter.requires_grad and adapter not in name.split("."):
             tensors[name] = parameter
     base.peft_config[adapter].save_pretrained(folder)
-    copies = {f"base_model.model.{k}": v.detach().cpu().contiguous().clone() for k, v in tensors.items()}
+    copies = {
+        f"base_model.model.{k}": v.detach().cpu().contiguous().clone() for k, v in tensors.items()
+    }
     save_file(copies, folder / "adapter_model.safetensors")
     return folder
 

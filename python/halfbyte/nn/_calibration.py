@@ -261,7 +261,9 @@ def _join(parts: list[torch.Tensor]) -> torch.Tensor:
     return torch.cat(parts).float() if parts else _tensors.empty(0)
 
 
-def _stack(target: Target, layers: list[Layer], compute: str, input_scale: float | None) -> PackedWeight:
+def _stack(
+    target: Target, layers: list[Layer], compute: str, input_scale: float | None
+) -> PackedWeight:
     matrices = [
         Matrix.pack(layer.encoding, layer.packed, compute, input_scale, layer.weights.device)
         for layer in layers
@@ -269,6 +271,8 @@ def _stack(target: Target, layers: list[Layer], compute: str, input_scale: float
     ]
     dense = target.place.parameter
     is_stack = dense.ndim == 3
-    weight = PackedWeight.of(matrices, is_stack, dense.dtype, is_stack and target.place.is_transposed)
+    weight = PackedWeight.of(
+        matrices, is_stack, dense.dtype, is_stack and target.place.is_transposed
+    )
     weight.outliers = sum(layer.outliers for layer in layers)
     return weight

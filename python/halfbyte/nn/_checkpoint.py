@@ -33,7 +33,7 @@ class Checkpoint:
         return read_tag(key, self.read(key)) if key in self.headers else self.main
 
     def nbytes(self, key: str) -> int:
-        """Zero for a tensor that is missing, or of no part's type. Reading it says what is wrong."""
+        """Zero for a missing or damaged tensor. Reading it says what is wrong."""
         dtype, shape = self.headers.get(key, ("", []))
         return DTYPES[dtype].itemsize * math.prod(shape) if dtype in DTYPES else 0
 

@@ -32,7 +32,9 @@ def chunk_loss(model: Model) -> Model:
         return model
     is_causal = owner.can_generate() and not owner.config.is_encoder_decoder
     if not is_causal or getattr(owner.loss_function, "__name__", "") != "ForCausalLMLoss":
-        raise TypeError(f"chunk_loss needs the loss of a causal model, not {type(owner).__name__}'s")
+        raise TypeError(
+            f"chunk_loss needs the loss of a causal model, not {type(owner).__name__}'s"
+        )
     owner.loss_function = _Loss(owner.loss_function)
     owner.forward = _Forward(owner, owner.forward)
     return model

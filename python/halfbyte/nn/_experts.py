@@ -31,7 +31,9 @@ class LooseExperts:
     def nbytes(self, path: str) -> int:
         stems = [stem for expert in self.stems[path].values() for stem in expert.values()]
         suffixes = self.checkpoint.encoding(stems[0]).suffixes()
-        return sum(self.checkpoint.nbytes(f"{stem}_{suffix}") for stem in stems for suffix in suffixes)
+        return sum(
+            self.checkpoint.nbytes(f"{stem}_{suffix}") for stem in stems for suffix in suffixes
+        )
 
     def read(self, path: str, shape: torch.Size) -> tuple[Encoding, Parts, float | None]:
         """The format and the parts of a stack, and the largest of its experts' input scales."""

@@ -200,7 +200,9 @@ class DenseLoader(ConversionOps):  # type: ignore[misc]
             return parameter.element_size()
         place = self.targets[name].place
         *_, rows, columns = (parameter.mT if place.is_transposed else parameter).shape
-        return self.targets[name].encoding.nbytes((rows, columns), parameter.dtype) / (rows * columns)
+        return self.targets[name].encoding.nbytes((rows, columns), parameter.dtype) / (
+            rows * columns
+        )
 
     def convert(
         self, tensors: dict[str, Any], missing_keys: set[str] | None = None, **_: Any

@@ -40,9 +40,7 @@ class Logits(Lazy):
     steps: list[Step]
     sample: Tensor
 
-    def __new__(
-        cls, record: Record, steps: list[Step], sample: Tensor
-    ) -> "Logits":
+    def __new__(cls, record: Record, steps: list[Step], sample: Tensor) -> "Logits":
         shape = *record.hidden.shape[:-1], sample.shape[-1]
         logits = _private.wrapper(cls, shape, sample.dtype, sample.device)
         logits.record = record
@@ -61,7 +59,9 @@ class Logits(Lazy):
 
     def evaluate(self) -> Tensor:
         if _versions(self.record.head) != self.record.versions:
-            raise RuntimeError("with chunk_loss, use the logits before the optimizer moves the head")
+            raise RuntimeError(
+                "with chunk_loss, use the logits before the optimizer moves the head"
+            )
         self.record.was_evaluated = True
         # A first use under `no_grad` must not cost a later one its gradient.
         with torch.set_grad_enabled(self.record.hidden.requires_grad or torch.is_grad_enabled()):

@@ -125,7 +125,9 @@ def encode(target: Target, weights: torch.Tensor, compute: str, group_max: float
     is_transposed_stack = place.is_transposed and place.is_stack
     oriented = weights.mT if place.is_transposed and not place.is_stack else weights
     try:
-        return PackedWeight.encode(oriented, target.encoding, compute, is_transposed_stack, group_max)
+        return PackedWeight.encode(
+            oriented, target.encoding, compute, is_transposed_stack, group_max
+        )
     except ValueError as error:
         raise ValueError(f"cannot quantize {place.path}: {error}") from None
 
@@ -201,5 +203,7 @@ def _footprint(model: torch.nn.Module, return_buffers: bool = True) -> int:
 
 
 def _nbytes(model: torch.nn.Module) -> int:
-    sizes = (p.packed_nbytes if isinstance(p, PackedWeight) else p.nbytes for p in model.parameters())
+    sizes = (
+        p.packed_nbytes if isinstance(p, PackedWeight) else p.nbytes for p in model.parameters()
+    )
     return sum(sizes)

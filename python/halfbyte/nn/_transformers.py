@@ -25,7 +25,7 @@ REPLACEMENTS = {
     "load_in_4bit": 'name a format, as in HalfbyteConfig("nf4")',
     "load_in_8bit": 'use HalfbyteConfig("int8")',
     "bnb_4bit_quant_type": 'name a format: "nf4", or "nvfp4" in place of "fp4"',
-    "bnb_4bit_compute_dtype": "layers answer in their input's type, so give from_pretrained a dtype",
+    "bnb_4bit_compute_dtype": "give from_pretrained a dtype, in which layers then answer",
     "bnb_4bit_use_double_quant": 'leave it out, or use "nvfp4", whose scales have 8 bits',
     "bnb_4bit_quant_storage": "leave it out, as packed weights are not sharded",
     "llm_int8_skip_modules": "use skip",

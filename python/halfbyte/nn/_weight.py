@@ -47,7 +47,9 @@ class PackedWeight(Encoded):
         pass
 
     @staticmethod
-    def wrap(packed: Tensor, spec_text: str, dtype: torch.dtype, is_transposed: bool) -> "PackedWeight":
+    def wrap(
+        packed: Tensor, spec_text: str, dtype: torch.dtype, is_transposed: bool
+    ) -> "PackedWeight":
         spec = parse(spec_text)
         sides = (spec.columns, spec.rows) if is_transposed else (spec.rows, spec.columns)
         weight = _private.wrapper(PackedWeight, (*packed.shape[:-1], *sides), dtype, packed.device)
@@ -154,6 +156,8 @@ class PackedWeight(Encoded):
             raise RuntimeError("HALFBYTE_BACKEND has changed; quantize the model again")
         fresh.packed[..., REWRITTEN] = 1
         self.packed.copy_(fresh.packed)
+        # Within an operator torch does not count the write, which a pending backward pass must see.
+        torch.autograd.graph.increment_version(self.packed)
         warnings.warn(
             "the changed weights were quantized again, which rounds small changes away; to keep "
             "a fine-tune, give the model to halfbyte.export before its adapter is merged",

@@ -29,7 +29,7 @@ def matched(state_dict: Mapping[str, Any], members: list[Member]) -> list[Saved 
     """Each member's entry: by name where the state has our names, and else in order."""
     groups = state_dict.get("param_groups", [{}])
     is_adam = "state" in state_dict and all("betas" in group for group in groups)
-    if not is_adam or not all(_KEYS <= entry.keys() for entry in state_dict["state"].values()):
+    if not is_adam or not all(entry.keys() >= _KEYS for entry in state_dict["state"].values()):
         raise ValueError(
             "import_state takes the state_dict() of torch's Adam or AdamW; "
             "give one of halfbyte's to load_state_dict"

@@ -58,7 +58,7 @@ def expand(group: Group, position: int) -> Group:
 
 
 def is_packed(entry: object) -> bool:
-    """Whether a tensor, named or not, is a quantized weight. Those never train, and get no place."""
+    """Whether a tensor, named or not, is a quantized weight, which never trains."""
     return getattr(entry[-1] if isinstance(entry, tuple) else entry, "is_packed", False) is True
 
 

@@ -75,7 +75,7 @@ class Router:
             f"Muon cannot tell whether {largest.name} of shape {tuple(largest.tensor.shape)} is an "
             f"embedding or a head, and takes it for a hidden matrix ({len(self._guesses)} in all); "
             "pass the model itself, or groups with `use_muon`",
-            stacklevel=6,
+            stacklevel=7,
         )
 
 

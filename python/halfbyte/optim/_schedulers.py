@@ -9,7 +9,6 @@ from torch.optim.lr_scheduler import LRScheduler
 from halfbyte import _private
 from halfbyte.optim._settings import Group
 
-
 # The keys in which torch's schedulers keep a group's rates.
 _RATES = ("initial_lr", "max_lr", "min_lr", "swa_lr")
 

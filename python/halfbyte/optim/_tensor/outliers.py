@@ -45,7 +45,10 @@ class Outliers:
 
     def _fit(self, momentum: Tensor, is_due: Tensor) -> None:
         """One power iteration from the old left factor."""
-        directions = self.add_up(momentum.mT @ self._factor("left"))
+        # An empty direction starts from a column's signs, so that the first step finds loud ones.
+        is_empty = self.buffers["right_scales"] == 0
+        signs = torch.where(momentum[:, : len(is_empty)] < 0, -1.0, 1.0).float()
+        directions = self.add_up(momentum.mT @ signs.where(is_empty, self._factor("left")))
         basis = torch.linalg.qr(directions).Q
         left = momentum @ basis
         # A row's one scale must suit quiet directions too, so their sizes move to the right.

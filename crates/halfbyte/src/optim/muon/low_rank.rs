@@ -62,6 +62,17 @@ impl Factors<'_> {
         multiply(cpu, Form::Full, &scratch.left_panels, &scratch.right_panels, product);
     }
 
+    /// Starts each empty direction from the signs of a column, so that even the first step, whose
+    /// rounding errors linger, finds the loud ones.
+    fn seed(&self, matrix: &[f32], left: &mut [f32]) {
+        let [_, right] = self.regions();
+        for direction in (0..self.rank()).filter(|&index| self.right_scales[index] == 0.0) {
+            for (left, row) in left.chunks_mut(self.rank()).zip(matrix.chunks(right.columns)) {
+                left[direction] = if row[direction] < 0.0 { -1.0 } else { 1.0 };
+            }
+        }
+    }
+
     /// Projects `matrix` on the directions that the old left factor, in `scratch`, finds in it.
     pub(super) fn fit(
         &mut self,
@@ -71,6 +82,7 @@ impl Factors<'_> {
         spare: &mut Panels,
     ) {
         let [left, right] = self.regions();
+        self.seed(matrix, &mut scratch.left);
         let Scratch { left_panels, right_panels, .. } = scratch;
         dispatch!(cpu.kernels(), |simd| {
             spare.read_as(simd, matrix, Region::whole(left.rows, right.columns), 1.0, false);
