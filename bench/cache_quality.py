@@ -25,7 +25,7 @@ def quality_rows(name: str, text: Path) -> Iterator[list[str]]:
     for bits in [(4, 4), (8, 4), (8, 8)]:
         divergence = 0.0
         for window, reference in zip(windows, references, strict=True):
-            logits = model(window, past_key_values=KVCache(model.config, bits)).logits
+            logits = model(window, cache=KVCache(model.config, bits)).logits
             terms = reference.exp() * (reference - logits.log_softmax(-1))
             divergence += terms.sum(-1).mean().item() / WINDOWS
         widths = f"{bits[0]},{bits[1]}"

@@ -5,7 +5,7 @@ import functools
 import multiprocessing
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,13 @@ from halfbyte.optim import Avalanche4Bit, Muon
 OPTIMIZERS: dict[str, Callable[[torch.nn.Module, float], torch.optim.Optimizer]] = {
     "AdamW": lambda model, lr: torch.optim.AdamW(model.parameters(), lr, fused=True),
     "Avalanche4Bit": Avalanche4Bit,
+    "Avalanche4Bit, in backward": functools.partial(Avalanche4Bit, in_backward=True),
+    "Muon at AdamW's scale": lambda model, lr: Muon(
+        model, lr, adam_lr=lr, adjust_lr="match_rms_adamw"
+    ),
+    "The same in 4 bits": lambda model, lr: Muon(
+        model, lr, adam_lr=lr, adjust_lr="match_rms_adamw", momentum_bits=4
+    ),
     "Muon": functools.partial(Muon, adam_lr=3e-3),
     "Muon, 8 bits": functools.partial(Muon, adam_lr=3e-3, momentum_bits=8),
     "Muon, 4 bits": functools.partial(Muon, adam_lr=3e-3, momentum_bits=4),
@@ -53,7 +60,7 @@ TASKS = {
         validation_rows=1024,
         seeds=(0, 1),
         rates={"AdamW": SCRATCH_RATES, "Avalanche4Bit": SCRATCH_RATES}
-        | {name: (0.02,) for name in OPTIMIZERS if name.startswith("Muon")},
+        | {name: (0.02,) for name in OPTIMIZERS if name.partition(",")[0] == "Muon"},
     ),
     "finetune": Task(
         title="Fine-tuning SmolLM2-135M-Instruct",
@@ -67,6 +74,15 @@ TASKS = {
         rates={"AdamW": TUNING_RATES, "Avalanche4Bit": TUNING_RATES},
     ),
 }
+# Stepping in the backward pass leaves nothing to clip.
+TASKS["clipping"] = replace(
+    TASKS["finetune"], rates={"Avalanche4Bit": (1e-4,), "Avalanche4Bit, in backward": (1e-4,)}
+)
+TASKS["muon"] = replace(
+    TASKS["finetune"],
+    steps=200,
+    rates={"Muon at AdamW's scale": (1e-4,), "The same in 4 bits": (1e-4,)},
+)
 
 
 class Run(NamedTuple):

@@ -23,7 +23,7 @@ PARTS = {
     "families": ["families"],
     "layers": ["encoding", "layers", "generation"],
     "cache": ["cache_memory", "cache_in_transformers"],
-    "optimizers": ["avalanche", "muon"],
+    "optimizers": ["avalanche", "layouts", "muon"],
     "scale": ["scale"],
 }
 # The tables that the plot draws on, and their peers.

@@ -88,7 +88,7 @@ def main() -> None:
     model.set_attn_implementation("halfbyte")
     cache = halfbyte.KVCache(model.config, bits=4)
     lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-    [output] = model.generate(held_out[:1], past_key_values=cache, do_sample=True, **lengths)
+    [output] = model.generate(held_out[:1], cache=cache, do_sample=True, **lengths)
     print(tokenizer.decode(output[CONTEXT:]))
     usage = cache.memory_usage()
     print(f"cache: {usage['nbytes'] / 1e6:.2f} MB, {usage['ratio']:.1f} times smaller than fp16")

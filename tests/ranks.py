@@ -15,6 +15,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
 from training import normal
 
+from halfbyte.nn import Linear
 from halfbyte.optim import Avalanche4Bit, Muon
 from halfbyte.optim._tensor import muon
 
@@ -138,7 +139,40 @@ def refusals(mesh):
             Avalanche4Bit(given).step()
         except ValueError as error:
             messages.append(str(error))
+    try:
+        Avalanche4Bit(Model(), in_backward=True)
+    except ValueError as error:
+        messages.append(str(error))
     return messages
+
+
+def packed_replica():
+    """DDP copies every parameter from the first rank, which must leave the codes alone."""
+    torch.manual_seed(0)
+    layer = Linear.from_float(torch.nn.Linear(64, 8))
+    before = layer.state_dict()
+    torch.nn.parallel.DistributedDataParallel(layer)(torch.ones(64)).sum().backward()
+    everyone = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, layer.weight.is_rewritten)
+    return any(everyone), before["weight_packed"].equal(layer.state_dict()["weight_packed"])
+
+
+def from_version_1(mesh, folder):
+    """The state that is loaded from a checkpoint without version 2's buffers, and the saved one."""
+    model, optimizer = build("muon 4", mesh)
+    train(model, optimizer, range(2))
+    saved = parts(model, optimizer)
+    for group in saved["optimizer"]["param_groups"]:
+        group["format_version"] = 1
+    states = saved["optimizer"]["state"]
+    for name in (name for name, rule in optimizer.routing().items() if rule == "muon"):
+        states[name] = {key: states[name][key] for key in ["step", "codes", "scales"]}
+    dcp.save(saved, checkpoint_id=folder / "version-1")
+    model, again = build("muon 4", mesh)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load(state := parts(model, again), checkpoint_id=folder / "version-1", planner=planner)
+    restore(model, again, state)
+    return again.state[model.uneven], optimizer.state[optimizer.param_groups[0]["params"][0]]
 
 
 def work(rank, folder, ranks):
@@ -150,6 +184,8 @@ def work(rank, folder, ranks):
     if ranks == 2:
         found["replicas"] = {name: replicated(name) for name in ["avalanche", "muon 4"]}
         found["refusals"] = refusals(mesh)
+        found["packed replica"] = packed_replica()
+        found["version 1"] = from_version_1(mesh, folder)
     if rank == 0:
         torch.save(found, folder / f"found-{ranks}")
     dist.destroy_process_group()

@@ -54,9 +54,21 @@ def test_replicas_stay_identical_and_share_the_work(found, name, iterations):
 
 
 def test_other_ways_of_sharding_are_refused(found):
-    flat, columns = found[2]["refusals"]
+    flat, columns, in_backward = found[2]["refusals"]
     assert "fully_shard" in flat
     assert "first dimension" in columns
+    assert "before DDP or FSDP2 has averaged" in in_backward
+
+
+def test_ddp_leaves_packed_weights_as_they_are(found):
+    assert found[2]["packed replica"] == (False, True)
+
+
+def test_a_distributed_checkpoint_of_version_1_loads_in_part(found):
+    loaded, saved = found[2]["version 1"]
+    for key, values in saved.items():
+        is_old = key in ["step", "codes", "scales"]
+        assert_identical(loaded[key], values if is_old else torch.zeros_like(values))
 
 
 def test_the_example_trains_and_resumes_under_torchrun(llama, out):

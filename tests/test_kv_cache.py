@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -313,3 +314,30 @@ def test_a_real_model_loses_little_and_alike_on_both_fronts(tmp_path):
     (text := tmp_path / "text").write_text(" ".join(ENGLISH.read_text().split()))
     options = ["--format", "none", "--kv", 4, "--context", 384, "--windows", 1]
     assert results("eval", SMOL, "--text", text, *options)[0]["kl"] == pytest.approx(ours, rel=0.25)
+
+
+def test_a_second_thread_is_refused_during_a_pass_and_welcome_after_it(llama):
+    def elsewhere():
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(model, tokens, cache=cache).exception()
+
+    model, tokens, errors = load(llama), random_tokens(9)[None], []
+    cache = KVCache(model.config)
+    with model.model.layers[1].register_forward_pre_hook(lambda *_: errors.append(elsewhere())):
+        model(tokens, cache=cache)
+    assert "give each thread its own" in str(*errors)
+    assert elsewhere() is None
+    assert cache.get_seq_length() == 18
+
+
+def test_two_of_torchs_threads_attend_as_one_does(llama):
+    model, tokens = load(llama, attn_implementation="halfbyte"), random_tokens(200)
+    found, threads = [], torch.get_num_threads()
+    try:
+        for count in [1, 2]:
+            torch.set_num_threads(count)
+            cache = KVCache(model.config)
+            found.append([model(part[None], cache=cache).logits for part in tokens.split(199)])
+    finally:
+        torch.set_num_threads(threads)
+    assert max(map(relative_error, *found)) < 0.01

@@ -44,8 +44,8 @@ def cache_in_transformers(setup: Setup) -> Rows:
         for label, (attention, empty) in cases.items():
             model.set_attn_implementation(attention)
             cache = copy.deepcopy(empty)
-            fill = partial(model, tokens[:, :DEPTH], past_key_values=cache, logits_to_keep=1)
-            generate = partial(model.generate, tokens, past_key_values=cache, **options)
+            fill = partial(model, tokens[:, :DEPTH], cache=cache, logits_to_keep=1)
+            generate = partial(model.generate, tokens, cache=cache, **options)
             times[label].append((seconds(fill), seconds(generate)))
     for label, pairs in times.items():
         prefill, decode = map(statistics.median, zip(*pairs, strict=True))

@@ -76,6 +76,27 @@ def avalanche(setup: Setup) -> Rows:
                 ]
 
 
+def layouts(setup: Setup) -> Rows:
+    yield ["16 tensors of", "Contiguous", "Strided", "Ratio"]
+    cases: dict[str, tuple[tuple[int, ...], Callable[[torch.Tensor], torch.Tensor]]] = {
+        "1536 × 576, transposed": ((1536, 576), lambda x: x.T.contiguous().T),
+        "2048 × 2048, transposed": ((2048, 2048), lambda x: x.T.contiguous().T),
+        "256 × 256 × 3 × 3, channels last": (
+            (256, 256, 3, 3),
+            lambda x: x.to(memory_format=torch.channels_last),
+        ),
+    }
+    for label, (shape, rearrange) in cases.items():
+        steps: dict[str, Callable[[], object]] = {}
+        for name, arrange in {"plain": torch.clone, "strided": rearrange}.items():
+            tensors = [arrange(torch.randn(shape)) for _ in range(16)]
+            for tensor in tensors:
+                tensor.grad = arrange(torch.randn(shape))
+            steps[name] = Avalanche4Bit(tensors).step
+        plain, strided = median_seconds(steps, 7 * setup.rounds).values()
+        yield [label, f"{plain * 1e3:.1f} ms", f"{strided * 1e3:.1f} ms", f"{strided / plain:.2f}"]
+
+
 def torch_iteration(gradients: list[torch.Tensor]) -> None:
     """Only the iteration, without the momentum or the update that a step would add."""
     for gradient in gradients:

@@ -99,12 +99,13 @@ def dtype_plan(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
     return plan
 
 
-def has_experts_setting(config: Any) -> bool:
-    return hasattr(config, "_experts_implementation")
+def experts_implementation(config: Any) -> str | None:
+    """How a mixture multiplies by its experts. Only "eager" takes them one at a time."""
+    return getattr(config, "_experts_implementation", "eager")
 
 
-def run_experts_one_by_one(config: Any) -> None:
-    config._experts_implementation = "eager"
+def set_experts_implementation(config: Any, name: str | None) -> None:
+    config._experts_implementation = name
 
 
 def forget_adapters(model: Any) -> None:

@@ -15,7 +15,8 @@ from halfbyte.kv import _config
 from halfbyte.kv._layer import Layer
 from halfbyte.kv._memory import MemoryUsage, report
 from halfbyte.kv._options import Bits, Schemes, layer_options
-from halfbyte.kv._states import Pair, States
+from halfbyte.kv._states import Pair, States, Step
+from halfbyte.kv._turn import Turn
 
 
 class KVCache(Cache):  # type: ignore[misc]
@@ -50,6 +51,7 @@ class KVCache(Cache):  # type: ignore[misc]
         self._own = [layer for layer in self.layers if isinstance(layer, Layer)]
         # The layers that the forward pass under way has changed, as they were before it.
         self._undo: dict[int, Any] | None = None
+        self._turn = Turn()
 
     @property
     def nbytes(self) -> int:
@@ -67,8 +69,10 @@ class KVCache(Cache):  # type: ignore[misc]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _start_pass(self) -> None:
+        self._turn.take()
         others = ((i, layer) for i, layer in enumerate(self.layers) if not isinstance(layer, Layer))
         self._undo = {index: copy.deepcopy(layer) for index, layer in others}
+        self._turn.end()
 
     def update(
         self,
@@ -90,6 +94,23 @@ class KVCache(Cache):  # type: ignore[misc]
     def _update(
         self, keys: torch.Tensor, values: torch.Tensor, index: int, is_model: bool, decodes: bool
     ) -> Pair:
+        with self._changing():
+            step = self._append(keys, values, index, is_model)
+        if decodes:
+            warnings.warn("under torch.compile, KVCache decodes each layer", stacklevel=2)
+        return step.decoded if decodes else States.of(step)
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """The caller keeps the cache until any forward pass that is under way has ended."""
+        self._turn.take()
+        try:
+            yield
+        finally:
+            if self._undo is None:
+                self._turn.end()
+
+    def _append(self, keys: torch.Tensor, values: torch.Tensor, index: int, is_model: bool) -> Step:
         layer, undo, self._undo = self._layer(index), self._undo, None
         if undo is None or index in undo:
             undo = {} if is_model and layer is self._own[0] else None
@@ -101,9 +122,7 @@ class KVCache(Cache):  # type: ignore[misc]
             self._restore(undo or {})
             raise ValueError(f"layer {index} of the cache: {error}") from None
         self._undo = None if layer is self._own[-1] else undo
-        if decodes:
-            warnings.warn("under torch.compile, KVCache decodes each layer", stacklevel=2)
-        return step.decoded if decodes else States.of(step)
+        return step
 
     def _restore(self, snapshots: dict[int, Any]) -> None:
         for index, snapshot in snapshots.items():
@@ -116,10 +135,10 @@ class KVCache(Cache):  # type: ignore[misc]
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, start: int
     ) -> None:
         """Replaces a layer's tokens from position `start` on. Later ones stay."""
-        with _naming(layer_idx):
+        with self._changing(), _naming(layer_idx):
             start = whole("start", start)
             self._layer(layer_idx).overwrite(key_states, value_states, start)
-        self._undo = None
+            self._undo = None
 
     def read(self, layer_idx: int) -> Pair:
         """A layer's decoded keys and values; those in its window, if it has one."""
@@ -128,13 +147,17 @@ class KVCache(Cache):  # type: ignore[misc]
 
     def crop(self, tokens_to_remove: int) -> None:
         """A negative number removes that many tokens, and a positive one keeps that many."""
-        self._undo = None
+        with self._changing():
+            self._undo = None
+            self._crop(operator.index(tokens_to_remove))
+
+    def _crop(self, tokens: int) -> None:
         snapshots = {
             index: layer.snapshot() if isinstance(layer, Layer) else copy.deepcopy(layer)
             for index, layer in enumerate(self.layers)
         }
         try:
-            super().crop(operator.index(tokens_to_remove))
+            super().crop(tokens)
         except ValueError:
             self._restore(snapshots)
             raise
@@ -142,6 +165,7 @@ class KVCache(Cache):  # type: ignore[misc]
     def reset(self) -> None:
         """Forgets every token and frees the memory."""
         self._undo = None
+        self._turn.end()
         super().reset()
 
     def __iter__(self) -> Iterator[tuple[torch.Tensor | None, torch.Tensor | None, None]]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from halfbyte import _cpu, _native, _tensors
+from halfbyte import _cpu, _native, _private, _tensors
 from halfbyte.nn._blocks import Blocks
 from halfbyte.nn._matrix import Matrix
 from halfbyte.nn._original import Original
@@ -210,7 +210,7 @@ def _by_input(
     tokens: Counter[Layer] = Counter()
 
     def visit(layer: Layer, input: torch.Tensor) -> None:
-        version = 0 if input.is_inference() else input._version
+        version = _private.version(input)
         if not recent or recent[0][0] is not input or recent[0][1] != version:
             recent[:] = [(input, version, recent[0][2] + 1 if recent else 0)]
         calls[layer].append(recent[0][2])

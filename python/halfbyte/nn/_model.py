@@ -141,10 +141,10 @@ def install(place: Place, weight: torch.nn.Parameter) -> None:
         vars(module).setdefault("_dense_class", type(module))
         _private.change_class(module, Linear)
         module.out_features, module.in_features = weight.shape
-    elif place.is_stack and _private.has_experts_setting(getattr(module, "config", None)):
-        # Only this implementation multiplies by one expert at a time.
+    elif place.is_stack and hasattr(getattr(module, "config", None), "model_type"):
+        # The model shares its config, and may set another implementation later.
         module.config = copy.deepcopy(module.config)
-        _private.run_experts_one_by_one(module.config)
+        _private.set_experts_implementation(module.config, "eager")
 
 
 def dequantize_model(model: torch.nn.Module) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from halfbyte import _cpu, _native, _tensors
+from halfbyte import _cpu, _native, _private, _tensors
 from halfbyte._encoding import Encoding
 
 # For each product, the names of its arguments up to the weights. The input comes just before.
@@ -115,12 +115,12 @@ def observable(model: torch.nn.Module) -> Iterator[None]:
     configs = [
         getattr(module, "config", None) for module in modes if hasattr(module, "num_experts")
     ]
-    experts: list[Any] = [one for one in configs if hasattr(one, "_experts_implementation")]
-    implementations = [config._experts_implementation for config in experts]
+    experts = [config for config in configs if _private.experts_implementation(config) != "eager"]
+    implementations = [_private.experts_implementation(config) for config in experts]
     try:
         model.eval().requires_grad_(False)
         for config in experts:
-            config._experts_implementation = "eager"
+            _private.set_experts_implementation(config, "eager")
         yield
     finally:
         for module, mode in modes.items():
@@ -130,7 +130,7 @@ def observable(model: torch.nn.Module) -> Iterator[None]:
             with torch.inference_mode(parameter.is_inference()):
                 parameter.requires_grad_()
         for config, implementation in zip(experts, implementations, strict=True):
-            config._experts_implementation = implementation
+            _private.set_experts_implementation(config, implementation)
 
 
 def call(model: torch.nn.Module, batch: Any) -> Any:
