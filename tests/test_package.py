@@ -122,6 +122,7 @@ def test_the_python_page_lists_the_whole_surface():
     [
         ("README", "optimizer"),
         ("docs/optimizers", "optimizer"),
+        ("docs/finetuning", "optimizer"),
         ("docs/cache", "cache"),
         ("docs/generation", "engine"),
         ("docs/layers", "fused"),
