@@ -99,6 +99,8 @@ def test_steps_and_state_follow_the_core(use, launches, backend, name, dtype):
     for key in (key for key in theirs if isinstance(key, tuple) and key[1] != "residual"):
         if key[1] == "codes":
             assert (ours[key] != theirs[key]).float().mean() < 0.01
+        elif key[1].endswith("_codes"):
+            assert relative_error(ours[key].view(torch.int8), theirs[key].view(torch.int8)) < 0.01
         else:
             assert (ours[key] - theirs[key]).double().norm() <= 0.01 * theirs[key].double().norm()
     assert bool(launches) == (backend == "triton")
@@ -143,7 +145,7 @@ def test_the_iteration_in_bf16_stays_near_the_core(use, monkeypatch):
 def test_no_path_waits_for_a_gpu_or_mixes_devices(use, monkeypatch):
     """A fake tensor raises if its value is read, or if it meets a tensor on another device."""
     use("torch")
-    monkeypatch.setattr(step, "outcomes", lambda jobs: [True] * len(jobs))
+    monkeypatch.setattr(step, "count", lambda jobs: [True] * len(jobs))
     monkeypatch.setattr(_shards, "check_steppable", lambda _: None)
     monkeypatch.setattr(job.rounding, "origin", lambda *_: 5)
     cache = KVCache(transformers.LlamaConfig(num_hidden_layers=1), widen_keys=False)

@@ -200,7 +200,7 @@ def test_a_packed_table_gives_its_decoded_rows(backend, format, monkeypatch):
 
 def global_scales(model, *paths):
     matrices = [stacks(model)[path].matrices[0] for path in paths]
-    return {(m.quantized().parts()["tensor_scale"].item(), m.input_scale) for m in matrices}
+    return {(m.quantized().parts()["tensor_scale"].item(), m.spec.input_scale) for m in matrices}
 
 
 @pytest.mark.parametrize("family", ["smollm3", "qwen3_5_moe"])

@@ -11,7 +11,7 @@ import pytest
 import torch
 from support import load
 from torch import nn
-from training import assert_identical, normal, relative_error
+from training import DATA, assert_identical, normal, relative_error
 
 import halfbyte
 from halfbyte.nn import Linear, _spec
@@ -205,3 +205,20 @@ def test_two_of_torchs_threads_give_the_bits_of_one():
     finally:
         torch.set_num_threads(threads)
     assert_identical(*results)
+
+
+def test_a_module_that_was_pickled_before_weights_were_parameters_opens():
+    """The fixture is never regenerated."""
+    stored = torch.load(DATA / "pickled-module.pt", weights_only=False)
+    model, x = stored["model"], stored["input"]
+
+    def outputs():
+        return [model.up(x), nn.functional.linear(x, model.experts.down_proj[1])]
+
+    torch.testing.assert_close(outputs(), stored["outputs"])
+    assert_identical(dict(model.state_dict()), dict(stored["state"]))
+    assert len(list(model.parameters())) == 3
+    model.load_state_dict(stored["state"])
+    halfbyte.nn.dequantize_model(model)
+    assert type(model.experts.down_proj) is nn.Parameter
+    assert max(map(relative_error, outputs(), stored["outputs"])) < 0.02

@@ -1,6 +1,5 @@
 //! Where a model's files come from.
 
-use crate::checkpoint::Adapter;
 use crate::files::{CONFIG, SIDE_FILE, adopt_side_file, extension, holds_tensors, stays_inside};
 use crate::gguf_file::{GgufFile, write_companions};
 use crate::hub::Repository;
@@ -27,7 +26,8 @@ pub struct Source {
     /// The one weights file to read, if the model was named by it.
     pub(crate) weights: Option<PathBuf>,
     pub(crate) config: Settings,
-    pub(crate) adapter: Option<Arc<Adapter>>,
+    /// The folder of an adapter to merge.
+    pub(crate) adapter: Option<PathBuf>,
     pub(crate) observer: Arc<dyn Observer>,
     /// The files that the observer knows to be missing from the cache.
     uncached: Mutex<BTreeSet<String>>,
@@ -100,24 +100,6 @@ impl Source {
             source.config.values.insert("quantization_config".into(), adopt_side_file(&file)?);
         }
         Ok(source)
-    }
-
-    /// The model with the LoRA adapter that peft saved in `folder` merged into its weights.
-    ///
-    /// Each tensor is merged as it is read. An adapter for another model fails at the first use.
-    pub fn with_adapter(mut self, folder: &Path) -> Result<Self> {
-        if !self.is_original() || self.gguf().is_some() || self.adapter.is_some() {
-            let model = &self.name;
-            return Err(Error::Input(format!(
-                "an adapter must be merged into unquantized weights, but {model} is quantized or \
-                 adapted already; start from the original model"
-            )));
-        }
-        let adapter = Adapter::open(folder)?;
-        adapter.adjust(&mut self.config)?;
-        adapter.remark(&self.name, &*self.observer);
-        self.adapter = Some(adapter.into());
-        Ok(self)
     }
 
     /// The name that the model was opened by.

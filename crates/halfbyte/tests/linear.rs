@@ -7,7 +7,7 @@ use fastrand::Rng;
 use half::{bf16, f16};
 use halfbyte::format::{Floats, Matrix, Mxfp4, Nvfp4, Packed, Q8_0};
 use halfbyte::linear::{
-    Compute, Linear, Scratch, forward_shortlisted, forward_stacked, forward_swiglu,
+    Blueprint, Compute, Linear, Scratch, forward_shortlisted, forward_stacked, forward_swiglu,
 };
 use halfbyte::{Cpu, ScaleRule};
 
@@ -233,4 +233,24 @@ fn packed_sizes_and_wrong_shapes() {
     assert!(layer.forward(&cpu, &[0.0; 32], &mut [0.0; 3], scratch).is_err());
     assert!(layer.read_row(2, &mut [0.0; 32]).is_err());
     assert!(layer.with_bias(&[0.0; 3]).is_err());
+}
+
+#[test]
+fn a_layer_in_borrowed_bytes_gives_the_same_products() {
+    let (cpu, mut rng) = (cpus().pop().unwrap(), Rng::with_seed(9));
+    let (values, input) = (normal(&mut rng, 21 * 96), normal(&mut rng, 3 * 96));
+    for kind in [Kind::Nvfp4, Kind::Mxfp4, Kind::Q8_0] {
+        let owned = layer(&cpu, kind, &values, 96).0.with_compute(Compute::Int8).unwrap();
+        let blueprint = Blueprint::of(&owned).unwrap();
+        let mut memory = vec![0u8; blueprint.bytes() + 65];
+        let start = memory.as_ptr().align_offset(64);
+        let place = start..start + blueprint.bytes();
+        Blueprint::store(&owned, &mut memory[place.clone()]).unwrap();
+        let borrowed = blueprint.borrow(&memory[place.clone()], Compute::Int8).unwrap();
+        assert_eq!(forward(&cpu, &borrowed, &input), forward(&cpu, &owned, &input));
+        for wrong in [start + 1..place.end + 1, start..place.end - 1] {
+            assert!(blueprint.borrow(&memory[wrong], Compute::Int8).is_err());
+        }
+    }
+    assert!(Blueprint::of(&layer(&cpu, Kind::F32, &values, 96).0).is_err());
 }

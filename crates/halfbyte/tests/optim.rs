@@ -59,6 +59,7 @@ fn random_method(rng: &mut Rng, shape: Shape) -> Method {
 fn random_muon(rng: &mut Rng, rows: usize, columns: usize) -> Method {
     let mut settings = Muon::default();
     settings.momentum_bits = [32, 8, 4][rng.usize(..3)];
+    settings.outlier_aware = rng.bool();
     (settings.nesterov, settings.transposed) = (rng.bool(), rng.bool());
     let outputs = if settings.transposed { columns } else { rows };
     if outputs > 1 && rng.bool() {
@@ -161,6 +162,86 @@ fn strides_change_no_bit() {
             &mut state,
         );
         assert!(state == plain_state && strided.view().to_f32() == spread(&plain.view().to_f32()));
+    }
+}
+
+/// Lays out row-major `values` of `sizes` by `strides`, which leave no gap.
+fn permuted(values: &[f32], sizes: [usize; 3], strides: [usize; 3]) -> Vec<f32> {
+    let mut permuted = vec![0.0; values.len()];
+    for (i, &value) in values.iter().enumerate() {
+        let index = [i / sizes[2] / sizes[1], i / sizes[2] % sizes[1], i % sizes[2]];
+        permuted[index.iter().zip(strides).map(|(i, stride)| i * stride).sum::<usize>()] = value;
+    }
+    permuted
+}
+
+#[test]
+fn transposed_and_channels_last_tensors_take_the_same_step() {
+    let (cpus, mut rng) = (cpus(), Rng::with_seed(4));
+    let method = Method::from(Avalanche::default());
+    for case in 0..36 {
+        let rows = rng.usize(1..if case < 6 { 400 } else { 50 });
+        let channels = 32 * rng.usize(1..8);
+        let (sizes, other) = match case % 2 {
+            0 => ([rows, channels, 1], [1, rows, 1]),
+            _ => {
+                let taps = [2, 3, 9, 25][rng.usize(..4)];
+                ([rows, channels, taps], [channels * taps, 1, channels])
+            }
+        };
+        let row_major = [sizes[1] * sizes[2], sizes[2], 1];
+        let shape = Shape::matrix(rows, row_major[0]);
+        let [start, gradient] = [(); 2].map(|()| normal(&mut rng, rows * row_major[0]));
+        let kind = case % 3;
+        let run = |cpu, weight_strides, gradient_strides| {
+            let mut weights = Values::new(kind, &permuted(&start, sizes, weight_strides));
+            let gradient = Values::new(kind, &permuted(&gradient, sizes, gradient_strides));
+            let mut state = State::new(method.clone(), shape).unwrap();
+            for _ in 0..2 {
+                let parameter = Parameter::new(0, shape, weights.view_mut(), gradient.view());
+                let strided = parameter.with_strides(&sizes, &weight_strides, &gradient_strides);
+                take(cpu, &method, strided.unwrap(), &mut state);
+            }
+            (weights.view().to_f32(), state)
+        };
+        let (weights, state) = run(&cpus[0], row_major, row_major);
+        for cpu in &cpus {
+            for (of_weights, of_gradient) in
+                [(other, other), (other, row_major), (row_major, other)]
+            {
+                let expected = (permuted(&weights, sizes, of_weights), state.clone());
+                let found = run(cpu, of_weights, of_gradient);
+                assert!(found == expected, "{sizes:?}, {of_weights:?}, {:?}", cpu.kernels());
+            }
+        }
+    }
+}
+
+#[test]
+fn low_rank_momentum_has_the_same_bits_on_every_kernel() {
+    let (cpus, mut rng) = (cpus(), Rng::with_seed(5));
+    let mut settings = Muon::default();
+    settings.momentum_bits = 4;
+    settings.outlier_aware = true;
+    let method = Method::from(settings);
+    // Their ranks are 16, 16 and 8.
+    for (rows, columns) in [(200, 210), (130, 400), (257, 60)] {
+        let shape = Shape::matrix(rows, columns);
+        let gradients = [(); 2].map(|()| normal(&mut rng, rows * columns));
+        let run = |cpu| {
+            let mut weights = vec![0f32; rows * columns];
+            let mut state = State::new(method.clone(), shape).unwrap();
+            for gradient in &gradients {
+                let parameter = Parameter::new(0, shape, &mut weights[..], &gradient[..]);
+                take(cpu, &method, parameter, &mut state);
+            }
+            (weights, state)
+        };
+        let expected = run(&cpus[0]);
+        assert!(expected.1.right_scales.iter().any(|&scale| scale > 0.0));
+        for cpu in &cpus[1..] {
+            assert!(run(cpu) == expected, "{shape:?}, {:?}", cpu.kernels());
+        }
     }
 }
 

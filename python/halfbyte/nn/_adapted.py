@@ -38,7 +38,8 @@ class AdaptedStack(Lazy):
 
     @classmethod
     def shortcut(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        first, second, *rest = (*args, None, None)
+        padded: list[Any] = [*args, None, None]
+        first, second, *rest = padded
         is_number = type(second) is int or type(second) is Tensor and second.ndim == 0
         if func is Tensor.__getitem__ and isinstance(first, cls) and first.members and is_number:
             index = int(second)

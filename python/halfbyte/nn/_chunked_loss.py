@@ -100,7 +100,7 @@ class _Loss:
         values, fewest = CPU_CHUNK if hidden.is_cpu else DEVICE_CHUNK
         trained = [p for p in logits.record.head.parameters() if p.requires_grad]
         plan = chunk_sum, max(values // vocab_size, fewest), torch.is_grad_enabled()
-        total: Tensor = _Sum.apply(plan, hidden, *trained)  # type: ignore[no-untyped-call]
+        total: Tensor = _Sum.apply(plan, hidden, *trained)
         if num_items_in_batch is not None:
             return total / torch.as_tensor(num_items_in_batch).to(total.device)
         # As in torch, the mean over no tokens is NaN and has gradients of zero.

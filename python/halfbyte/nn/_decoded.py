@@ -54,7 +54,7 @@ class ReadOnly(Encoded):
     def write(self, values: Tensor) -> None:
         raise RuntimeError("cannot write to a view of quantized weights; copy_ to all of them")
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.decoded)
 
     def __deepcopy__(self, _: object) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from halfbyte._quantize import QuantizedTensor, quantize
 from halfbyte.nn._matrix import Matrix
 from halfbyte.nn._operators import linear
+from halfbyte.nn._stack import migrate
 from halfbyte.nn._state_dict import attach
 from halfbyte.nn._weight import PackedWeight
 
@@ -38,6 +39,10 @@ class Linear(torch.nn.Linear):
         self.register_parameter("bias", None)
         if bias is not None:
             self.bias = torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        migrate(self)
 
     @classmethod
     def from_float(

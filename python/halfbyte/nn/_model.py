@@ -17,6 +17,7 @@ from halfbyte.nn._places import Place, is_transformers_model, outermost_models
 from halfbyte.nn._plan import Recipe, Target, plan, shared_magnitude
 from halfbyte.nn._saving import mark_formats, prepare_saving
 from halfbyte.nn._spec import check_compute
+from halfbyte.nn._stack import migrate
 from halfbyte.nn._state_dict import attach
 from halfbyte.nn._weight import PackedWeight, as_matrices, packed_weights
 
@@ -149,6 +150,7 @@ def install(place: Place, weight: torch.nn.Parameter) -> None:
 
 def dequantize_model(model: torch.nn.Module) -> None:
     """Decodes every packed weight into a frozen parameter, in place."""
+    model.apply(migrate)
     decoded: dict[int, torch.nn.Parameter] = {}
     # Holding the packed weights keeps their ids apart.
     weights = {module: packed_weights(module) for module in model.modules()}

@@ -40,7 +40,8 @@ def _share_tied_parts(model: Any, state: dict[str, Any], prefix: str, _: Any) ->
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for target, source in getattr(model, "all_tied_weights_keys", {}).items():
         weight = parameters.get(source)
-        if not isinstance(weight, PackedWeight) or weight is not parameters.get(target):
+        is_tied = weight is parameters.get(target)
+        if not is_tied or not isinstance(weight, PackedWeight):
             continue
         for copy, original in zip(_keys(target, weight), _keys(source, weight), strict=True):
             if prefix + copy in state and prefix + original in state:

@@ -77,6 +77,7 @@ class HalfbyteConfig(QuantizationConfigMixin):  # type: ignore[misc]
 
 @register_quantizer("halfbyte")
 class Quantizer(HfQuantizer):  # type: ignore[misc]
+    quantization_config: HalfbyteConfig
     is_trainable = True
     loader: "DenseLoader | PackedLoader | None" = None
     converted: Converted | None = None

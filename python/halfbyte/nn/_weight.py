@@ -177,7 +177,7 @@ class PackedWeight(Encoded):
         self.spec_text = source.spec_text
         self.is_transposed = source.is_transposed
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         format = self.spec.encoding.format
         return f"PackedWeight({format}, shape={list(self.shape)}, {self.dtype}, {self.device})"
 
@@ -221,6 +221,14 @@ class PackedWeight(Encoded):
         if func is aten.copy_.default and _share_bytes(args[0], args[1]):
             return args[0]
         return run_decoded(func, args, kwargs or {})
+
+
+class Weight:
+    """What the pickles that `_stack` opens call for a stack of experts."""
+
+    @staticmethod
+    def of(stack: Any, member: int | None) -> Any:
+        return stack.parameter if member is None else stack.parameter[member]
 
 
 def as_matrices(weights: Tensor, is_transposed: bool) -> Tensor:

@@ -7,6 +7,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,7 +19,7 @@ from halfbyte.optim._parameters import Member
 from halfbyte.optim._shards import is_distributed
 
 # Each parameter's hook. A newer optimizer takes the parameter from an older one.
-_HOOKS = WeakIdKeyDictionary()
+_HOOKS: Any = WeakIdKeyDictionary()
 
 
 class Hooks:
@@ -45,7 +46,7 @@ class Hooks:
         # torch hooks no frozen tensor, but one may be unfrozen later.
         was_trained = tensor.requires_grad
         tensor.requires_grad = True
-        _HOOKS[tensor] = tensor.register_post_accumulate_grad_hook(hook)
+        _HOOKS[tensor] = tensor.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
         tensor.requires_grad = was_trained
         self._handles.append(_HOOKS[tensor])
 

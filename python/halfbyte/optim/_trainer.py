@@ -47,7 +47,7 @@ def _decay_groups(model: nn.Module) -> list[Group]:
     """Trainer's own two groups, so that the state of its AdamW can be imported."""
     from transformers import Trainer
 
-    decayed = set(Trainer.get_decay_parameter_names(None, model))  # type: ignore[arg-type]
+    decayed = set(Trainer.get_decay_parameter_names(None, model))
     trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
     if not trained:
         raise ValueError("the model has no trainable parameter; attach its adapters first")

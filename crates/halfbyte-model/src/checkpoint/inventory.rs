@@ -1,5 +1,6 @@
 //! Pairs each of a checkpoint's tensors with the [`Weight`] that it stores, before any is read.
 
+use super::adapter::Adapter;
 use super::contents::Contents;
 use super::reader::Checkpoint;
 use super::{
@@ -152,8 +153,9 @@ impl Survey {
         if let Ok(Some(spec)) = &described {
             repairs = repair::rename_aliases(spec, &mut tensors);
         }
-        if let Some(adapter) = &source.adapter {
-            adapter.merge(described.as_ref().ok().and_then(Option::as_ref), &mut tensors)?;
+        if let Some(folder) = &source.adapter {
+            let spec = described.as_ref().ok().and_then(Option::as_ref);
+            Adapter::open(folder)?.merge(spec, &mut tensors)?;
         }
         if !repairs.is_empty() || source.adapter.is_some() {
             described = describe(&source.config, &tensors, insists);

@@ -24,7 +24,6 @@ mod stored;
 mod tensor;
 mod writer;
 
-pub(crate) use adapter::Adapter;
 pub(crate) use header::{Entry, InputScales, MatrixHeader};
 pub(crate) use ignore::{Exclusions, Modules};
 pub(crate) use inventory::{Inventory, Item, Survey};

@@ -49,7 +49,9 @@ class Outliers:
         is_empty = self.buffers["right_scales"] == 0
         signs = torch.where(momentum[:, : len(is_empty)] < 0, -1.0, 1.0).float()
         directions = self.add_up(momentum.mT @ signs.where(is_empty, self._factor("left")))
-        basis = torch.linalg.qr(directions).Q
+        basis, triangle = torch.linalg.qr(directions)
+        # These are the signs that the core's Gram-Schmidt gives.
+        basis = basis.where(triangle.diagonal() >= 0, -basis)
         left = momentum @ basis
         # A row's one scale must suit quiet directions too, so their sizes move to the right.
         sizes = self._mean_magnitudes(left)

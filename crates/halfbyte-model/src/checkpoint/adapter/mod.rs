@@ -8,7 +8,7 @@ use super::shard::read_header;
 use super::{Tensor, Tensors};
 use crate::architecture::Spec;
 use crate::settings::Settings;
-use crate::{Error, Observer, Result};
+use crate::{Error, Observer, Result, Source};
 use config::Config;
 use halfbyte::Cpu;
 use serde_json::json;
@@ -21,7 +21,34 @@ const CONFIG_FILE: &str = "adapter_config.json";
 const TENSORS_FILE: &str = "adapter_model.safetensors";
 const TIE: &str = "tie_word_embeddings";
 
-pub(crate) struct Adapter {
+impl Source {
+    /// The model with the LoRA adapter that peft saved in `folder` merged into its weights.
+    ///
+    /// Each tensor is merged as it is read. An adapter for another model fails at the first use.
+    ///
+    /// ```no_run
+    /// # use halfbyte_model::Source;
+    /// # let notices = std::sync::Arc::new(|notice: &str| eprintln!("{notice}"));
+    /// let tuned = Source::open("base-model", None, notices)?.with_adapter("adapter".as_ref())?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn with_adapter(mut self, folder: &Path) -> Result<Self> {
+        if !self.is_original() || self.gguf().is_some() || self.adapter.is_some() {
+            let model = self.name();
+            return Err(Error::Input(format!(
+                "an adapter must be merged into unquantized weights, but {model} is quantized or \
+                 adapted already; start from the original model"
+            )));
+        }
+        let adapter = Adapter::open(folder)?;
+        adapter.adjust(&mut self.config)?;
+        adapter.remark(self.name(), &*self.observer);
+        self.adapter = Some(folder.into());
+        Ok(self)
+    }
+}
+
+pub(super) struct Adapter {
     /// The file of tensors.
     path: PathBuf,
     config: Config,
@@ -44,7 +71,7 @@ struct Update {
 }
 
 impl Adapter {
-    pub(crate) fn open(folder: &Path) -> Result<Self> {
+    pub(super) fn open(folder: &Path) -> Result<Self> {
         let [config, path] = [CONFIG_FILE, TENSORS_FILE].map(|name| folder.join(name));
         if let Some(absent) = [&config, &path].into_iter().find(|path| !path.is_file()) {
             return Err(Error::Input(format!(
@@ -76,7 +103,7 @@ impl Adapter {
     }
 
     /// Unties the head in a model's config, if the adapter makes it differ from the embeddings.
-    pub(crate) fn adjust(&self, config: &mut Settings) -> Result<()> {
+    fn adjust(&self, config: &mut Settings) -> Result<()> {
         if self.separates_tables()? {
             config.values.insert(TIE.into(), json!(false));
             if let Some(text) = config.values.get_mut("text_config").and_then(|c| c.as_object_mut())
@@ -88,7 +115,7 @@ impl Adapter {
     }
 
     /// Tells of what the merge cannot check, or leaves out.
-    pub(crate) fn remark(&self, model: &str, observer: &dyn Observer) {
+    fn remark(&self, model: &str, observer: &dyn Observer) {
         let last_part =
             |name: &str| Path::new(name).file_name().map(|part| part.to_ascii_lowercase());
         if let Some(base) = &self.config.base_model
