@@ -171,7 +171,7 @@ impl Column<'_> {
             for (token, row) in (first..).zip(&mut rows) {
                 *row = self.load(simd, token);
             }
-            for (channel, row) in FloatVector::transpose(rows).into_iter().enumerate() {
+            for (channel, &row) in FloatVector::transpose(rows).iter().enumerate() {
                 target[channel * stride + first..][..LANES].copy_from_slice(&row.to_f16());
             }
         }

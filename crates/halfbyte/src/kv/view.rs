@@ -186,7 +186,7 @@ fn transpose<S: Simd>(simd: S, source: &[f32], height: usize, width: usize, targ
         for (index, row) in rows.iter_mut().enumerate() {
             *row = simd.load(&source[(top * LANES + index) * across + left]);
         }
-        for (index, column) in FloatVector::transpose(rows).into_iter().enumerate() {
+        for (index, &column) in FloatVector::transpose(rows).iter().enumerate() {
             target[(left * LANES + index) * down + top] = column.to_array();
         }
     }

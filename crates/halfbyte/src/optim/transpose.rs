@@ -32,7 +32,7 @@ pub(super) fn gather<S: Simd, T: Weight>(
                     *lanes = load(simd, values, source + column.min(width - 1) * runs.stride);
                 }
                 // A short run spills into the next, which is written after it.
-                for (row, lanes) in S::F32::transpose(square).into_iter().enumerate() {
+                for (row, &lanes) in S::F32::transpose(square).iter().enumerate() {
                     store::<S, T>(packed, runs.index + (top + row) * runs.len + left, lanes);
                 }
             }
@@ -60,7 +60,7 @@ pub(super) fn scatter<S: Simd, T: Weight>(
                 for (row, lanes) in square.iter_mut().enumerate() {
                     *lanes = load(simd, packed, runs.index + (top + row) * runs.len + left);
                 }
-                for (column, lanes) in S::F32::transpose(square).into_iter().enumerate() {
+                for (column, &lanes) in S::F32::transpose(square).iter().enumerate() {
                     if column < runs.len {
                         store::<S, T>(
                             values,

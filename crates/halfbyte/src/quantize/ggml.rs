@@ -197,7 +197,7 @@ impl Encoder {
             for place in &mut square {
                 *place = self.nearest.find(simd, (*place - offset) * inverse).0.as_floats();
             }
-            for (lane, row) in FloatVector::transpose(square).into_iter().enumerate() {
+            for (lane, &row) in FloatVector::transpose(square).iter().enumerate() {
                 codes.as_chunks_mut::<LANES>().0[lane * parts + part] =
                     bytemuck::cast(row.to_bits().to_i8());
             }
