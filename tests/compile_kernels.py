@@ -1,44 +1,59 @@
-"""Compiles each Triton launch that a few real calls make, for GPUs that need not be there."""
+"""Compiles launches for GPUs that need not be there, and prints what it found as JSON.
 
-import types
+`compile_kernels.py all` takes every check of bench/gpu_checks.py, and otherwise one of each kind.
+"""
 
+import contextlib
+import functools
+import json
+import sys
+from unittest import mock
+
+import binaries
+import gpu_checks
+import gpu_counts
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
+from dry_run import as_on_a_gpu
 
-import halfbyte
-from halfbyte import _backend
-from halfbyte.kv._options import layer_options
-from halfbyte.kv._tensor_pages import TensorPages
+from halfbyte._triton import checks
 
-run = triton.JITFunction.run
+USUAL = ["nvfp4, 1 token", "nf4, 16 tokens", "W4A4, 40 tokens", "Experts", "4-bit cache"]
+USUAL += ["Avalanche4Bit, torch.bfloat16", "Muon, 4 bits"]
+launched, tried = {}, {}
+record = launched
 
 
-def compile_instead(kernel, *arguments, **options):
+def compile_for_each(kernel, *arguments, **options):
     for capability in [80, 90, 100]:
-        driver = types.SimpleNamespace(
-            get_current_device=lambda own=capability: own,
-            get_current_stream=lambda _: 0,
-            get_current_target=lambda own=capability: GPUTarget("cuda", own, 32),
-        )
-        triton.runtime.driver.set_active(driver)
-        if run(kernel, *arguments, **options | {"warmup": True}).asm["cubin"]:
-            print(kernel.__name__, f"sm_{capability}")
+        binary = binaries.compiled(capability, kernel, *arguments, **options)
+        record[binary.hash] = kernel.__name__, capability, binary
 
 
-triton.JITFunction.run = compile_instead
-_backend.of, _backend.is_sound = lambda _: "triton", lambda *_: True
+@functools.cache
+def try_out(_, trial, *case):
+    global record
+    record = tried
+    with mock.patch.object(checks, "check_close"):
+        trial(*case)
+    record = launched
+    return True
 
-tensors = [torch.zeros(64, 256, dtype=torch.bfloat16), torch.zeros(64, dtype=torch.float16)]
-for tensor in tensors:
-    tensor.grad = torch.zeros_like(tensor)
-halfbyte.optim.Avalanche4Bit(tensors).step()
 
-for format in ["nvfp4", "mxfp4", "nf4", "int4"]:
-    layer = halfbyte.nn.Linear(halfbyte.quantize(torch.ones(16, 128), format))
-    layer(torch.ones(1, 128, dtype=torch.bfloat16))
+with as_on_a_gpu(compile_for_each), mock.patch.object(checks, "is_sound", try_out):
+    for name in gpu_checks.CHECKS if sys.argv[1:] else USUAL:
+        # No kernel runs, so a factorization may meet any numbers.
+        with contextlib.suppress(torch.linalg.LinAlgError), torch.no_grad():
+            gpu_checks.CHECKS[name].compute(torch.device("cpu"))
 
-pages = TensorPages((1, 2, 64), *layer_options([None], 4, None, None), torch.device("cpu"))
-pages.append(*torch.randn(2, 1, 2, 100, 64))
-seen = torch.ones(1, 1, 100, dtype=torch.bool)
-pages.view().attend(torch.ones(1, 4, 1, 64, dtype=torch.bfloat16), seen, 0.125, 30.0, None)
+report = {
+    "compiled": sorted({(name, capability) for name, capability, _ in launched.values()}),
+    "unchecked": sorted(launched[key][:2] for key in launched.keys() - tried.keys()),
+    "spilled": [
+        (name, capability, spilled)
+        for name, capability, binary in launched.values()
+        if (spilled := binaries.spilled_bytes(binary))
+    ],
+    "shared": max(binary.metadata.shared for *_, binary in launched.values()),
+    "instructions": [gpu_counts.instructions_per_weight(f, 1) for f in ["nvfp4", "nf4", "int4"]],
+}
+print(json.dumps(report))

@@ -45,3 +45,41 @@ def quantized_smol(tmp_path_factory):
     folder = tmp_path_factory.mktemp("smol") / "nvfp4"
     halfbyte("quantize", SMOL, "-o", folder)
     return folder
+
+
+@pytest.fixture
+def use(monkeypatch):
+    """Chooses the back end. Chunks are small, so that their seams are tested."""
+    for name, value in {
+        "optim._tensor.job.CHUNK_VALUES": 4000,
+        "optim._tensor.job.BATCH_VALUES": 3000,
+        "nn._tensor_matrix.SLAB_VALUES": 1000,
+        "kv._tensor_view.CHUNK_TOKENS": 128,
+        "kv._tensor_pages.CHUNK_TOKENS": 128,
+    }.items():
+        monkeypatch.setattr(f"halfbyte.{name}", value)
+    return lambda backend: monkeypatch.setenv("HALFBYTE_BACKEND", backend)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The names of the Triton kernels that were launched, except by their own checks."""
+    from triton.runtime.jit import KernelInterface
+
+    from halfbyte._triton import checks
+
+    names, with_grid, is_sound = [], KernelInterface.__getitem__, checks.is_sound
+
+    def record(kernel, grid):
+        names.append(kernel.__name__)
+        return with_grid(kernel, grid)
+
+    def check(*arguments):
+        before = len(names)
+        verdict = is_sound(*arguments)
+        del names[before:]
+        return verdict
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", record)
+    monkeypatch.setattr(checks, "is_sound", check)
+    return names

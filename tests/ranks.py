@@ -2,10 +2,12 @@
 first of each saves what it found. With one rank the model is not sharded."""
 
 import datetime
+import importlib.util
 import os
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,11 +15,12 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
 from training import normal
 
 from halfbyte.nn import Linear
 from halfbyte.optim import Avalanche4Bit, Muon
-from halfbyte.optim._tensor import muon
+from halfbyte.optim._tensor import iteration
 
 SHAPES = {
     "uneven": (130, 70),
@@ -29,6 +32,8 @@ SHAPES = {
     "vector": (45,),
     "unused": (6, 8),
 }
+# Triton's kernels take these. Only the first rank has part of the last.
+KERNEL_SHAPES = {"even": (17, 64), "stack": (3, 8, 32), "vector": (128,), "row": (1, 32)}
 OPTIMIZERS = {
     "lossless": lambda model: Avalanche4Bit(model, 0.01, lossless=True),
     "avalanche": lambda model: Avalanche4Bit(model, 0.01),
@@ -39,13 +44,13 @@ OPTIMIZERS = {
 
 
 class Model(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, shapes=SHAPES):
         super().__init__()
-        for seed, (name, shape) in enumerate(SHAPES.items()):
+        for seed, (name, shape) in enumerate(shapes.items()):
             self.register_parameter(name, torch.nn.Parameter(normal(shape, seed)))
 
     def forward(self, step):
-        pairs = enumerate(list(self.parameters())[:-1])
+        pairs = enumerate(own for name, own in self.named_parameters() if name != "unused")
         return sum((own * normal(own.shape, 100 * step + i)).sin().sum() for i, own in pairs)
 
 
@@ -116,18 +121,32 @@ def replicated(name):
     """Whether all replicas end alike although their data differs, and each rank's iterations."""
     torch.manual_seed(0)
     layers = [torch.nn.Linear(*sides) for sides in [(8, 40), (40, 40), (40, 24), (24, 24), (24, 1)]]
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers).bfloat16())
+    model = DistributedDataParallel(torch.nn.Sequential(*layers).bfloat16())
     optimizer, start, calls = OPTIMIZERS[name](model), layers[1].weight.clone(), []
-    iterate = muon.orthogonalized
-    muon.orthogonalized = lambda *arguments: calls.append(1) or iterate(*arguments)
+    iterate = iteration.updates
+    iteration.updates = lambda *arguments: calls.append(1) or iterate(*arguments)
     torch.manual_seed(1 + dist.get_rank())
     for _ in range(20):
         optimizer.zero_grad()
         model(torch.randn(4, 8).bfloat16()).square().mean().backward()
         optimizer.step()
-    muon.orthogonalized, everyone = iterate, [None] * dist.get_world_size()
+    iteration.updates, everyone = iterate, [None] * dist.get_world_size()
     dist.all_gather_object(everyone, (whole(model), len(calls)))
     return everyone, not start.equal(layers[1].weight)
+
+
+def by_each_back_end(name, mesh):
+    """Two steps of shards or replicas. Under "both", the ranks differ in their back end."""
+    found = {}
+    mixed = ["triton", "torch"][dist.get_rank()]
+    for label, backend in {"torch": "torch", "both": mixed}.items():
+        with mock.patch.dict(os.environ, HALFBYTE_BACKEND=backend), warnings.catch_warnings():
+            warnings.filterwarnings("error", "halfbyte's Triton kernel")
+            model = Model(KERNEL_SHAPES)
+            model = DistributedDataParallel(model) if mesh is None else fully_shard(model, mesh=mesh)
+            train(model, OPTIMIZERS[name](model), range(2))
+            found[label] = list(whole(model).values())
+    return found
 
 
 def refusals(mesh):
@@ -151,7 +170,7 @@ def packed_replica():
     torch.manual_seed(0)
     layer = Linear.from_float(torch.nn.Linear(64, 8))
     before = layer.state_dict()
-    torch.nn.parallel.DistributedDataParallel(layer)(torch.ones(64)).sum().backward()
+    DistributedDataParallel(layer)(torch.ones(64)).sum().backward()
     everyone = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, layer.weight.is_rewritten)
     return any(everyone), before["weight_packed"].equal(layer.state_dict()["weight_packed"])
@@ -183,6 +202,12 @@ def work(rank, folder, ranks):
     found = {name: sharded(name, mesh, folder) for name in OPTIMIZERS}
     if ranks == 2:
         found["replicas"] = {name: replicated(name) for name in ["avalanche", "muon 4"]}
+        found["back ends"] = {
+            (name, kind): by_each_back_end(name, shards)
+            for name in ["avalanche", "muon", "muon 4"]
+            for kind, shards in {"fsdp": mesh, "ddp": None}.items()
+            if importlib.util.find_spec("triton") and (name, kind) != ("avalanche", "ddp")
+        }
         found["refusals"] = refusals(mesh)
         found["packed replica"] = packed_replica()
         found["version 1"] = from_version_1(mesh, folder)

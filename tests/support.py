@@ -169,3 +169,13 @@ def edit_tensors(folder, change):
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+FOUR_BIT_FORMATS = ["nvfp4", "mxfp4", "nf4", "int4", "q4_0", "iq4_nl", "iq4_xs", "q4_k"]
+# Triton's interpreter computes with NumPy, which warns of what masked lanes hold.
+interpreter_warnings = pytest.mark.filterwarnings(
+    "ignore:halfbyte's Triton kernel",
+    "error:.*failed its check",
+    "error:There is a performance drop",
+    "ignore:.* encountered in:RuntimeWarning",
+)

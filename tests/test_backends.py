@@ -1,15 +1,12 @@
 """The PyTorch path, and the Triton kernels in their interpreter, against the Rust core."""
 
 import copy
-import os
 import pickle
-import subprocess
-import sys
 
 import pytest
 import torch
 import transformers
-from support import ROOT, kl, load, random_tokens, save_model
+from support import FOUR_BIT_FORMATS, interpreter_warnings, kl, load, random_tokens, save_model
 from torch._subclasses.fake_tensor import FakeTensorMode
 from training import (
     assert_identical,
@@ -24,15 +21,12 @@ from training import (
 pytest.importorskip("triton", reason="Triton exists only for Linux")
 
 import halfbyte
-from halfbyte import KVCache, _backend, kv, nn
-from halfbyte._triton import attention, avalanche, linear
-from halfbyte.kv import _tensor_pages, _tensor_view
+from halfbyte import KVCache, kv, nn
 from halfbyte.kv._attention import attention as attend
-from halfbyte.nn import _tensor_matrix
 from halfbyte.optim import Avalanche4Bit, Muon, _shards, newton_schulz
-from halfbyte.optim._tensor import job, muon, step
+from halfbyte.optim._tensor import iteration, job, step
 
-SHAPES = [(70, 96), (130, 70), (3, 20, 64), (3, 7, 5), (4, 3, 2, 2), (64,), (45,), (), (0, 4)]
+SHAPES = [(22, 96), (130, 70), (3, 20, 64), (3, 7, 5), (4, 3, 2, 2), (64,), (45,), (), (0, 4)]
 OPTIMIZERS = {
     "avalanche": lambda own: Avalanche4Bit(own, 0.01),
     "lossless": lambda own: Avalanche4Bit(own, 0.01, lossless=True, block_size=6, eps=1e-2),
@@ -46,29 +40,7 @@ OPTIMIZERS = {
         [{"params": [("qkv", own[0])], "kind": "transposed"}], split_qkv={"qkv": [64, 32]}
     ),
 }
-# The interpreter computes with NumPy, which warns of what masked lanes hold.
-pytestmark = pytest.mark.filterwarnings(
-    "error:halfbyte's Triton kernel", "ignore:.* encountered in:RuntimeWarning"
-)
-
-
-@pytest.fixture
-def use(monkeypatch):
-    """Chooses the back end. Chunks are small, so that their seams are tested."""
-    monkeypatch.setattr(job, "CHUNK_VALUES", 4000)
-    monkeypatch.setattr(_tensor_matrix, "SLAB_VALUES", 1000)
-    for module in [_tensor_view, _tensor_pages]:
-        monkeypatch.setattr(module, "CHUNK_TOKENS", 128)
-    return lambda backend: monkeypatch.setenv("HALFBYTE_BACKEND", backend)
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """The Triton kernels that were launched."""
-    names = []
-    for kernel in [avalanche.advance, linear.product, attention.attend]:
-        monkeypatch.setattr(kernel, "pre_run_hooks", [lambda *_, k=kernel, **__: names.append(k)])
-    return names
+pytestmark = interpreter_warnings
 
 
 def assert_same_steps(found, expected, dtype=torch.float32, tolerance=0.01):
@@ -83,7 +55,8 @@ def assert_same_steps(found, expected, dtype=torch.float32, tolerance=0.01):
         *(("torch", name, torch.float32) for name in OPTIMIZERS),
         *((b, "avalanche", t) for b in ["torch", "triton"] for t in [torch.bfloat16, torch.half]),
         ("triton", "avalanche", torch.float32),
-        ("triton", "nearest", torch.float32),
+        *(("triton", name, torch.float32) for name in ["nearest", "muon", "muon 8", "muon 4"]),
+        ("triton", "split", torch.float32),
     ],
 )
 def test_steps_and_state_follow_the_core(use, launches, backend, name, dtype):
@@ -120,12 +93,13 @@ def test_state_passes_from_each_back_end_to_the_next(use, name):
 
 
 @pytest.mark.parametrize(
-    ("backend", "name"), [("torch", "muon 4"), ("torch", "muon"), ("triton", "avalanche")]
+    ("backend", "name"),
+    [(b, name) for b in ["torch", "triton"] for name in ["muon 4", "muon", "avalanche"]],
 )
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, 1e30])
 def test_a_bad_gradient_changes_nothing(use, backend, name, bad):
     use(backend)
-    optimizer = train(OPTIMIZERS[name](parameters([(70, 96), (64,), (9, 5)])), 1)
+    optimizer = train(OPTIMIZERS[name](parameters([(12, 32), (12, 32), (64,), (9, 5)])), 1)
     before = snapshot(optimizer)
     for tensor in tensors_of(optimizer):
         tensor.grad.view(-1)[-1] = bad
@@ -138,7 +112,7 @@ def test_the_iteration_in_bf16_stays_near_the_core(use, monkeypatch):
     matrix = normal((2, 96, 40), 0) * 1e25
     expected = newton_schulz(matrix)
     use("torch")
-    monkeypatch.setattr(muon, "iteration_type", lambda _: torch.bfloat16)
+    monkeypatch.setattr(iteration, "iteration_type", lambda _: torch.bfloat16)
     assert 1e-3 < relative_error(newton_schulz(matrix), expected) < 0.05
 
 
@@ -167,10 +141,10 @@ def test_no_path_waits_for_a_gpu_or_mixes_devices(use, monkeypatch):
 @pytest.mark.parametrize(
     ("backend", "format", "options"),
     [
-        *((b, f, {}) for b in ["torch", "triton"] for f in ["nvfp4", "nf4", "int4", "q4_0"]),
-        *((b, "mxfp4", {}) for b in ["torch", "triton"]),
+        *((b, f, {}) for b in ["torch", "triton"] for f in FOUR_BIT_FORMATS),
         ("triton", "nf4", {"range": "minmax", "block_size": 24}),
         ("triton", "int4", {"range": "absmax", "block_size": "tensor"}),
+        ("triton", "int4", {"scale_shift": True, "block_size": 7}),
         ("torch", "q8_0", {}),
         ("torch", "int2", {"scale_shift": True, "block_size": 7}),
         ("torch", "nf3", {"block_size": "tensor"}),
@@ -178,7 +152,7 @@ def test_no_path_waits_for_a_gpu_or_mixes_devices(use, monkeypatch):
     ],
 )
 def test_layers_follow_the_core(use, launches, backend, format, options):
-    dense = torch.nn.Linear(96 if "4" in format or "q" in format else 45, 37)
+    dense = torch.nn.Linear(45 if options else 256, 37)
     core = nn.Linear.from_float(dense, format, compute="float", **options)
     use(backend)
     layer = pickle.loads(pickle.dumps(core))
@@ -197,25 +171,13 @@ def test_layers_follow_the_core(use, launches, backend, format, options):
     assert bool(launches) == (backend == "triton")
 
 
-def test_w4a4_rounds_its_input_as_the_core_does(use):
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_w4a4_rounds_its_input_as_the_core_does(use, launches, backend):
     weights, x = halfbyte.quantize(normal((20, 64), 0)), normal((5, 64), 1) ** 3
     expected = nn.Linear(weights, input_scale=0.004)(x)
-    use("torch")
+    use(backend)
     assert relative_error(nn.Linear(weights, input_scale=0.004)(x), expected) < 1e-5
-
-
-def test_a_kernel_that_disagrees_yields_with_a_warning(use, monkeypatch):
-    dense, x = torch.nn.Linear(64, 8), normal((1, 64), 0)
-    expected = nn.Linear.from_float(dense, compute="float")(x)
-    use("triton")
-    monkeypatch.setattr(linear, "multiply", lambda m, x: 1.01 * m.multiply_decoded(x))
-    _backend.is_sound.cache_clear()
-    with pytest.warns(RuntimeWarning, match="failed its check"):
-        torch.testing.assert_close(nn.Linear.from_float(dense)(x), expected)
-    _backend.is_sound.cache_clear()
-    use("cuda")
-    with pytest.raises(ValueError, match="native, torch or triton"):
-        nn.Linear.from_float(dense)
+    assert ("round_input" in launches) == (backend == "triton")
 
 
 @pytest.mark.parametrize(
@@ -232,6 +194,8 @@ def test_a_kernel_that_disagrees_yields_with_a_warning(use, monkeypatch):
         ),
         ("triton", 64, None, {}),
         ("triton", 48, 150, {"bits": (8, 4)}),
+        ("triton", 16, 40, {"bits": (16, 8)}),
+        ("triton", 32, None, {"bits": (4, 16)}),
     ],
 )
 def test_caches_follow_the_core(use, launches, backend, size, window, options):
@@ -289,11 +253,3 @@ def test_a_model_generates_alike(use, tmp_path):
         runs.append(torch.cat(steps))
         model.generate(tokens[None], cache=KVCache(model.config), num_beams=2, max_new_tokens=3)
     assert kl(*runs).mean() < 1e-4
-
-
-def test_every_kernel_compiles_for_three_generations_of_gpus():
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, ROOT / "tests" / "compile_kernels.py"]
-    lines = set(subprocess.check_output(command, env=environment, text=True).splitlines())
-    kernels = ["sum_squares", "advance", "commit", "product", "attend"]
-    assert lines == {f"{kernel} sm_{target}" for kernel in kernels for target in [80, 90, 100]}

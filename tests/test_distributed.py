@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from ranks import OPTIMIZERS, SHAPES, Model, whole
+from ranks import KERNEL_SHAPES, OPTIMIZERS, SHAPES, Model, whole
 from support import ENGLISH, ROOT
 from training import assert_identical
 
@@ -51,6 +51,15 @@ def test_replicas_stay_identical_and_share_the_work(found, name, iterations):
     assert has_moved
     assert_identical(first[0], second[0])
     assert first[1] == second[1] == iterations
+
+
+def test_a_rank_on_triton_steps_with_one_on_pytorch(found):
+    pytest.importorskip("triton", reason="Triton exists only for Linux")
+    starts = whole(Model(KERNEL_SHAPES)).values()
+    assert len(found[2]["back ends"]) == 5
+    for case, runs in found[2]["back ends"].items():
+        for mixed, plain, start in zip(runs["both"], runs["torch"], starts, strict=True):
+            assert (mixed - plain).norm() <= 0.01 * (plain - start).norm(), case
 
 
 def test_other_ways_of_sharding_are_refused(found):

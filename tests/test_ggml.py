@@ -69,8 +69,8 @@ def test_transformers_runs_them_in_our_layout_and_other_devices_refuse(wide, out
     found = load(out, dtype=torch.float32)(TOKENS[None]).logits[0]
     assert kl(our_logits(out, TOKENS, "stored"), found).mean() < 0.02
     monkeypatch.setenv("HALFBYTE_BACKEND", "torch")
-    with pytest.raises(ValueError, match="q4_k layers run only on the CPU"):
-        package.nn.Linear.from_float(torch.nn.Linear(256, 8), "q4_k")
+    with pytest.raises(ValueError, match="q5_k layers run only on the CPU"):
+        package.nn.Linear.from_float(torch.nn.Linear(256, 8), "q5_k")
 
 
 @pytest.mark.parametrize("override", ["*_proj=q3_k", "lm_head=iq4_xs"])

@@ -17,6 +17,8 @@ Wrapper = TypeVar("Wrapper", bound=Tensor)
 # Within this, subclasses get no `__torch_function__` calls.
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 TORCH_LIBRARY = torch._C.__file__
+# What `torch.nn.functional.grouped_mm` calls, in the versions that have it.
+GROUPED_MM = (torch._grouped_mm,) if hasattr(torch.nn.functional, "grouped_mm") else ()
 
 
 def wrapper(

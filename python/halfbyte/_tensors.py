@@ -15,6 +15,14 @@ def check_floats(name: str, tensor: object) -> None:
         raise ValueError(f"{name} is on meta, which holds no values; move it to a real device")
 
 
+def product_type(input: torch.Tensor) -> torch.dtype:
+    """The type that torch would give a product with `input`, under any autocast."""
+    device_type = "cpu" if input.is_cpu or input.is_meta else input.device.type
+    if torch.is_autocast_enabled(device_type) and input.dtype is not torch.float64:
+        return torch.get_autocast_dtype(device_type)
+    return input.dtype
+
+
 def lend_floats(tensor: torch.Tensor) -> object:
     """The capsule of a contiguous f32 tensor on the CPU, which is a copy only if it has to be."""
     return to_dlpack(tensor.detach().cpu().float().contiguous())

@@ -131,6 +131,10 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
     def _new_pages(self, shape: tuple[int, int, int], device: torch.device) -> Pages:
         if _backend.of(device) == "native":
             return NativePages(shape, self.options)
+        if _backend.of(device) == "triton":
+            from halfbyte._triton.cache import FusedPages
+
+            return FusedPages(shape, self.options, device)
         return TensorPages(shape, self.options, device)
 
     def usage(self) -> tuple[int, int, int, int]:

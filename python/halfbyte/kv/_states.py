@@ -47,8 +47,7 @@ class States(torch.Tensor):
 
     @classmethod
     def of(cls, step: Step) -> Pair:
-        # NaN makes it obvious if anything reads the placeholder itself.
-        blank = step.new[0].new_full((), torch.nan).expand(step.shape)
+        blank = _placeholder(step.new[0].dtype, step.new[0].device).expand(step.shape)
         keys, values = blank.as_subclass(cls), blank.as_subclass(cls)
         keys.step, keys.side, values.step, values.side = step, 0, step, 1
         return keys, values
@@ -63,6 +62,13 @@ class States(torch.Tensor):
             )
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
+
+
+@functools.cache
+def _placeholder(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """NaN makes it obvious if anything reads this itself. Filling it is a launch, so it is kept."""
+    with torch.inference_mode(False):
+        return torch.full((), torch.nan, dtype=dtype, device=device)
 
 
 DESCRIPTIONS = [

@@ -15,6 +15,8 @@ RECENT_TOKENS, ROLLBACK_TOKENS = 32, 128
 
 
 class TensorPages:
+    VIEW = TensorView
+
     def __init__(self, shape: tuple[int, int, int], options: LayerOptions, device: torch.device):
         options.native().estimate(shape, 0)
         self.options, self.device, self._padding = options, device, [0] * shape[0]
@@ -36,7 +38,7 @@ class TensorPages:
             )
             for is_keys, scheme in [(True, options.keys), (False, options.values)]
         )
-        self._view = TensorView(keys, values, 0, 0, sinks, size, options.window)
+        self._view = self.VIEW(keys, values, 0, 0, sinks, size, options.window)
         self._may_widen = options.widen_keys and keys.codec is not None and keys.codec.is_default
         self._view = replace(self._view, padding=sinks.new_zeros(batch, dtype=torch.long))
         self._padding = [0] * batch
@@ -67,7 +69,7 @@ class TensorPages:
         self._settle(on)
 
     def key_bits(self) -> int:
-        return 16 if self._view.keys.codec is None else self._view.keys.codec.bits
+        return self._view.keys.bits
 
     def memory(self) -> tuple[int, int]:
         view, (batch, heads, size) = self._view, self.shape()
@@ -133,11 +135,8 @@ class TensorPages:
         return replace(track, words=words, bounds=bounds, exact=exact)
 
     def _write(self, start: int, keys: Tensor, values: Tensor) -> None:
-        view, end, capacity = self._view, start + keys.shape[2], self.options.capacity
-        if capacity is not None and end > capacity:
-            raise ValueError(
-                f"{end} tokens exceed the cache's capacity of {capacity}; raise it or crop first"
-            )
+        view, end = self._view, start + keys.shape[2]
+        self._check_capacity(end)
         tracks = []
         for track, given in [(view.keys, keys), (view.values, values)]:
             track, padding = self._reopened(track, start, view.length), -view.head_size % LANES
@@ -146,7 +145,7 @@ class TensorPages:
                 start - view.first - track.sealed,
             )
             sinks = track.sinks
-            if start < min(end, max(self._padding) + SINK_TOKENS):
+            if self._has_sinks(start, end):
                 places = (
                     view.padding[:, None] + torch.arange(SINK_TOKENS, device=self.device) - start
                 )[:, None, :, None]
@@ -158,19 +157,40 @@ class TensorPages:
             tracks.append(replace(track, exact=exact, sinks=sinks))
         self._view = replace(view, keys=tracks[0], values=tracks[1], length=max(view.length, end))
 
+    def _check_capacity(self, length: int) -> None:
+        capacity = self.options.capacity
+        if capacity is not None and length > capacity:
+            raise ValueError(
+                f"{length} tokens exceed the cache's capacity of {capacity}; raise it or crop first"
+            )
+
+    def _has_sinks(self, start: int, end: int) -> bool:
+        """Whether some sequence may have sinks among these positions."""
+        return start < min(end, max(self._padding) + SINK_TOKENS)
+
+    @staticmethod
+    def _due(length: int, expects_crops: bool) -> int:
+        """The position up to which pages are sealed."""
+        unsealed = RECENT_TOKENS + ROLLBACK_TOKENS * expects_crops
+        return max(0, length - unsealed) // PAGE_TOKENS * PAGE_TOKENS
+
+    def _first_kept(self, length: int, expects_crops: bool) -> int:
+        """The position up to which pages have left the window."""
+        first, window = self._view.first, self.options.window
+        if window is None or expects_crops:
+            return first
+        return max(first, (length - RECENT_TOKENS + 1 - window) // PAGE_TOKENS * PAGE_TOKENS)
+
+    def _judges_keys(self, length: int, expects_crops: bool) -> bool:
+        return self._may_widen and self._due(length, expects_crops) > min(self._padding)
+
     def _settle(self, expects_crops: bool) -> None:
         """Seals the pages that are due, and frees those that have left the window."""
-        length, window = self.length(), self.options.window
-        due = (
-            max(0, length - RECENT_TOKENS - ROLLBACK_TOKENS * expects_crops)
-            // PAGE_TOKENS
-            * PAGE_TOKENS
-        )
-        if self._may_widen and due > min(self._padding):
+        length = self.length()
+        due = self._due(length, expects_crops)
+        if self._judges_keys(length, expects_crops):
             self._choose_key_bits()
-        view, first = self._view, self._view.first
-        if window is not None and not expects_crops:
-            first = max(first, (length - RECENT_TOKENS + 1 - window) // PAGE_TOKENS * PAGE_TOKENS)
+        view, first = self._view, self._first_kept(length, expects_crops)
         keys, values = (
             _without(self._sealed(track, due), first - view.first)
             for track in (view.keys, view.values)

@@ -1,12 +1,11 @@
 """A layer's tokens at one moment, in plain tensors: reading them, and attention on them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from halfbyte import _backend
 from halfbyte.kv._tensor_codec import PAGE_TOKENS, Codec
 
 SINK_TOKENS = 16
@@ -28,6 +27,10 @@ class Track:
     @property
     def sealed(self) -> int:
         return self.words.shape[2] * PAGE_TOKENS
+
+    @property
+    def bits(self) -> int:
+        return 16 if self.codec is None else self.codec.bits
 
     def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return self.words, self.bounds, self.exact, self.sinks
@@ -83,17 +86,10 @@ class TensorView:
     ) -> Tensor:
         """One token. `seen` is [batch, 1, latest tokens], the result [batch, 1, heads, size]."""
         batch, heads, _, size = query.shape
-        start = max(self.first, self.length - (self.window or self.length))
-        start = start if seen is None else self.length - seen.shape[2]
+        start = self.first_seen(seen)
         queries = query.reshape(batch, self.keys.exact.shape[1], -1, size)
         mask = None if seen is None else seen[:, 0]
-        attend_in_parts: Callable[..., tuple[Tensor, Tensor, Tensor]] = TensorView.attend_in_parts
-        if _backend.of(query.device) == "triton":
-            from halfbyte._triton import attention
-
-            if attention.suits(self, query.dtype, mask is not None, cap):
-                attend_in_parts = attention.attend_in_parts
-        sums, peaks, totals = attend_in_parts(self, queries, mask, start, scale, cap)
+        sums, peaks, totals = self.attend_in_parts(queries, mask, start, scale, cap)
         peak = peaks.amax(0)
         shares = (peaks - peak).exp()
         total = (totals * shares).sum(0)
@@ -101,6 +97,12 @@ class TensorView:
             total = total + (sinks.float().view(-1, queries.shape[2], 1) - peak).exp()
         # A query that sees nothing gets zeros.
         return ((sums * shares).sum(0) / total.clamp(min=1e-30)).view(batch, 1, heads, size)
+
+    def first_seen(self, seen: Tensor | None) -> int:
+        """The position at which attention starts."""
+        if seen is not None:
+            return self.length - seen.shape[2]
+        return max(self.first, self.length - (self.window or self.length))
 
     def attend_in_parts(
         self, queries: Tensor, mask: Tensor | None, start: int, scale: float, cap: float | None

@@ -1,4 +1,4 @@
-"""Packed experts plus a LoRA update, multiplied without decoding the stack."""
+"""Packed experts plus a LoRA update, or transposed, multiplied without decoding the stack."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from halfbyte import _private
+from halfbyte import _private, _tensors
+from halfbyte.nn import _operators
 from halfbyte.nn._lazy import Lazy
 from halfbyte.nn._weight import PackedWeight
 
@@ -44,6 +45,10 @@ class AdaptedStack(Lazy):
         if func is Tensor.__getitem__ and isinstance(first, cls) and first.members and is_number:
             index = int(second)
             return cls(first.weight.member(index), *first.members[index], first.alpha)
+        if func is Tensor.transpose and first.members:
+            return Transposed.of(first, args[1:])
+        if func in _private.GROUPED_MM:
+            return multiply_groups(*args, **kwargs)
         if not isinstance(second, cls) or second.members:
             return NotImplemented
         weight, left, right = second.weight, second.left, second.right
@@ -56,3 +61,48 @@ class AdaptedStack(Lazy):
         else:
             return NotImplemented
         return torch.add(base, update, alpha=second.alpha)
+
+
+class Transposed(Lazy):
+    """A stack with the sides of its matrices swapped, as a grouped product wants it."""
+
+    stack: PackedWeight | AdaptedStack
+
+    def __new__(cls, stack: PackedWeight | AdaptedStack) -> "Transposed":
+        count, rows, columns = stack.shape
+        transposed = _private.wrapper(cls, (count, columns, rows), stack.dtype, stack.device)
+        transposed.stack = stack
+        return transposed
+
+    @classmethod
+    def of(cls, stack: PackedWeight | AdaptedStack, dimensions: tuple[Any, ...]) -> Any:
+        """The result of `stack.transpose`, or NotImplemented if that is not this one."""
+        is_wanted = dimensions == (-2, -1) and not _operators.is_traced()
+        return cls(stack) if is_wanted else NotImplemented
+
+    def evaluate(self) -> Tensor:
+        return self.stack.mT
+
+    @classmethod
+    def shortcut(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return multiply_groups(*args, **kwargs) if func in _private.GROUPED_MM else NotImplemented
+
+
+def multiply_groups(input: Tensor, stack: Any, offs: Tensor | None = None, **others: Any) -> Any:
+    """torch's `grouped_mm` on packed weights, or NotImplemented if they must be decoded."""
+    is_swapped = isinstance(stack, Transposed)
+    stack = stack.stack if is_swapped else stack
+    weight = stack.weight if isinstance(stack, AdaptedStack) else stack
+    if not isinstance(weight, PackedWeight) or not weight.is_stack or weight.spec.is_tiled:
+        return NotImplemented
+    has_options = any(option is not None for option in others.values())
+    if is_swapped == weight.is_transposed or offs is None or input.ndim != 2 or has_options:
+        return NotImplemented
+    rows = input.to(_tensors.product_type(input))
+    output = _operators.grouped_product(rows, weight.packed, weight.spec_text, offs, False)
+    if isinstance(stack, AdaptedStack):
+        factors = (stack.right.mT, stack.left.mT) if is_swapped else (stack.left, stack.right)
+        for factor in factors:
+            rows = torch.nn.functional.grouped_mm(rows, factor.to(rows.dtype).contiguous(), offs=offs)
+        output = torch.add(output, rows, alpha=stack.alpha)
+    return output

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfbyte import _private
 from halfbyte.nn import _operators
-from halfbyte.nn._adapted import AdaptedStack
+from halfbyte.nn._adapted import AdaptedStack, Transposed, multiply_groups
 from halfbyte.nn._decoded import ReadOnly
 from halfbyte.nn._weight import HANDLERS, PackedWeight
 
@@ -67,6 +68,16 @@ def _add_low_rank(input: Any, *factors: Tensor, alpha: float = 1, **others: obje
     if (*left.shape[:2], right.shape[2]) != input.shape:
         return NotImplemented
     return AdaptedStack(input, left, right, alpha)
+
+
+@handles(Tensor.transpose)
+def _transpose(weight: PackedWeight, *dimensions: Any, **named: Any) -> Any:
+    return Transposed.of(weight, dimensions) if weight.is_stack else NotImplemented
+
+
+@handles(*_private.GROUPED_MM)
+def _grouped_mm(*args: Any, **kwargs: Any) -> Any:
+    return multiply_groups(*args, **kwargs)
 
 
 @handles(Tensor.__getitem__)

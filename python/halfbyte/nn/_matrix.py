@@ -12,9 +12,9 @@ from halfbyte import _backend, _cpu, _native, _tensors
 from halfbyte._encoding import Encoding
 from halfbyte._quantize import QuantizedTensor
 from halfbyte._tensors import lend
-from halfbyte.nn import _tensor_matrix
+from halfbyte.nn import _products, _tensor_matrix
 from halfbyte.nn._spec import Spec, parse
-from halfbyte.nn._tensor_matrix import TensorMatrix, round_to_nvfp4
+from halfbyte.nn._tensor_matrix import TensorMatrix
 
 CPU = torch.device("cpu")
 HUGE_PAGE = 2 << 20
@@ -120,22 +120,20 @@ class Matrix(NamedTuple):
             rows = self.untiled.gather(flat.masked_fill(flat < 0, height))
         return rows.view(*indices.shape, width)
 
-    def multiply_transposed(self, input: Tensor, is_narrow: bool) -> Tensor:
-        """`input @ weights` in f32, which is the gradient of a layer's input."""
+    def multiply_transposed(self, input: Tensor, dtype: torch.dtype) -> Tensor:
+        """`input @ weights` as `dtype`, which is the gradient of a layer's input."""
         height, width = self.spec.rows, self.spec.columns
-        rows = input.reshape(-1, height).float()
-        output = rows.new_zeros(len(rows), width)
+        rows = input.reshape(-1, height)
         if self.spec.is_tiled:
+            rows = rows.float()
+            output = rows.new_zeros(len(rows), width)
             step = 16 * max(1, SLAB_VALUES // 16 // width)
             for start in range(0, height, step):
                 end = min(start + step, height)
                 output.addmm_(rows[:, start:end], self.read(start, end))
         else:
-            # Off the CPU, bf16 is much faster and has the range that gradients need.
-            dtype = torch.bfloat16 if is_narrow and not input.is_cpu else torch.float32
-            for start, end in self.untiled.slabs():
-                output += rows[:, start:end].to(dtype) @ self.read(start, end).to(dtype)
-        return output.view(*input.shape[:-1], width)
+            output = _products.multiply_transposed(self.storage, self.spec, rows)
+        return output.view(*input.shape[:-1], width).to(dtype)
 
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
         # Tiles are no stored format.
@@ -163,42 +161,67 @@ def allocate(length: int) -> Tensor:
 def multiply(
     matrices: Sequence[Matrix], input: Tensor | QuantizedTensor, swiglu: bool = False
 ) -> Tensor:
-    """The products side by side, in f32 and without a gradient."""
-    first, shape = matrices[0], input.shape
-    columns = first.spec.columns
-    if shape[-1:] != (columns,):
-        raise ValueError(f"the input has shape {list(shape)}, but the layer takes {columns}")
-    if not isinstance(input, QuantizedTensor):
-        _tensors.check_floats("the input", input)
-        if input.device != first.device:
-            raise ValueError(
-                f"the input is on {input.device}, but the layer is on {first.device}; move one"
-            )
+    """The products side by side, without a gradient. Those of tiles are in f32."""
+    first = matrices[0]
+    _check_input(first, input)
     if not first.spec.is_tiled:
-        return _multiply_tensors(matrices, input, swiglu)
+        return _multiply_untiled(matrices, input, swiglu)
     given = input._packed if isinstance(input, QuantizedTensor) else _tensors.lend_floats(input)
     width = first.spec.rows if swiglu else sum(matrix.spec.rows for matrix in matrices)
-    output = _tensors.empty(*shape[:-1], width)
+    output = _tensors.empty(*input.shape[:-1], width)
     layers = [matrix.lent() for matrix in matrices]
     _native.forward(_cpu.current(), layers, given, lend(output), swiglu)
     return output
 
 
-def _multiply_tensors(
+def linear(matrix: Matrix, input: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """A layer's output as `dtype`, without a gradient."""
+    spec, shape = matrix.spec, input.shape
+    if not spec.is_tiled:
+        _check_input(matrix, input)
+        rows = _products.prepare_input(input.reshape(-1, spec.columns), spec, dtype)
+        output = _products.multiply(matrix.storage, spec, rows, bias)
+        return output.view(*shape[:-1], spec.rows).to(dtype)
+    if input.dtype is torch.float32 and input.is_cpu and shape[-1:] == (spec.columns,):
+        # In a small model, each call that this spares costs as much as a product.
+        output = input.new_empty(shape[:-1] + (spec.rows,))
+        _native.forward(
+            _cpu.current(), [matrix.lent()], lend(input.contiguous()), lend(output), False
+        )
+    else:
+        output = multiply([matrix], input)
+    if bias is not None:
+        output = output + bias
+    return output if output.dtype == dtype else output.to(dtype)
+
+
+def _check_input(matrix: Matrix, input: Tensor | QuantizedTensor) -> None:
+    columns = matrix.spec.columns
+    if input.shape[-1:] != (columns,):
+        raise ValueError(f"the input has shape {list(input.shape)}, but the layer takes {columns}")
+    if isinstance(input, QuantizedTensor):
+        return
+    _tensors.check_floats("the input", input)
+    if input.device != matrix.device:
+        raise ValueError(
+            f"the input is on {input.device}, but the layer is on {matrix.device}; move one"
+        )
+
+
+def _multiply_untiled(
     matrices: Sequence[Matrix], input: Tensor | QuantizedTensor, swiglu: bool
 ) -> Tensor:
-    """Only W4A4 rounds the input here."""
-    spec = matrices[0].spec
+    first = matrices[0]
     if isinstance(input, QuantizedTensor):
-        if spec.input_scale is None or input.format != "nvfp4":
+        if first.spec.input_scale is None or input.format != "nvfp4":
             raise ValueError("encoded input needs the format nvfp4, and layers with an input scale")
-        rows = _tensors.from_bytes(input._packed.decode(_cpu.current()), torch.float32)
-        rows = rows.to(matrices[0].device)
+        values = _tensors.from_bytes(input._packed.decode(_cpu.current()), torch.float32)
+        rows = values.view(-1, first.spec.columns).to(first.device, torch.bfloat16)
     else:
-        rows = input.detach() if input.dtype.itemsize <= 4 else input.detach().float()
-        rows = rows if spec.input_scale is None else round_to_nvfp4(rows, spec.input_scale)
-    outputs = [matrix.untiled.multiply(rows.reshape(-1, spec.columns)) for matrix in matrices]
+        rows = input.detach().reshape(-1, first.spec.columns)
+        rows = _products.prepare_input(rows, first.spec, _tensors.product_type(input))
+    outputs = [_products.multiply(matrix.storage, matrix.spec, rows) for matrix in matrices]
     if swiglu:
-        outputs = [torch.nn.functional.silu(outputs[0]) * outputs[1]]
+        outputs = [torch.nn.functional.silu(outputs[0].float()) * outputs[1]]
     joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
     return joined.view(*input.shape[:-1], joined.shape[1])

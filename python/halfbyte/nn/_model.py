@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from halfbyte import _private
+from halfbyte.nn import _grouped
 from halfbyte.nn._calibration import calibrate
 from halfbyte.nn._grid import warn_if_near_grid
 from halfbyte.nn._linear import Linear, is_conv1d
@@ -146,6 +147,7 @@ def install(place: Place, weight: torch.nn.Parameter) -> None:
         # The model shares its config, and may set another implementation later.
         module.config = copy.deepcopy(module.config)
         _private.set_experts_implementation(module.config, "eager")
+        _grouped.attach(module)
 
 
 def dequantize_model(model: torch.nn.Module) -> None:

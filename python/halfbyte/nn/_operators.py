@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfbyte import _cpu, _native, _tensors
+from halfbyte import _tensors
 from halfbyte._quantize import QuantizedTensor
-from halfbyte._tensors import lend
-from halfbyte.nn._matrix import Matrix, multiply
+from halfbyte.nn import _matrix, _products
+from halfbyte.nn._matrix import Matrix
 from halfbyte.nn._spec import parse
 
 
@@ -17,17 +17,16 @@ def linear(
 ) -> Tensor:
     """Like torch's. Encoded input gives bf16."""
     if isinstance(input, QuantizedTensor):
-        output, dtype = multiply([Matrix(storage, parse(spec))], input), torch.bfloat16
-    elif is_traced() or input.requires_grad and torch.is_grad_enabled():
-        output, dtype = product(input, storage, spec), input.dtype
-    else:
-        output, dtype = _quick_product(input, Matrix(storage, parse(spec))), input.dtype
-    if bias is not None:
-        output = output + bias
-    device_type = "cpu" if storage.is_cpu else storage.device.type
-    if torch.is_autocast_enabled(device_type) and dtype is not torch.float64:
-        dtype = torch.get_autocast_dtype(device_type)
-    return output if output.dtype == dtype else output.to(dtype)
+        output = _matrix.multiply([Matrix(storage, parse(spec))], input)
+        output = output if bias is None else output + bias
+        is_cast = torch.is_autocast_enabled(storage.device.type)
+        return output.to(_tensors.product_type(output) if is_cast else torch.bfloat16)
+    dtype = _tensors.product_type(input)
+    is_trained = input.requires_grad or bias is not None and bias.requires_grad
+    if is_traced() or is_trained and torch.is_grad_enabled():
+        output = product(input, storage, spec, bias, dtype)
+        return output
+    return _matrix.linear(Matrix(storage, parse(spec)), input, bias, dtype)
 
 
 def embedding(indices: Tensor, storage: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
@@ -39,17 +38,6 @@ def embedding(indices: Tensor, storage: Tensor, spec: str, dtype: torch.dtype) -
 
 def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
-
-
-def _quick_product(input: Tensor, matrix: Matrix) -> Tensor:
-    """In a small model, each call that this spares costs as much as a product."""
-    spec, shape = matrix.spec, input.shape
-    is_usual = spec.is_tiled and input.dtype is torch.float32 and input.is_cpu
-    if not is_usual or shape[-1:] != (spec.columns,):
-        return multiply([matrix], input)
-    output = input.new_empty(shape[:-1] + (spec.rows,))
-    _native.forward(_cpu.current(), [matrix.lent()], lend(input.contiguous()), lend(output), False)
-    return output
 
 
 @torch.library.custom_op("halfbyte::decode", mutates_args=())
@@ -64,13 +52,23 @@ def lookup(indices: Tensor, storage: Tensor, spec: str) -> Tensor:
 
 
 @torch.library.custom_op("halfbyte::product", mutates_args=())
-def product(input: Tensor, storage: Tensor, spec: str) -> Tensor:
-    return multiply([Matrix(storage, parse(spec))], input)
+def product(
+    input: Tensor, storage: Tensor, spec: str, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    return _matrix.linear(Matrix(storage, parse(spec)), input, bias, dtype)
 
 
 @torch.library.custom_op("halfbyte::transposed_product", mutates_args=())
-def transposed_product(input: Tensor, storage: Tensor, spec: str, is_narrow: bool) -> Tensor:
-    return Matrix(storage, parse(spec)).multiply_transposed(input, is_narrow)
+def transposed_product(input: Tensor, storage: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
+    return Matrix(storage, parse(spec)).multiply_transposed(input, dtype)
+
+
+@torch.library.custom_op("halfbyte::grouped_product", mutates_args=())
+def grouped_product(
+    input: Tensor, storage: Tensor, spec: str, ends: Tensor, is_backward: bool
+) -> Tensor:
+    """Each expert's layer on its own rows of `input`, which `ends` divides. Or its gradient."""
+    return _products.multiply_grouped(storage, parse(spec), input, ends, is_backward)
 
 
 @decode.register_fake
@@ -84,25 +82,51 @@ def _lookup_shape(indices: Tensor, storage: Tensor, spec: str) -> Tensor:
 
 
 @product.register_fake
-def _product_shape(input: Tensor, storage: Tensor, spec: str) -> Tensor:
-    return input.new_empty(*input.shape[:-1], parse(spec).rows, dtype=torch.float32)
+def _product_shape(
+    input: Tensor, storage: Tensor, spec: str, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    return input.new_empty(*input.shape[:-1], parse(spec).rows, dtype=dtype)
 
 
 @transposed_product.register_fake
-def _transposed_shape(input: Tensor, storage: Tensor, spec: str, is_narrow: bool) -> Tensor:
-    return input.new_empty(*input.shape[:-1], parse(spec).columns, dtype=torch.float32)
+def _transposed_shape(input: Tensor, storage: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
+    return input.new_empty(*input.shape[:-1], parse(spec).columns, dtype=dtype)
 
 
-def _remember(ctx: Any, inputs: tuple[Tensor, Tensor, str], output: Tensor) -> None:
-    input, storage, ctx.spec = inputs
-    ctx.dtype = input.dtype
+@grouped_product.register_fake
+def _grouped_shape(
+    input: Tensor, storage: Tensor, spec: str, ends: Tensor, is_backward: bool
+) -> Tensor:
+    return input.new_empty(len(input), parse(spec).columns if is_backward else parse(spec).rows)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    input, storage, ctx.spec, bias, _ = inputs
+    ctx.input_type = input.dtype
+    ctx.bias_shape = None if bias is None else bias.shape
     ctx.save_for_backward(storage)
 
 
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     [storage] = ctx.saved_tensors
-    is_narrow = ctx.dtype is torch.bfloat16
-    return transposed_product(gradient, storage, ctx.spec, is_narrow).to(ctx.dtype), None, None
+    of_input = of_bias = None
+    if ctx.needs_input_grad[0]:
+        of_input = transposed_product(gradient, storage, ctx.spec, ctx.input_type)
+    if ctx.needs_input_grad[3]:
+        of_bias = gradient.float().sum_to_size(ctx.bias_shape)
+    return of_input, None, None, of_bias, None
+
+
+def _remember_groups(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, storage, ctx.spec, ends, ctx.is_backward = inputs
+    ctx.save_for_backward(storage, ends)
+
+
+def _grouped_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    storage, ends = ctx.saved_tensors
+    of_input = grouped_product(gradient, storage, ctx.spec, ends, not ctx.is_backward)
+    return of_input, None, None, None, None
 
 
 product.register_autograd(_backward, setup_context=_remember)
+grouped_product.register_autograd(_grouped_backward, setup_context=_remember_groups)

@@ -184,13 +184,14 @@ class Optimizer(torch.optim.Optimizer):
     def _take(self, members: dict[int, tuple[Member, Method]], scale: float) -> None:
         """Steps members, whose numbers among all decide their random bits."""
         requests, jobs, stepping = self._planned(members, scale)
+        batches = tensor_step.batched(jobs, self._replicas)
         moved = _native.step(_cpu.current(borrow=False), requests, scale) if requests else []
         try:
-            tensor_step.take(jobs, self._replicas)
+            tensor_step.take(jobs, batches, self._replicas)
         finally:
             # A device may run out of memory after some parameters have moved.
-            done = [job for job in jobs if job.has_moved]
-            stepping += [(job.shard.member, job.state) for job in done]
+            done = [batch for batch in batches if batch.has_moved]
+            stepping += [(job.shard.member, job.state) for batch in done for job in batch.jobs]
             self._record(stepping, moved + tensor_step.count(done))
 
     def _planned(
@@ -202,17 +203,18 @@ class Optimizer(torch.optim.Optimizer):
         for number, (member, method) in members.items():
             tensor, state = member.tensor, self.state.get(member.tensor, {})
             is_shared_out = self._replicas and method.rule == "muon"
-            takes_core = is_native and not is_shared_out
-            # In a small model these checks would cost a tenth of the step.
-            if not (takes_core and _shards.is_usual(tensor) and _state.fits(state, method, member)):
+            # In a small model, the checks that this spares would cost a tenth of the step.
+            is_usual = _shards.is_usual(tensor) and _state.fits(state, method, member)
+            if not is_usual:
                 shard = Shard.of(member)
                 _shards.check_steppable(member)
                 state = _state.fitted(state, method, shard)
-                is_divided = _shards.is_distributed(tensor) or is_shared_out
-                if is_divided or _backend.of(tensor.device) != "native":
-                    _state.check_sizes(state, method, shard)
-                    jobs.append(tensor_step.job_for(shard, method, state, number, scale))
-                    continue
+            is_divided = is_shared_out or not is_usual and _shards.is_distributed(tensor)
+            if is_divided or not (is_native and tensor.is_cpu):
+                shard = Shard.of(member)
+                _state.check_sizes(state, method, shard)
+                jobs.append(tensor_step.job_for(shard, method, state, number, scale))
+                continue
             assert tensor.grad is not None
             capsules = lend(tensor), lend(tensor.grad), list(state), list(map(lend, state.values()))
             requests.append(Request(member.name, number, method.native, member.sides, *capsules))

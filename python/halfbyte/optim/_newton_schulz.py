@@ -5,7 +5,7 @@ import torch
 from halfbyte import _backend, _cpu, _native
 from halfbyte._arguments import choice, whole
 from halfbyte._tensors import lend
-from halfbyte.optim._tensor.muon import orthogonalized
+from halfbyte.optim._tensor.iteration import orthogonalized
 
 COEFFICIENTS = ("jordan", "polar_express")
 

@@ -1,7 +1,8 @@
 """Parameter groups: their names, and how each tensor is read as matrices."""
 
+import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -86,16 +87,23 @@ def _name(names: list[str], position: int, index: int) -> str:
 
 
 def member(group: Group, position: int, index: int) -> Member:
-    tensor = group["params"][index]
-    name = _name(group.get("param_names", []), position, index)
-    kind = group["kind"] or group.get("param_kinds", {}).get(index)
-    return Member(tensor, name, index, kind, _sides(_shape(tensor), kind))
+    return members(group, position, [index])[0]
 
 
-def members(group: Group, position: int) -> Iterator[Member]:
-    return (member(group, position, index) for index in range(len(group["params"])))
+def members(group: Group, position: int, indices: Iterable[int] | None = None) -> list[Member]:
+    """All of the group's, unless `indices` lists some."""
+    tensors, group_kind = group["params"], group["kind"]
+    names, kinds = group.get("param_names", []), group.get("param_kinds", {})
+    found = []
+    for index in range(len(tensors)) if indices is None else indices:
+        tensor = tensors[index]
+        kind = group_kind or kinds.get(index)
+        sides = _sides(_shape(tensor), kind)
+        found.append(Member(tensor, _name(names, position, index), index, kind, sides))
+    return found
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def _sides(shape: tuple[int, ...], kind: str | None) -> Sides:
     if len(shape) < 2:
         return math.prod(shape)

@@ -5,8 +5,7 @@ spans two ranks, both hold it. The state is thus the same as on one process, how
 """
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -26,8 +25,9 @@ def is_distributed(tensor: torch.Tensor) -> bool:
 
 
 def local(tensor: Any) -> torch.Tensor:
-    own: torch.Tensor = _private.local_shard(tensor) if is_distributed(tensor) else tensor
-    return own.detach()
+    """This rank's part. It may require a gradient."""
+    part: torch.Tensor = _private.local_shard(tensor) if is_distributed(tensor) else tensor
+    return part
 
 
 def _chunks(length: int, ranks: int) -> list[int]:
@@ -35,8 +35,7 @@ def _chunks(length: int, ranks: int) -> list[int]:
     return [min(rank * -(-length // ranks), length) for rank in range(ranks + 1)]
 
 
-@dataclass(frozen=True)
-class Shard:
+class Shard(NamedTuple):
     """`cuts` says where in the first dimension each rank's part starts, and where the last ends."""
 
     member: Member
@@ -48,7 +47,9 @@ class Shard:
     def of(cls, member: Member) -> "Shard":
         tensor: Any = member.tensor
         length = tensor.shape[0] if tensor.ndim else 1
-        placements = tensor.placements if is_distributed(tensor) else ()
+        if not is_distributed(tensor):
+            return cls(member, [0, length])
+        placements = tensor.placements
         divided = [axis for axis, one in enumerate(placements) if not one.is_replicate()]
         if not divided:
             return cls(member, [0, length])
@@ -70,14 +71,15 @@ class Shard:
     def splits_matrix(self) -> bool:
         """Otherwise each rank has whole matrices of a stack, or part of a vector."""
         sides = self.member.sides
-        return (
-            self.group is not None
-            and isinstance(sides, tuple)
-            and sides[:2] == (1, self.cuts[-1]) != (1, 1)
-        )
+        if self.group is None or isinstance(sides, int):
+            return False
+        count, rows, _ = sides
+        return count == 1 and rows == self.cuts[-1] and rows > 1
 
     def values(self, rank: int) -> range:
         """A rank's part of the flattened parameter."""
+        if self.group is None:
+            return range(self.member.tensor.numel())
         inner = math.prod(self.member.tensor.shape[1:])
         return range(self.cuts[rank] * inner, self.cuts[rank + 1] * inner)
 
@@ -160,12 +162,12 @@ def refuse_flat(member: Member) -> None:
 
 
 def is_usual(tensor: torch.Tensor) -> bool:
-    """Whether this is a plain tensor on the CPU, in which `check_steppable` would find no fault."""
+    """Whether this is a plain tensor, in which `check_steppable` would find no fault."""
     gradient = tensor.grad
     return (
         type(tensor) in (torch.nn.Parameter, torch.Tensor)
         and type(gradient) is torch.Tensor
-        and tensor.is_cpu
+        and not tensor.is_meta
         and tensor.dtype is gradient.dtype in _FLOATS
         and tensor.layout is gradient.layout is torch.strided
         and not (tensor.is_neg() or gradient.is_neg())

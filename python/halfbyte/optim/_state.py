@@ -35,10 +35,14 @@ def _only_momentum_differs(present: set[str], wanted: set[str]) -> bool:
 
 def _own_layout(method: Method, shard: Shard) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
     """The layout of this rank's part."""
-    return {
-        key: (dtype, tuple(len(shard.window(method, key, n, shard.rank)) for n in shape))
-        for key, (dtype, shape) in layout(method, shard.member).items()
-    }
+    case = shard.member.sides, shard.rank, *shard.cuts
+    if case not in method.layouts:
+        method.layouts[case] = {
+            key: (dtype, tuple(len(shard.window(method, key, n, shard.rank)) for n in shape))
+            for key, (dtype, shape) in layout(method, shard.member).items()
+        }
+    known: dict[str, tuple[torch.dtype, tuple[int, ...]]] = method.layouts[case]
+    return known
 
 
 def _misfit(member: Member) -> ValueError:
@@ -72,8 +76,12 @@ def fitted(state: State, method: Method, shard: Shard) -> State:
 
 
 def check_sizes(state: State, method: Method, shard: Shard) -> None:
-    if {key: (own.dtype, own.shape) for key, own in state.items()} != _own_layout(method, shard):
-        raise _misfit(shard.member)
+    """Kernels take the buffers by their addresses, so nothing later would notice a misfit."""
+    device = state["step"].device
+    for key, (dtype, shape) in _own_layout(method, shard).items():
+        buffer = state[key]
+        if buffer.dtype is not dtype or buffer.shape != shape or buffer.device != device:
+            raise _misfit(shard.member)
 
 
 def published(state: State, method: Method, shard: Shard) -> State:

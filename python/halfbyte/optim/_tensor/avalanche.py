@@ -1,7 +1,6 @@
 """Avalanche4Bit. A vector counts as one row, whose columns hold its variance."""
 
 import functools
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -16,12 +15,14 @@ def root(variance: Tensor) -> Tensor:
 
 
 class Avalanche(Job):
-    @functools.cached_property
+    @property
     def sides(self) -> tuple[int, int, int]:
         """The matrices that this rank has part of, its rows of each, and their columns."""
         sides = self.shard.member.sides
         if isinstance(sides, int):
             return 1, 1, len(self.own)
+        if self.shard.group is None:
+            return sides
         _, height, width = sides
         rows = len(self.own) // width
         return (1, rows, width) if self.shard.splits_matrix else (rows // height, height, width)
@@ -36,15 +37,16 @@ class Avalanche(Job):
     def is_vector(self) -> bool:
         return "variance" in self.state
 
-    def measure(self) -> list[Tensor]:
+    def measure(self) -> None:
         """Sums the squared gradient by row and by column, and averages the rows' old variances."""
         count, rows, _ = self.sides
         self.row_sums, self.column_sums = self.square_sums()
         self.total = self.column_sums.sum()[None]
-        if self.is_vector:
-            return [self.total]
-        self.old_means = (self.state["rows"].view(count, rows) / self.height).sum(1)
-        return [self.total, *[self.column_sums, self.old_means] * self.shard.splits_matrix]
+        self.sums = [self.total]
+        if not self.is_vector:
+            self.old_means = (self.state["rows"].view(count, rows) / self.height).sum(1)
+        if self.shard.splits_matrix:
+            self.sums = [self.total, self.column_sums, self.old_means]
 
     def square_sums(self) -> tuple[Tensor, Tensor]:
         count, rows, width = self.sides
@@ -59,7 +61,7 @@ class Avalanche(Job):
             column_sums += squares.sum(1)
         return row_sums, column_sums
 
-    def prepare(self) -> list[Tensor]:
+    def prepare(self) -> None:
         """Finds the new variances, and the size of each matrix's update."""
         (count, rows, width), beta = self.sides, self.settings["betas"][1]
         self.old_columns = self.state["variance" if self.is_vector else "columns"].view(
@@ -68,7 +70,6 @@ class Avalanche(Job):
         fresh = self.column_sums / self.height / self.scale**2
         self.columns = beta * self.old_columns + (1 - beta) * fresh
         self.row_factors = self.correction(beta).sqrt().expand(count, rows)
-        self.energies = self.zeros(count)
         if not self.is_vector:
             self.rows = beta * self.state["rows"].view(count, rows)
             self.rows += (1 - beta) * (self.row_sums / width / self.scale**2)
@@ -79,14 +80,17 @@ class Avalanche(Job):
                 mean = mean.clamp(min=self.settings["eps"])
             self.row_factors = self.row_factors * root(mean)[:, None] / root(self.rows)
         flat = self.gradient.reshape(-1)
+        row_energies = self.zeros(count * rows)
         for values in [] if self.is_vector else self.chunks():
+            band, lead = self.band(values)
             squares = self.advance(flat, values)[1].square()
-            for matrix, piece in self.by_matrix(squares, values):
-                self.energies[matrix] += piece.sum()
+            whole_rows = torch.nn.functional.pad(squares, (lead, -(lead + len(values)) % width))
+            row_energies[band] += whole_rows.view(-1, width).sum(1)
+        self.energies = row_energies.view(count, rows).sum(1)
         edges = (
             self.share_edges(lambda values: self.advance(flat, values)[0]) if self.momentum else []
         )
-        return [*edges, *[self.energies] * self.shard.splits_matrix]
+        self.sums = [*edges, self.energies] if self.shard.splits_matrix else edges
 
     def apply(self) -> None:
         flat, momentum = self.gradient.reshape(-1), self.momentum
@@ -97,9 +101,9 @@ class Avalanche(Job):
             stored, direction = self.advance(flat, values)
             if momentum:
                 self.store(momentum, values, stored, self.settings["stochastic_rounding"])
-            for matrix, piece in self.by_matrix(direction, values):
-                piece *= rates[matrix]
-            return direction
+            if len(rates) > 1:
+                return direction * self.spread(values, rates[:, None].expand(-1, self.sides[2]))
+            return direction * rates
 
         self.descend(update)
         put(self.old_columns, self.columns, self.is_due)
@@ -113,19 +117,10 @@ class Avalanche(Job):
 
     def advance(self, flat: Tensor, values: range) -> tuple[Tensor, Tensor]:
         """The new momentum in its stored units, and the update before its rate."""
-        (_, rows, width), (beta, _), eps = self.sides, self.settings["betas"], self.settings["eps"]
-        top, lead = divmod(values.start - self.own.start, width)
-        band = slice(top, top + -(-(lead + len(values)) // width))
-        matrices = torch.arange(band.start, band.stop, device=flat.device) // rows
-
-        def spread(columns: Tensor, by_row: Tensor | None = None) -> Tensor:
-            table = (
-                columns[matrices]
-                if by_row is None
-                else columns[matrices] * by_row.reshape(-1, 1)[band]
-            )
-            return table.flatten()[lead : lead + len(values)]
-
+        width = self.sides[2]
+        beta = self.settings["betas"][0]
+        eps = self.settings["eps"]
+        spread = functools.partial(self.spread, values)
         g, inverses = self.part(flat, values).float() / self.scale, 1 / root(self.columns)
         old = self.momentum.read(values) if self.momentum else torch.zeros_like(g)
         if self.settings["rule"] == "original":
@@ -143,7 +138,17 @@ class Avalanche(Job):
         inverse = spread(inverses, self.row_factors).clamp(max=1 / max(eps**0.5, LEAST_ROOT))
         return stored, m * inverse / (1 + eps * inverse)
 
-    def by_matrix(self, flat: Tensor, values: range) -> Iterator[tuple[int, Tensor]]:
-        size, start = self.sides[1] * self.sides[2], values.start - self.own.start
-        for matrix in range(start // size, -(-(start + len(values)) // size)):
-            yield matrix, flat[max(0, matrix * size - start) : (matrix + 1) * size - start]
+    def band(self, values: range) -> tuple[slice, int]:
+        """The rows that hold `values`, and the values that come before them there."""
+        width = self.sides[2]
+        top, lead = divmod(values.start - self.own.start, width)
+        return slice(top, top + -(-(lead + len(values)) // width)), lead
+
+    def spread(self, values: range, by_column: Tensor, by_row: Tensor | None = None) -> Tensor:
+        """For each value, the factor of its column times any of its row."""
+        band, lead = self.band(values)
+        matrices = torch.arange(band.start, band.stop, device=by_column.device) // self.sides[1]
+        table = by_column[matrices]
+        if by_row is not None:
+            table = table * by_row.reshape(-1, 1)[band]
+        return table.flatten()[lead : lead + len(values)]

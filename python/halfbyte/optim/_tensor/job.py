@@ -1,8 +1,8 @@
-"""One parameter's step, in three phases between which ranks add up what they found."""
+"""A step, in three phases between which ranks add up what they found."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -15,47 +15,70 @@ from halfbyte.optim._tensor.rounding import Momentum, flush, put
 
 # The values that are worked on at once.
 CHUNK_VALUES = 1 << 23
+# Those of small parameters or experts that are stepped at once.
+BATCH_VALUES = 1 << 25
 SPAN_VALUES = 2048
 # Below this root a variance has underflowed.
 LEAST_ROOT = torch.finfo(torch.float32).tiny ** 0.5
 
 
-class Job:
-    """Ranges count values of the whole flattened parameter. No phase waits for the device."""
+class Batch:
+    """Jobs that are stepped together. No phase waits for the device.
 
-    def __init__(
-        self, shard: Shard, method: Method, state: State, number: int, scale: float
-    ) -> None:
-        self.shard, self.settings, self.block, self.state = (
-            shard,
-            method.settings,
-            method.block,
-            state,
-        )
-        self.own, self.scale = shard.values(shard.rank), scale
-        self.weights, gradient = local(shard.member.tensor), shard.member.tensor.grad
-        self.gradient = torch.zeros_like(self.weights) if gradient is None else local(gradient)
-        self.span = -(-SPAN_VALUES // self.block) * self.block
-        self.origin = rounding.origin(self.settings["seed"], number)
-        self.total: Tensor
-        self.has_moved = False
+    The first two phases leave in each job's `sums` what the ranks must then add up in place.
+    """
 
-    def measure(self) -> list[Tensor]:
-        """Returns what the ranks must add up in place, as `prepare` does."""
-        flat, self.total = self.gradient.reshape(-1), self.zeros(1)
-        for values in self.chunks():
-            self.total += self.part(flat, values).float().square().sum()
-        return [self.total]
+    jobs: Sequence["Job"]
+    # Whether each job's gradient is usable on every rank.
+    is_due: Tensor
+    has_moved = False
 
-    def prepare(self) -> list[Tensor]:
-        return []
+    def measure(self) -> None:
+        pass
+
+    def prepare(self) -> None:
+        pass
 
     def apply(self) -> None:
         raise NotImplementedError
 
+
+class Job(Batch):
+    """The step of one parameter in PyTorch. Ranges count values of the whole, flattened."""
+
+    sums: Sequence[Tensor] = ()
+
+    def __init__(
+        self, shard: Shard, method: Method, state: State, number: int, scale: float
+    ) -> None:
+        self.shard = shard
+        self.settings = method.settings
+        self.block = method.block
+        self.state = state
+        self.scale = scale
+        self.own = shard.values(shard.rank)
+        self.weights = local(shard.member.tensor)
+        gradient = shard.member.tensor.grad
+        self.gradient = torch.zeros_like(self.weights) if gradient is None else local(gradient)
+        self.origin: int | Tensor = rounding.origin(self.settings["seed"], number)
+
+    @property
+    def jobs(self) -> Sequence["Job"]:  # type: ignore[override]
+        return [self]
+
+    @property
+    def span(self) -> int:
+        return -(-SPAN_VALUES // self.block) * self.block
+
+    def measure(self) -> None:
+        flat = self.gradient.reshape(-1)
+        self.total = self.zeros(1)
+        for values in self.chunks():
+            self.total += self.part(flat, values).float().square().sum()
+        self.sums = [self.total]
+
     @functools.cached_property
-    def is_due(self) -> Tensor:
-        """Whether the gradient is usable on every rank."""
+    def is_due(self) -> Tensor:  # type: ignore[override]
         return (self.total[0] * min(self.scale, 1.0) ** -2).isfinite()
 
     def correction(self, decay: float) -> Tensor:
@@ -78,9 +101,7 @@ class Job:
         return flat[values.start - self.own.start : values.stop - self.own.start]
 
     def noise(self, purpose: int, values: range) -> Tensor:
-        source = rounding.branch(
-            self.state["step"].new_full((), self.origin), self.state["step"] + 1
-        )
+        source = rounding.branch(self.origin, self.state["step"] + 1)
         return rounding.noise(rounding.branch(source, purpose), values, self.span)
 
     def descend(self, update: Callable[[range], Tensor], values: range | None = None) -> None:

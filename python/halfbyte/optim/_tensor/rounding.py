@@ -16,10 +16,11 @@ def _signed(value: int) -> int:
     return (value + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
-def branch(source: Tensor, key: Tensor | int) -> Tensor:
-    """Output `key` of a SplitMix64 generator."""
+def branch(source: Tensor | int, key: Tensor | int) -> Tensor:
+    """Output `key` of a SplitMix64 generator. At least one argument is a tensor."""
     step = (key + 1) * _signed(0x9E3779B97F4A7C15)
     x = source + (_signed(step) if isinstance(step, int) else step)
+    assert isinstance(x, Tensor)
     for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]:
         x = (x ^ (x >> shift & (1 << 64 - shift) - 1)) * _signed(factor)
     return x

@@ -1,7 +1,7 @@
 """Takes every job through its phases, with one collective a phase for all of them."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,10 @@ from halfbyte.optim._method import Method
 from halfbyte.optim._parameters import Member
 from halfbyte.optim._shards import Shard, is_distributed, local
 from halfbyte.optim._state import State
+from halfbyte.optim._tensor import rounds, stacked
 from halfbyte.optim._tensor.avalanche import Avalanche
-from halfbyte.optim._tensor.job import AdamW, Job
-from halfbyte.optim._tensor.muon import Muon, apply_together
+from halfbyte.optim._tensor.job import AdamW, Batch, Job
+from halfbyte.optim._tensor.muon import Muon
 
 JOBS = {"avalanche": Avalanche, "muon": Muon, "adamw": AdamW}
 
@@ -29,12 +30,24 @@ class Empty(Job):
 
 def job_for(shard: Shard, method: Method, state: State, number: int, scale: float) -> Job:
     kind = JOBS[method.rule] if shard.member.tensor.numel() else Empty
-    job = kind(shard, method, state, number, scale)
-    if isinstance(job, Avalanche) and _backend.of(job.weights.device) == "triton":
-        from halfbyte._triton.avalanche import Fused
+    return kind(shard, method, state, number, scale)
 
-        return Fused(shard, method, state, number, scale) if Fused.suits(job) else job
-    return job
+
+def batched(jobs: list[Job], replicas: Any) -> list[Batch]:
+    """`replicas` is the group whose ranks all hold the unsharded parameters, if it is known."""
+    by_device = defaultdict(list)
+    for job in jobs:
+        by_device[job.weights.device].append(job)
+    alone = {job for job in jobs if rounds.group_of(job, replicas)}
+    batches: list[Batch] = []
+    for device, left in by_device.items():
+        if _backend.of(device) == "triton":
+            from halfbyte._triton import optimizers
+
+            fused, left = optimizers.batched(left, alone)
+            batches += fused
+        batches += stacked.batched(left, alone)
+    return batches
 
 
 def with_gradients(members: list[Member]) -> list[bool]:
@@ -55,42 +68,46 @@ def with_gradients(members: list[Member]) -> list[bool]:
 
 
 @torch.no_grad()
-def take(jobs: list[Job], replicas: Any) -> None:
-    """`replicas` is the group whose ranks all hold the unsharded parameters, if it is known."""
-    _add_up(jobs, lambda job: job.measure())
-    _add_up(jobs, lambda job: job.prepare())
-    divided = defaultdict(list)
-    for job in jobs:
-        if isinstance(job, Muon) and job.shard.splits_matrix:
-            divided[job.shard.group, True].append(job)
-        elif (
-            isinstance(job, Muon)
-            and replicas
-            and len(job.own) == job.sides[0] * job.sides[1]
-            and job.shard.group is None
-        ):
-            divided[replicas, False].append(job)
+def take(jobs: list[Job], batches: list[Batch], replicas: Any) -> None:
+    """Ranks may batch differently, so whatever they exchange goes in the order of `jobs`."""
+    for batch in batches:
+        batch.measure()
+    _add_up(jobs)
+    for batch in batches:
+        batch.prepare()
+    _add_up(jobs)
+    divided = {}
+    for batch in batches:
+        if rounds.group_of(batch.jobs[0], replicas):
+            divided[batch.jobs[0]] = batch
         else:
-            job.apply()
-            job.has_moved = True
-    for (group, _), matrices in divided.items():
-        apply_together(matrices, group)
+            batch.apply()
+            batch.has_moved = True
+    rounds.take([divided[job] for job in jobs if job in divided], replicas)
 
 
-def count(jobs: list[Job]) -> list[bool]:
-    """Counts the steps that were due, and says which were. This waits for the device, once."""
-    if not jobs:
-        return []
-    torch._foreach_add_([job.state["step"] for job in jobs], [job.is_due for job in jobs])
-    return torch.stack([job.is_due.to(jobs[0].weights.device) for job in jobs]).tolist()
+def count(batches: list[Batch]) -> list[bool]:
+    """Counts the steps that were due, and says which were. This waits for each device, once."""
+    by_device = defaultdict(list)
+    for batch in batches:
+        by_device[batch.is_due.device].append(batch)
+    verdicts: dict[Job, bool] = {}
+    for members in by_device.values():
+        jobs = [job for batch in members for job in batch.jobs]
+        flags = torch.cat([batch.is_due.view(-1) for batch in members])
+        torch._foreach_add_([job.state["step"] for job in jobs], flags.long().unbind())
+        verdicts.update(zip(jobs, flags.tolist(), strict=True))
+    return [verdicts[job] for batch in batches for job in batch.jobs]
 
 
-def _add_up(jobs: list[Job], phase: Callable[[Job], list[Tensor]]) -> None:
+def _add_up(jobs: Sequence[Job]) -> None:
     by_group: dict[Any, list[Tensor]] = defaultdict(list)
     for job in jobs:
-        by_group[job.shard.group] += phase(job)
+        if job.shard.group is not None:
+            by_group[job.shard.group] += job.sums
+            job.sums = ()
     for group, tensors in by_group.items():
-        if group is not None and tensors:
+        if tensors:
             joined = torch.cat([tensor.flatten() for tensor in tensors])
             dist.all_reduce(joined, group=group)
             sums = torch.split(joined, [tensor.numel() for tensor in tensors])

@@ -1,0 +1,51 @@
+"""Decides whether a kernel may run, and warns once where it may not."""
+
+import functools
+import warnings
+from collections.abc import Callable, Hashable
+
+import torch
+
+_VERDICTS: dict[Hashable, bool] = {}
+
+
+def is_sound(kernel: str, trial: Callable[..., None], device: torch.device, *case: object) -> bool:
+    """Whether a kernel agrees with PyTorch on `device`. `trial` raises if it does not.
+
+    `case` must hold everything that selects the kernel's binary.
+    """
+    key = trial, device, case
+    if key in _VERDICTS:
+        return _VERDICTS[key]
+    try:
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            trial(device, *case)
+    except Exception as error:  # Triton's failures share no base class.
+        # torch and the driver both use these words. Memory may be free at the next call.
+        if "out of memory" in str(error):
+            decline(kernel, f"could not be checked, as {device} is out of memory")
+            return False
+        _VERDICTS[key] = False
+        decline(kernel, f"failed its check on {device} ({error})")
+    return _VERDICTS.setdefault(key, True)
+
+
+@functools.cache
+def decline(kernel: str, reason: str) -> None:
+    warnings.warn(
+        f"halfbyte's Triton kernel for {kernel} {reason}, so the slower PyTorch path is used",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
+def sample(device: torch.device, *shape: int, seed: int = 0) -> torch.Tensor:
+    """Normal values for a trial, which leave torch's own generator alone."""
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
+
+
+def check_close(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
+    error = ((found.float() - expected.float()).norm() / expected.float().norm()).item()
+    if not error <= tolerance:
+        raise ArithmeticError(f"its result is off by {error:.1e}")
