@@ -32,7 +32,9 @@ def loop_instructions(binary: Any, marker: str = "MMA") -> int:
     instructions = {int(address, 16): text for address, text in listing}
     for address, text in instructions.items():
         if branch := re.search(r"BRA.*0x([0-9a-f]+)", text):
-            body = [line for at, line in instructions.items() if int(branch[1], 16) <= at <= address]
+            body = [
+                line for at, line in instructions.items() if int(branch[1], 16) <= at <= address
+            ]
             if any(marker in line for line in body):
                 return int(len(body) * binary.metadata.num_warps * WARP)
     raise ValueError(f"{binary.name} has no loop with {marker}")

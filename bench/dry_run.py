@@ -51,7 +51,9 @@ class Operators(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if func.namespace == "halfbyte":
             with self:
-                return func.redispatch(torch._C.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
+                return func.redispatch(
+                    torch._C.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs
+                )
         if any(kind is not Tensor for kind in types):
             return NotImplemented
         with self:

@@ -1,15 +1,21 @@
-"""halfbyte on a GPU, beside fused AdamW, torch.optim.Muon, bf16 products and SDPA.
+"""Checks every kernel on a GPU against the CPU's result. Then times halfbyte beside fused AdamW,
+torch.optim.Muon, bf16 products, bitsandbytes and SDPA. It downloads nothing.
 
 A share is the least traffic that the work needs, over its time and the measured bandwidth of a
-copy. `--device cpu --side 64` tries the script without a GPU.
+copy. `TRITON_INTERPRET=1 python bench/gpu.py --device cpu --side 64` tries it without a GPU.
 """
 
 import argparse
+import copy
+import importlib.util
 import statistics
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import Any
 
+import gpu_checks
 import torch
 from harness import print_table
 from transformers import LlamaConfig
@@ -56,16 +62,59 @@ def muons(side: int) -> Iterator[Case]:
         yield f"Muon, {bits} bits", optimizer.step, None
 
 
-def layers(side: int, rows: int) -> Iterator[Case]:
-    """Copies take turns, so that weights come from memory and not from the GPU's cache."""
-    dense = torch.nn.Linear(2 * side, 4 * side, bias=False, dtype=torch.bfloat16)
-    x = torch.randn(rows, 2 * side, dtype=torch.bfloat16)
-    copies = [dense.weight.clone() for _ in range(COPIES)]
-    yield f"bf16, {rows} rows", lambda: [x @ one.mT for one in copies], COPIES * copies[0].nbytes
-    for format in ["nvfp4", "nf4", "int4", "q4_0"]:
+def packed_layers(dense: torch.nn.Linear, formats: list[str]) -> Iterator[tuple[str, Any, int]]:
+    """The dense layer in each format, with its bytes."""
+    device = dense.weight.device
+    if importlib.util.find_spec("bitsandbytes"):
+        import bitsandbytes
+
+        sides = dense.in_features, dense.out_features
+        peer = bitsandbytes.nn.Linear4bit(*sides, False, torch.bfloat16, quant_type="nf4")
+        peer.weight = bitsandbytes.nn.Params4bit(dense.weight.cpu(), False, quant_type="nf4")
+        yield "bitsandbytes nf4", peer.to(device), dense.weight.numel() * 33 // 64
+    else:
+        print("bitsandbytes is not installed, so its row is missing", file=sys.stderr)
+    for format in formats:
         weights = halfbyte.quantize(dense.weight, format, scale="max")
-        packed = [halfbyte.nn.Linear(weights).to(x.device) for _ in range(COPIES)]
-        yield format, partial(lambda own: [one(x) for one in own], packed), COPIES * weights.nbytes
+        yield format, halfbyte.nn.Linear(weights).to(device), weights.nbytes
+
+
+def layers(side: int) -> Iterator[list[Case]]:
+    """Copies take turns, so that weights come from memory and not from the GPU's cache."""
+    dense = torch.nn.Linear(side, 4 * side, bias=False, dtype=torch.bfloat16).requires_grad_(False)
+    kinds = [("bf16", dense, dense.weight.nbytes), *packed_layers(dense, ["nvfp4", "nf4", "int4"])]
+    copies = [[copy.deepcopy(layer) for _ in range(COPIES)] for _, layer, _ in kinds]
+    for rows in [1, 16, 64]:
+        x = torch.randn(rows, side, dtype=torch.bfloat16)
+        cases: list[Case] = []
+        for (name, _, size), own in zip(kinds, copies, strict=True):
+            call = partial(apply_each, own, x)
+            cases.append((f"{name}, {rows} rows", call, COPIES * size))
+            if x.is_cuda and rows == 1:
+                cases.append(("The same in a CUDA graph", captured(call), COPIES * size))
+        yield cases
+    x = torch.randn(side // 2, side, dtype=torch.bfloat16, requires_grad=True)
+    adapter = torch.nn.Sequential(torch.nn.Linear(side, 16), torch.nn.Linear(16, 4 * side))
+    steps = [(name, partial(train, layer, adapter.bfloat16(), x)) for name, layer, _ in kinds[1:]]
+    yield [(f"QLoRA forward and backward, {name}", step, None) for name, step in steps]
+
+
+def apply_each(layers: list[torch.nn.Module], x: torch.Tensor) -> list[torch.Tensor]:
+    return [layer(x) for layer in layers]
+
+
+def train(layer: torch.nn.Module, adapter: torch.nn.Module, x: torch.Tensor) -> None:
+    with torch.enable_grad():
+        (layer(x) + adapter(x)).sum().backward()
+
+
+def captured(call: Callable[[], object]) -> Callable[[], object]:
+    """The same launches without their Python, which takes longer than a small product."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
 
 
 def attentions(side: int) -> Iterator[Case]:
@@ -84,12 +133,18 @@ def attentions(side: int) -> Iterator[Case]:
         )
 
 
+def groups(side: int) -> Iterator[Iterable[Case]]:
+    """The first of each is the peer."""
+    yield from [optimizers(side, torch.float32), optimizers(side, torch.bfloat16), muons(side)]
+    yield from layers(side)
+    yield attentions(side)
+
+
 def rows(side: int, device: torch.device) -> Iterator[list[str]]:
     source, target = torch.zeros(2, 16 * side * side)
     bandwidth = 2 * source.nbytes / seconds(partial(target.copy_, source), device)
     yield [f"copy: {bandwidth / 1e9:.0f} GB/s", "", "", ""]
-    groups = [optimizers(side, torch.float32), optimizers(side, torch.bfloat16), muons(side)]
-    for cases in [*groups, *(layers(side, rows) for rows in [1, 4, 64]), attentions(side)]:
+    for cases in groups(side):
         peer = None
         for name, call, size in cases:
             own = seconds(call, device)
@@ -105,9 +160,16 @@ def main() -> None:
     options = parser.parse_args()
     if options.device.type == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU")
+    with torch.no_grad():
+        checks = (gpu_checks.run(name, options.device) for name in gpu_checks.CHECKS)
+        verdicts = print_table(["Check", "Error against the CPU", "Verdict"], checks)
     with torch.no_grad(), options.device:
         header = ["Case", "Milliseconds", "Times the peer's speed", "Share of bandwidth"]
         print_table(header, rows(options.side, options.device))
+    if "FAILED" in verdicts:
+        sys.exit(
+            "error: some kernels failed their checks; set HALFBYTE_BACKEND=torch to avoid them"
+        )
 
 
 if __name__ == "__main__":

@@ -57,7 +57,8 @@ def experts(counts: list[int], device: torch.device) -> list[Tensor]:
 def steps(build: Callable[..., Any], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     shapes = [(40, 288), (40, 288), (3, 24, 64), (320,)]
     tensors = [torch.zeros(shape, dtype=dtype, device=device) for shape in shapes]
-    optimizer = build(tensors)
+    groups = [{"params": tensors[:3], "use_muon": True}, {"params": tensors[3:], "use_muon": False}]
+    optimizer = build(tensors if build is Avalanche4Bit else groups)
     for step in range(3):
         for number, tensor in enumerate(tensors):
             tensor.grad = normal(*tensor.shape, seed=10 * step + number).to(tensor)
@@ -125,7 +126,9 @@ def run(name: str, device: torch.device) -> list[str]:
         expected = check.compute(torch.device("cpu"))
         with (
             mock.patch.object(KernelInterface, "__getitem__", record),
-            mock.patch.dict(os.environ, {"HALFBYTE_BACKEND": "triton"} if device.type == "cpu" else {}),
+            mock.patch.dict(
+                os.environ, {"HALFBYTE_BACKEND": "triton"} if device.type == "cpu" else {}
+            ),
         ):
             found = check.compute(device)
     errors = [

@@ -62,7 +62,13 @@ def layer_counts(layer: tuple[torch.Tensor, str], input: torch.Tensor) -> tuple[
 
 
 def layers() -> Rows:
-    yield ["Layer call", "Launches forward", "Bytes a weight", "Launches backward", "Bytes a weight"]
+    yield [
+        "Layer call",
+        "Launches forward",
+        "Bytes a weight",
+        "Launches backward",
+        "Bytes a weight",
+    ]
     rows, columns = LLAMA.intermediate_size, LLAMA.hidden_size
     cases = {
         "1 token": (1, torch.bfloat16, None),

@@ -143,7 +143,9 @@ def by_each_back_end(name, mesh):
         with mock.patch.dict(os.environ, HALFBYTE_BACKEND=backend), warnings.catch_warnings():
             warnings.filterwarnings("error", "halfbyte's Triton kernel")
             model = Model(KERNEL_SHAPES)
-            model = DistributedDataParallel(model) if mesh is None else fully_shard(model, mesh=mesh)
+            model = (
+                DistributedDataParallel(model) if mesh is None else fully_shard(model, mesh=mesh)
+            )
             train(model, OPTIMIZERS[name](model), range(2))
             found[label] = list(whole(model).values())
     return found

@@ -10,16 +10,19 @@ import pytest
 import torch
 import transformers
 from support import FOUR_BIT_FORMATS, ROOT
+from training import give_gradients, parameters
 
 pytest.importorskip("triton", reason="Triton exists only for Linux")
 
-from gpu_counts import blank_layer, cache_counts, layer_counts, steady, with_gradients
+from gpu_counts import blank_layer, cache_counts, layer_counts, steady
 
 from halfbyte.optim import Avalanche4Bit, Muon
 
 
 def launches(build, shapes, backend="triton"):
-    count = steady(build(with_gradients([torch.zeros(shape) for shape in shapes])).step, backend)
+    tensors = parameters(shapes)
+    give_gradients(tensors, 0)
+    count = steady(build(tensors).step, backend)
     assert count.waits == 1
     return count.launches.total()
 
@@ -43,7 +46,7 @@ def test_avalanche_takes_no_launch_for_a_parameter_or_a_group():
         return Avalanche4Bit([{"params": [one], "lr": 1 / n} for n, one in enumerate(tensors, 1)])
 
     shapes = [(64, 32), (32, 96), (4, 8, 32), (32,)]
-    assert launches(in_groups, shapes * 10) == launches(Avalanche4Bit, shapes) <= 12
+    assert launches(in_groups, shapes * 10) == launches(Avalanche4Bit, shapes) <= 13
 
 
 @pytest.mark.parametrize(("bits", "most"), [(32, 38), (8, 39), (4, 56)])

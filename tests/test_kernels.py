@@ -18,7 +18,6 @@ import halfbyte
 from halfbyte import KVCache, _backend, kv, nn
 from halfbyte._triton import checks, decoding, small_batch, table
 from halfbyte.kv._attention import attention
-from halfbyte.nn import _operators
 from halfbyte.nn._weight import PackedWeight
 from halfbyte.optim import Avalanche4Bit, Muon
 
@@ -93,7 +92,9 @@ def test_experts_take_one_launch(use, launches, counts, kernel):
     results = []
     for weights in [stack, stack.decode()]:
         with torch.enable_grad():
-            y = torch.nn.functional.grouped_mm(x.requires_grad_(), weights.transpose(-2, -1), offs=ends)
+            y = torch.nn.functional.grouped_mm(
+                x.requires_grad_(), weights.transpose(-2, -1), offs=ends
+            )
             results.append((y, *torch.autograd.grad(y.square().sum(), x)))
     assert launches == [kernel, "decode_weights"]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
@@ -115,12 +116,17 @@ def test_a_mixture_and_its_adapter_train_alike(use, launches, tmp_path, family):
         model = load(tmp_path, quantization_config=halfbyte.HalfbyteConfig(compute="float"))
         plain = model(tokens).logits
         torch.manual_seed(0)
-        lora = peft.LoraConfig(target_modules=[], target_parameters=targets, init_lora_weights=False)
+        lora = peft.LoraConfig(
+            target_modules=[], target_parameters=targets, init_lora_weights=False
+        )
         adapted = peft.get_peft_model(model, lora)
         with torch.enable_grad():
             adapted(tokens, labels=tokens).loss.backward()
         results.append([plain, *(p.grad for p in adapted.parameters() if p.requires_grad)])
-    assert model.model.layers[0].mlp.experts.get_base_layer().config._experts_implementation == "grouped_mm"
+    assert (
+        model.model.layers[0].mlp.experts.get_base_layer().config._experts_implementation
+        == "grouped_mm"
+    )
     # Two passes, each with q, o and two stacks.
     assert launches.count("product") == 8
     assert len(results[0]) == 5
@@ -134,7 +140,9 @@ def test_a_model_generates_alike(use, tmp_path):
         use(backend)
         model = load(folder, attn_implementation="halfbyte")
         model(tokens[None, :94], cache=(cache := KVCache(model.config)))
-        runs.append(torch.cat([model(one[None], cache=cache).logits[0] for one in tokens[94:].split(1)]))
+        runs.append(
+            torch.cat([model(one[None], cache=cache).logits[0] for one in tokens[94:].split(1)])
+        )
     assert kl(*runs).mean() < 1e-4
 
 
@@ -232,7 +240,9 @@ def use_twice(case):
         scheme = kv.Scheme("token") if case == "scheme" else None
         cache = KVCache(transformers.LlamaConfig(num_hidden_layers=1), keys=scheme)
         new = normal((1, 1, 1, 32 if scheme else 24), 0)
-        return [attention(torch.nn.Module(), new, *cache.update(new, new, 0), None)[0] for _ in "12"]
+        return [
+            attention(torch.nn.Module(), new, *cache.update(new, new, 0), None)[0] for _ in "12"
+        ]
     tensors = {
         "width": lambda: parameters([(8, 20), (8, 24)]),
         "lossless": lambda: parameters([(8, 32)]),
@@ -270,7 +280,9 @@ def test_a_kernel_that_disagrees_yields_with_a_warning(use, monkeypatch, launche
     use("triton")
     multiply, layer = small_batch.multiply, nn.Linear.from_float(dense)
     monkeypatch.setattr(small_batch, "multiply", lambda *given: 1.01 * multiply(*given))
-    [message] = kernel_warnings(lambda: [torch.testing.assert_close(layer(x), expected) for _ in "12"])
+    [message] = kernel_warnings(
+        lambda: [torch.testing.assert_close(layer(x), expected) for _ in "12"]
+    )
     assert "failed its check" in message
     assert "product" not in launches
     use("cuda")
@@ -279,7 +291,9 @@ def test_a_kernel_that_disagrees_yields_with_a_warning(use, monkeypatch, launche
 
 
 @pytest.mark.parametrize("checked_first", [False, True])
-def test_a_passing_lack_of_memory_is_forgotten(use, monkeypatch, launches, fresh_checks, checked_first):
+def test_a_passing_lack_of_memory_is_forgotten(
+    use, monkeypatch, launches, fresh_checks, checked_first
+):
     def lack_memory(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 

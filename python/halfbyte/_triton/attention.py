@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halfbyte._triton.launching import aligned, count_tiles, kernel, launch
+from halfbyte._triton.launching import MAX_REGISTERS, aligned, count_tiles, kernel, launch
 from halfbyte._triton.primitives import dot, narrow, split_halves
 from halfbyte._triton.sealing import LANES, PAGE, SINKS, packed_pages
 from halfbyte.kv import _tensor_codec
@@ -156,7 +156,9 @@ def attend_in_spans(
             plain = _exact_sums(values + position * SIZE, seen, weights, plain * fade, SIZE)
         else:
             bounds = value_bounds + own * (2 * PAGE + 1)
-            steps, middles = _grid(tl.load(bounds + slot), tl.load(bounds + PAGE + slot), VALUE_BITS)
+            steps, middles = _grid(
+                tl.load(bounds + slot), tl.load(bounds + PAGE + slot), VALUE_BITS
+            )
             word = tl.arange(0, PAGE * VALUE_BITS // 32)[None, :]
             words = value_words + own * (SIZE * PAGE * VALUE_BITS // 32) + word * SIZE + channel
             codes = _unpack(tl.load(words, channel < SIZE, 0), VALUE_BITS)
@@ -268,6 +270,8 @@ def attend(
         VALUE_BITS=values.bits,
         CAPPED=cap is not None,
         num_warps=4 if size <= 128 else 8,
+        num_stages=3 if size <= 128 else 2,
+        maxnreg=MAX_REGISTERS,
     )
     rotation = _tensor_codec.rotation(size, query.device)
     sink_scores = None if sink_scores is None else sink_scores.contiguous()

@@ -72,7 +72,9 @@ def _is_matrix(entry):
 def _variances(entry, matrix):
     """Those of a matrix's rows and of its columns."""
     rows, width = sides(entry)
-    by_column = pointer(entry + tl.where(_is_matrix(entry), COLUMN_VARIANCES, VARIANCES), tl.float32)
+    by_column = pointer(
+        entry + tl.where(_is_matrix(entry), COLUMN_VARIANCES, VARIANCES), tl.float32
+    )
     return pointer(entry + ROW_VARIANCES, tl.float32) + matrix * rows, by_column + matrix * width
 
 
@@ -114,9 +116,37 @@ def add_lines(table, entries: tl.int32, band_rows: tl.int32, tile_sums, parts, l
 
 
 @kernel()
+def find_row_factors(
+    table, entries: tl.int32, band_rows: tl.int32, settings, totals, lines, figures, factors
+):
+    """Each row's part of its inverse root variance. `factors` is laid out as `lines` is."""
+    entry, number, matrix, band, strip = locate(table, entries, band_rows)
+    if strip != 0:
+        return
+    rows, width = sides(entry)
+    height = tl.load(entry + HEIGHT)
+    is_matrix = _is_matrix(entry)
+    group, own = settings_of(entry, settings), _figures(entry, figures, matrix)
+    keep, share = tl.load(group + BETA2), tl.load(group + SHARE)
+    # Of a matrix that spans ranks, only the total has been added up.
+    squares = tl.where(rows == height, tl.load(own + SQUARES), tl.load(totals + number))
+    mean_root = _root(keep * tl.load(own + OLD_MEAN) + squares / height / width * share)
+    corrected = tl.sqrt_rn(correction(next_step(entry), tl.load(group + LOG2)))
+    variances = _variances(entry, matrix)[0]
+    sums, factors = line_sums(entry, lines, matrix)[0], line_sums(entry, factors, matrix)[0]
+    end = tl.minimum((band + 1) * band_rows, rows)
+    for top in range(band * band_rows, end, STRIP):
+        row = top + tl.arange(0, STRIP)
+        variance = keep * tl.load(variances + row, row < tl.where(is_matrix, end, 0), 0.0)
+        variance += tl.load(sums + row, row < end, 0.0) / width * share
+        relative = tl.where(is_matrix, mean_root / _root(variance), 1.0)
+        tl.store(factors + row, corrected * relative, row < end)
+
+
+@kernel()
 def advance(
     table, entries: tl.int32, band_rows: tl.int32, gradients, settings, totals, headroom, lines,
-    figures, tile_sums, DTYPE: tl.constexpr, RANDOM: tl.constexpr, APPLY: tl.constexpr,
+    figures, row_factors, tile_sums, DTYPE: tl.constexpr, RANDOM: tl.constexpr, APPLY: tl.constexpr,
 ):  # fmt: skip
     """Without APPLY, it only leaves each tile's sum of squared updates in `tile_sums`."""
     entry, number, matrix, band, strip = locate(table, entries, band_rows)
@@ -130,8 +160,9 @@ def advance(
     beta2, share = tl.load(group + BETA2), tl.load(group + SHARE)
     gain, eps, ceiling = tl.load(group + GAIN1), tl.load(group + EPS), tl.load(group + CEILING)
     step = next_step(entry)
-    row_variances, column_variances = _variances(entry, matrix)
-    row_sums, column_sums = line_sums(entry, lines, matrix)
+    column_variances = _variances(entry, matrix)[1]
+    column_sums = line_sums(entry, lines, matrix)[1]
+    row_factors = line_sums(entry, row_factors, matrix)[0]
 
     left = strip * STRIP
     column = left + tl.arange(0, STRIP)[None, :]
@@ -139,10 +170,6 @@ def advance(
     fresh = tl.load(column_sums + column, column < width, 0.0) / height
     keep = tl.load(group + BETA1) * _root(old)
     column_factors = 1 / _root(beta2 * old + fresh * share)
-    # Of a matrix that spans ranks, only the total has been added up.
-    squares = tl.where(rows == height, tl.load(own + SQUARES), tl.load(totals + number))
-    mean_root = _root(beta2 * tl.load(own + OLD_MEAN) + squares / height / width * share)
-    corrected = tl.sqrt_rn(correction(step, tl.load(group + LOG2)))
 
     codes, scales = pointer(entry + CODES, tl.uint8), pointer(entry + SCALES, tl.float32)
     weights, gradient = pointer(entry + WEIGHTS, DTYPE), pointer(gradients + number, DTYPE)
@@ -156,17 +183,15 @@ def advance(
     for top in range(band * band_rows, tl.minimum((band + 1) * band_rows, rows), ROWS):
         row = top + tl.arange(0, ROWS)[:, None]
         has_row = row < rows
-        variance = beta2 * tl.load(row_variances + row, row < tl.where(is_matrix, rows, 0), 0.0)
-        variance += tl.load(row_sums + row, has_row, 0.0) / width * share
-        row_factors = corrected * tl.where(is_matrix, mean_root / _root(variance), 1.0)
-        factors = tl.minimum(column_factors * row_factors, ceiling)
-
+        factors = tl.minimum(column_factors * tl.load(row_factors + row, has_row, 0.0), ceiling)
         starts = (matrix * rows + row) * width + left
         place = starts + tl.arange(0, STRIP)[None, :]
         inside = has_row & (column < width)
         m = gain * tl.load(gradient + place, inside, 0.0).to(tl.float32)
         m += keep * read_codes(codes, scales, starts, has_row, left, width, 4)
-        update = m * factors / (1 + eps * factors)
+        # A division would take three times the instructions.
+        damping = tl.rsqrt(1 + eps * factors)
+        update = m * factors * damping * damping
         if APPLY:
             descend(weights + place, inside, update * rate, decay, weight_noise, first + starts)
             stored = tl.clamp(m * column_factors, -MAX_STORED, MAX_STORED)
@@ -222,7 +247,11 @@ class FusedAvalanche(Fused):
 
     @classmethod
     def sides(cls, job: Avalanche) -> Sides | str:
-        if job.block != BLOCK.value or "relative_scales" not in job.state or "residual" in job.state:
+        if (
+            job.block != BLOCK.value
+            or "relative_scales" not in job.state
+            or "residual" in job.state
+        ):
             return f"takes only the corrected rule, with plain momentum in blocks of {BLOCK.value}"
         if job.shard.group is not None and job.shard.shared_blocks(job.block):
             return f"takes only rows and shards that divide into blocks of {BLOCK.value}"
@@ -255,6 +284,9 @@ class FusedAvalanche(Fused):
                 job.sums = [*job.sums, columns, self.figures[matrix, OLD_MEAN.value]]
 
     def prepare(self) -> None:
+        self.row_factors = self.empty(self.table.lines)
+        sums = self.totals, self.lines, self.figures
+        self.launch(find_row_factors, self.settings, *sums, self.row_factors)
         self._advance(applies=False)
         self.launch(add_energies, self.tile_sums, self.figures)
         for number, job in self.sharded:
@@ -268,7 +300,7 @@ class FusedAvalanche(Fused):
         self.launch(store_variances, self.settings, *verdict, self.lines)
 
     def _advance(self, applies: bool) -> None:
-        sums = self.totals, self.headroom, self.lines, self.figures, self.tile_sums
+        sums = self.totals, self.headroom, self.lines, self.figures, self.row_factors
         is_random = applies and self.jobs[0].settings["stochastic_rounding"]
         constants = {"DTYPE": self.dtype, "RANDOM": is_random, "APPLY": applies}
-        self.launch(advance, self.gradients, self.settings, *sums, **constants)
+        self.launch(advance, self.gradients, self.settings, *sums, self.tile_sums, **constants)

@@ -29,7 +29,9 @@ class FusedView(TensorView):
         geometry = _geometry(self)
         sink_type = None if sinks is None else sinks.dtype
         case = geometry, query.dtype, seen is not None, cap is not None, sink_type
-        if geometry is None or not checks.is_sound("attention", _try_attention, query.device, *case):
+        if geometry is None or not checks.is_sound(
+            "attention", _try_attention, query.device, *case
+        ):
             return super().attend(query, seen, scale, cap, sinks)
         mask = None if seen is None else seen[:, 0]
         return attention.attend(self, query, mask, self.first_seen(seen), scale, cap, sinks)

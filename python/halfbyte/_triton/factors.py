@@ -134,7 +134,9 @@ class Factors:
     def _launch(self, function: Any, factor: Tensor, *arguments: Any, **constants: Any) -> None:
         matrices, rows, width = factor.shape
         grid = (matrices * count_tiles(rows, ROWS.value),)
-        launch(function, grid, self.batch.table.fields, rows, width, factor, *arguments, **constants)
+        launch(
+            function, grid, self.batch.table.fields, rows, width, factor, *arguments, **constants
+        )
 
 
 def _orthonormal_rows(matrices: Tensor) -> Tensor:

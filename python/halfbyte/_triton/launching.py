@@ -12,6 +12,8 @@ from torch import Tensor
 
 # The bytes of the widest load.
 ALIGNMENT = 16
+# A thread's registers. Without a stated limit, the assembler spills a few to fit more programs.
+USUAL_REGISTERS, MAX_REGISTERS = 128, 255
 
 
 def kernel(*unaligned: str) -> Callable[[Any], Any]:
@@ -33,6 +35,7 @@ def kernel(*unaligned: str) -> Callable[[Any], Any]:
 def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """Runs on the device of the first argument, where Triton would take the current one."""
     device = arguments[0].device
+    constants.setdefault("maxnreg", USUAL_REGISTERS)
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         function[grid](*arguments, **constants, enable_fp_fusion=True)
 

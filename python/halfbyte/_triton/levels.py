@@ -89,7 +89,11 @@ def describe(spec: Spec, dtype: torch.dtype, device: torch.device) -> tuple[Tens
     levels = _layout.levels(spec, torch.device("cpu"))
     spacing = (levels[15] - levels[0]).item() / 15
     if (levels.diff() - spacing).abs().max() < 1e-6:
-        constants = {"LEVELS": "even", "SPACING": spacing, "MIDDLE": levels[MIDDLE_CODE.value].item()}
+        constants = {
+            "LEVELS": "even",
+            "SPACING": spacing,
+            "MIDDLE": levels[MIDDLE_CODE.value].item(),
+        }
         levels = torch.full_like(levels, (BF16_BASE if dtype is torch.bfloat16 else F16_BASE).value)
     elif levels[8:].equal(-levels[:8]) and levels[:8].min() >= 0:
         constants["LEVELS"] = "signed"

@@ -58,7 +58,10 @@ def find_directions(
     rows, width = sides(entry)
     group = settings_of(entry, settings)
     keep, gain = tl.load(group + KEEP), tl.load(group + GAIN)
-    direction_keep, direction_gain = tl.load(group + DIRECTION_KEEP), tl.load(group + DIRECTION_GAIN)
+    direction_keep, direction_gain = (
+        tl.load(group + DIRECTION_KEEP),
+        tl.load(group + DIRECTION_GAIN),
+    )
     gradient = pointer(gradients + number, DTYPE)
     offset = tl.load(entry + FIRST_MATRIX) * rows * width
     left = strip * STRIP
@@ -192,7 +195,13 @@ class FusedMuon(Fused):
         verdict = self.totals, self.headroom, self.is_due
         step = residuals, column_sums, updates, iteration.rate(job.settings, *job.sides)
         self.launch(
-            apply_updates, self.gradients, self.settings, *verdict, *step, DTYPE=self.dtype, BITS=bits
+            apply_updates,
+            self.gradients,
+            self.settings,
+            *verdict,
+            *step,
+            DTYPE=self.dtype,
+            BITS=bits,
         )
         self.has_moved = True
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from halfbyte._triton import checks, levels, weights
-from halfbyte._triton.launching import aligned, count_tiles, kernel, launch
+from halfbyte._triton.launching import MAX_REGISTERS, aligned, count_tiles, kernel, launch
 from halfbyte._triton.levels import load_table, look_up
 from halfbyte._triton.primitives import dot, multiply_add, narrow
 from halfbyte._triton.weights import (
@@ -49,8 +49,10 @@ def _reordered(values):
 @triton.jit
 def _places(row, step, width, WARPS: tl.constexpr, PER_ITEM: tl.constexpr, IS_LAST: tl.constexpr):
     """Those of a step's items that each stand for so many columns, and their mask."""
-    first = tl.arange(0, WARPS)[:, None, None] * PART // PER_ITEM
-    item = first + tl.arange(0, max(1, PART // PER_ITEM))[None, None, :]
+    if PER_ITEM <= PART:
+        item = tl.reshape(tl.arange(0, WARPS * PART // PER_ITEM), (WARPS, 1, PART // PER_ITEM))
+    else:
+        item = tl.arange(0, WARPS)[:, None, None] // (PER_ITEM // PART)
     passed = step * (WARPS * PART // PER_ITEM)
     places = row * (width // PER_ITEM) + item + passed
     return places, item + passed < width // PER_ITEM if IS_LAST else None
@@ -193,6 +195,7 @@ def multiply(
         WIDTH=spec.columns,
         TOKENS=tokens,
         num_warps=tile["WARPS"],
+        maxnreg=MAX_REGISTERS,
     )
     return output
 

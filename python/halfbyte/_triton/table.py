@@ -82,7 +82,13 @@ def locate(table, entries, band_rows):
     entry = table + number * FIELDS
     tile -= tl.load(entry + FIRST_TILE).to(tl.int32)
     bands, strips = tile_counts(entry, band_rows)
-    return entry, number, (tile // (bands * strips)).to(tl.int64), tile // strips % bands, tile % strips
+    return (
+        entry,
+        number,
+        (tile // (bands * strips)).to(tl.int64),
+        tile // strips % bands,
+        tile % strips,
+    )
 
 
 @triton.jit

@@ -87,6 +87,14 @@ def load(pointers, mask):
 
 
 @triton.jit
+def _load_unit(storage, offset, index, mask):
+    """A half, by way of its word: Triton loads nothing narrower ahead of its use."""
+    word = load(section(storage, offset, tl.int32) + (index >> 1), mask)
+    half = (word >> 16 * (index & 1).to(tl.int32)).to(tl.int16)
+    return half.to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
 def load_scales(
     storage, highs, lows, high_units, low_units, block, super_block, has_block, has_super_block,
     SCALING: tl.constexpr, SCALE_TYPE: tl.constexpr,
@@ -106,9 +114,7 @@ def load_scales(
     if SCALING == "range":
         scales -= offsets
     if SCALING == "nested" or SCALING == "nested range":
-        units = section(storage, high_units, tl.float16) + super_block
-        scales *= load(units, has_super_block).to(tl.float32)
+        scales *= _load_unit(storage, high_units, super_block, has_super_block)
     if SCALING == "nested range":
-        units = section(storage, low_units, tl.float16) + super_block
-        offsets *= -load(units, has_super_block).to(tl.float32)
+        offsets *= -_load_unit(storage, low_units, super_block, has_super_block)
     return scales, offsets

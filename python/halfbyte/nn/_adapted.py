@@ -103,6 +103,8 @@ def multiply_groups(input: Tensor, stack: Any, offs: Tensor | None = None, **oth
     if isinstance(stack, AdaptedStack):
         factors = (stack.right.mT, stack.left.mT) if is_swapped else (stack.left, stack.right)
         for factor in factors:
-            rows = torch.nn.functional.grouped_mm(rows, factor.to(rows.dtype).contiguous(), offs=offs)
+            rows = torch.nn.functional.grouped_mm(
+                rows, factor.to(rows.dtype).contiguous(), offs=offs
+            )
         output = torch.add(output, rows, alpha=stack.alpha)
     return output
