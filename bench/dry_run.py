@@ -97,7 +97,7 @@ def _like(tensor: Tensor, device: str) -> Tensor:
 
 @contextlib.contextmanager
 def as_on_a_gpu(on_launch: Callable[..., None], backend: str = "triton") -> Iterator[None]:
-    """Sends CPU tensors down a GPU's path. `on_launch(kernel, ...)` runs in place of each kernel."""
+    """Sends CPU tensors down a GPU's path, with `on_launch(kernel, ...)` in place of kernels."""
 
     def launcher(kernel: Any, grid: Any) -> Callable[..., None]:
         def launch(*arguments: Any, **options: Any) -> None:
@@ -109,12 +109,12 @@ def as_on_a_gpu(on_launch: Callable[..., None], backend: str = "triton") -> Iter
 
         return launch
 
+    # A mock that records its calls would add to the time of a step.
     with (
-        mock.patch.object(KernelInterface, "__getitem__", launcher),
-        mock.patch.object(_backend, "of", lambda _: backend),
-        mock.patch.object(_backend, "is_cpu_native", lambda: False),
-        mock.patch.object(checks, "is_sound", lambda *_: True),
-        mock.patch.object(iteration, "iteration_type", lambda _: torch.bfloat16),
+        mock.patch.multiple(KernelInterface, __getitem__=launcher),
+        mock.patch.multiple(_backend, of=lambda _: backend, is_cpu_native=lambda: False),
+        mock.patch.multiple(checks, is_sound=lambda *_: True),
+        mock.patch.multiple(iteration, iteration_type=lambda _: torch.bfloat16),
     ):
         yield
 

@@ -18,7 +18,7 @@ from halfbyte.kv._attention import attention
 from halfbyte.nn._weight import PackedWeight
 from halfbyte.optim import Avalanche4Bit, Muon
 
-FORMATS = ("nvfp4", "mxfp4", "nf4", "int4", "q4_0", "iq4_nl", "iq4_xs", "q4_k")
+FORMATS = ("nvfp4", "mxfp4", "nf4", "int4", "q4_0", "q4_1", "iq4_nl", "iq4_xs", "q4_k")
 
 
 class Check(NamedTuple):
@@ -76,7 +76,7 @@ def cache(bits: Any, size: int, window: int | None, device: torch.device) -> lis
     for token in range(286, 290):
         pair = pages.update(keys[:, :, token : token + 1], values[:, :, token : token + 1], 0)
         mask = normal(2, 1, 1, pair[0].shape[2], seed=token).to(device) > -1 if window else None
-        extras = {"softcap": 3.0, "s_aux": torch.ones(8, device=device)} if window else {}
+        extras: Any = {"softcap": 3.0, "s_aux": torch.ones(8, device=device)} if window else {}
         results.append(attention(torch.nn.Module(), query, *pair, mask, **extras)[0])
     return [*results, *pages.read(0)]
 

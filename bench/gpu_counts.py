@@ -11,6 +11,7 @@ from typing import Any
 import binaries
 import torch
 from dry_run import Count, as_on_a_gpu, counting
+from gpu_checks import FORMATS
 from harness import print_table
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -26,7 +27,6 @@ Rows = Iterator[list[object]]
 LLAMA = LlamaConfig(
     vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_key_value_heads=8
 )
-FORMATS = ("nvfp4", "mxfp4", "nf4", "int4", "q4_0", "iq4_nl", "iq4_xs", "q4_k")
 
 
 def blank_layer(

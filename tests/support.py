@@ -172,7 +172,7 @@ def contents(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
-FOUR_BIT_FORMATS = ["nvfp4", "mxfp4", "nf4", "int4", "q4_0", "iq4_nl", "iq4_xs", "q4_k"]
+FOUR_BIT_FORMATS = ["nvfp4", "mxfp4", "nf4", "int4", "q4_0", "q4_1", "iq4_nl", "iq4_xs", "q4_k"]
 # Triton's interpreter computes with NumPy, which warns of what masked lanes hold.
 interpreter_warnings = pytest.mark.filterwarnings(
     "ignore:halfbyte's Triton kernel",

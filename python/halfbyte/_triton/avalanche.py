@@ -150,9 +150,8 @@ def advance(
 ):  # fmt: skip
     """Without APPLY, it only leaves each tile's sum of squared updates in `tile_sums`."""
     entry, number, matrix, band, strip = locate(table, entries, band_rows)
-    if APPLY:
-        if not is_usable(totals, number, headroom):
-            return
+    if not is_usable(totals, number, headroom):
+        return
     rows, width = sides(entry)
     height = tl.load(entry + HEIGHT).to(tl.float32)
     is_matrix = _is_matrix(entry)

@@ -1,4 +1,4 @@
-"""The 8-bit factors of Muon's 4-bit momentum, for a batch. `optim._tensor.outliers` has the method."""
+"""The 8-bit factors of a batch's 4-bit momentum, by the method of `optim._tensor.outliers`."""
 
 from typing import Any
 

@@ -38,7 +38,7 @@ def load_table(table, ROWS: tl.constexpr):
         word = tl.load(copy + 4 * index).to(tl.int32)
         for byte in tl.static_range(1, 4):
             word |= tl.load(copy + 4 * index + byte).to(tl.int32) << 8 * byte
-        words += (word,)
+        words += (word,)  # type: ignore[assignment]
     return words
 
 

@@ -24,7 +24,7 @@ KINDS: dict[type[Job], type[Fused]] = {
     AdamW: FusedAdamW,
     Muon: FusedMuon,
 }
-# Matrices iterate together until they have so many values. A stack of experts is a batch of its own.
+# Matrices iterate together until they have so many values. A stack is a batch of its own.
 MUON_BATCH_VALUES = 1 << 28
 
 
@@ -36,11 +36,12 @@ def batched(jobs: list[Job], alone: Container[Job]) -> tuple[list[Batch], list[J
         kind = KINDS.get(type(job))
         if kind is None or not job.own:
             left.append(job)
-        elif kind is not FusedMuon:
-            alike[kind, job.weights.dtype, kind.variant(job), None].append(job)
-        else:
+            continue
+        # The other rules take any shapes and settings in one launch.
+        company: object = None
+        if isinstance(job, Muon):
             company = job if job in alone or job.shard.group is not None else likeness(job)
-            alike[kind, job.weights.dtype, kind.variant(job), company].append(job)
+        alike[kind, job.weights.dtype, kind.variant(job), company].append(job)
     batches: list[Batch] = []
     for (kind, dtype, variant, _), members in alike.items():
         longest = _most_matrices(members[0]) if kind is FusedMuon else table.MAX_ENTRIES.value
@@ -90,7 +91,7 @@ def _trial(device: torch.device, rule: type[Job], dtype: torch.dtype, variant: A
 
 
 def _trial_case(rule: type[Job], variant: Any) -> tuple[Method, list[tuple[int, ...]]]:
-    settings = {"lr": 0.1, "weight_decay": 0.1, "seed": 0}
+    settings: dict[str, Any] = {"lr": 0.1, "weight_decay": 0.1, "seed": 0}
     if rule is Muon:
         bits, has_factors = variant
         settings |= {"momentum": 0.9, "nesterov": True, "momentum_bits": bits, "ns_steps": 5}

@@ -1,6 +1,6 @@
 """The operations that Triton's interpreter lacks: bf16 arithmetic, and two PTX instructions.
 
-Each has a form for the GPU and an equivalent for the interpreter. No other code differs between them.
+Each has a form for the GPU and an equivalent for the interpreter. No other code differs.
 """
 
 import os

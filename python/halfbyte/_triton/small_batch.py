@@ -89,7 +89,7 @@ def _accumulate(
         )  # fmt: skip
         offsets += scales * MIDDLE
         scales = narrow(scales * SPACING, dtype)
-    if SCALING == "range" or SCALING == "nested range" or MIDDLE != 0:
+    if SCALING == "range" or SCALING == "affine" or SCALING == "nested range" or MIDDLE != 0:
         values = multiply_add(values, scales[:, :, :, None], narrow(offsets, dtype)[:, :, :, None])
     else:
         values = multiply_add(values, scales[:, :, :, None], None)
@@ -141,12 +141,14 @@ def product(
     for step in range(STEPS):
         sums = _accumulate(
             sums, input, storage, table, read_token, read_row, step, WIDTH,
-            highs, lows, high_units, low_units, BLOCK, SCALING, SCALE_TYPE, LEVELS, SPACING, MIDDLE, False,
+            highs, lows, high_units, low_units,
+            BLOCK, SCALING, SCALE_TYPE, LEVELS, SPACING, MIDDLE, False,
         )  # fmt: skip
     if STEPS * WARPS * PART < WIDTH:
         sums = _accumulate(
             sums, input, storage, table, read_token, read_row, STEPS, WIDTH,
-            highs, lows, high_units, low_units, BLOCK, SCALING, SCALE_TYPE, LEVELS, SPACING, MIDDLE, True,
+            highs, lows, high_units, low_units,
+            BLOCK, SCALING, SCALE_TYPE, LEVELS, SPACING, MIDDLE, True,
         )  # fmt: skip
 
     result = tl.sum(sums, 0) * factor_of(storage)

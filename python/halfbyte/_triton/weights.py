@@ -109,7 +109,7 @@ def load_scales(
     else:
         scales = high.to(tl.float32)
     offsets = tl.zeros_like(scales)
-    if SCALING == "range" or SCALING == "nested range":
+    if SCALING == "range" or SCALING == "affine" or SCALING == "nested range":
         offsets = load(section(storage, lows, SCALE_TYPE) + block, has_block).to(tl.float32)
     if SCALING == "range":
         scales -= offsets

@@ -6,6 +6,7 @@ from torch import Tensor
 # The weights and the bytes of each format's block.
 BLOCKS = {
     "q4_0": (32, 18),
+    "q4_1": (32, 20),
     "q8_0": (32, 34),
     "iq4_nl": (32, 18),
     "iq4_xs": (256, 136),
@@ -36,6 +37,9 @@ def split(format: str, packed: Tensor) -> Sections:
             "lows": scales[:, 1],
             "codes": _in_order(blocks[:, 16:], 64),
         }
+    if format == "q4_1":
+        codes = _in_order(blocks[:, 4:], 32)
+        return {"highs": blocks[:, :2], "lows": blocks[:, 2:4], "codes": codes}
     codes = blocks[:, 2:] if format == "q8_0" else _in_order(blocks[:, 2:], 32)
     return {"highs": blocks[:, :2], "codes": codes}
 
@@ -54,7 +58,8 @@ def join(format: str, sections: Sections, weights: int) -> Tensor:
         header = [rows["high_units"], rows["low_units"], heads, last[:, 0] & 15 | last[:, 1] << 4]
         return torch.cat([*header, _interleaved(rows["codes"], 64)], 1)
     codes = rows["codes"] if format == "q8_0" else _interleaved(rows["codes"], 32)
-    return torch.cat([rows["highs"], codes], 1)
+    offsets = [rows["lows"]] if format == "q4_1" else []
+    return torch.cat([rows["highs"], *offsets, codes], 1)
 
 
 def fields(data: Tensor, bits: int) -> Tensor:

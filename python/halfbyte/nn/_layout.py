@@ -17,6 +17,7 @@ ALIGNMENT = 64
 FP4_SCALINGS = {"nvfp4": "e4m3", "mxfp4": "e8m0"}
 # Their scales are integers, with a unit for each super-block.
 NESTED_SCALINGS = {"iq4_xs": "nested", "q4_k": "nested range"}
+WITH_OFFSETS = ("range", "affine", "nested range")
 GGML_BLOCK, SUPER_BLOCK = 32, 256
 # More weights than any matrix has.
 WHOLE_TENSOR = 1 << 62
@@ -30,6 +31,7 @@ class Layout(NamedTuple):
     | e4m3 | high × factor | |
     | e8m0 | 2 ^ (high − 127) | |
     | range | high − low | low |
+    | affine | high | low |
     | nested | high × high unit | |
     | nested range | high × high unit | −low × low unit |
     """
@@ -55,7 +57,7 @@ def layout(spec: Spec) -> Layout:
         "codes": (-(-count * bits // 8), torch.uint8),
         "highs": scales,
     }
-    if scaling.endswith("range"):
+    if scaling in WITH_OFFSETS:
         contents["lows"] = scales
     if scaling.startswith("nested"):
         contents["high_units"] = units
@@ -77,7 +79,8 @@ def _describe(spec: Spec) -> tuple[int, int, str, torch.dtype]:
     if format in NESTED_SCALINGS:
         return 4, GGML_BLOCK, NESTED_SCALINGS[format], torch.int8
     if format in _ggml_blocks.BLOCKS:
-        return 8 if format == "q8_0" else 4, GGML_BLOCK, "float", torch.float16
+        scaling = "affine" if format == "q4_1" else "float"
+        return 8 if format == "q8_0" else 4, GGML_BLOCK, scaling, torch.float16
     if format.startswith(("q", "iq")):
         raise ValueError(
             f"{format} layers run only on the CPU's own kernels; keep the model there, or "

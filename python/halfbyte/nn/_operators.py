@@ -24,8 +24,8 @@ def linear(
     dtype = _tensors.product_type(input)
     is_trained = input.requires_grad or bias is not None and bias.requires_grad
     if is_traced() or is_trained and torch.is_grad_enabled():
-        output = product(input, storage, spec, bias, dtype)
-        return output
+        recorded: Tensor = product(input, storage, spec, bias, dtype)
+        return recorded
     return _matrix.linear(Matrix(storage, parse(spec)), input, bias, dtype)
 
 

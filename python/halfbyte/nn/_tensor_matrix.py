@@ -93,6 +93,8 @@ class TensorMatrix:
             return _from_e8m0(highs), None
         if self.scaling == "float":
             return highs.float(), None
+        if self.scaling == "affine":
+            return highs.float(), self.sections["lows"][blocks].float()
         if self.scaling == "range":
             lows = self.sections["lows"][blocks].float()
             return highs.float() - lows, lows

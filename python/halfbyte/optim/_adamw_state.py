@@ -120,6 +120,6 @@ def _fill_muon(state: State, method: Method, whole: Shard, momentum: Tensor) -> 
     whole.member.tensor.grad = momentum / (1 - method.settings["momentum"])
     job = Muon(whole, method, state, number=0, scale=1.0)
     job.measure()
-    for matrix in job.matrices():
-        job.advance(matrix)
-        job.commit()
+    for matrices in job.runs():
+        job.advance(matrices)
+        job.write(*job.pending)

@@ -102,8 +102,8 @@ class Avalanche(Job):
             if momentum:
                 self.store(momentum, values, stored, self.settings["stochastic_rounding"])
             if len(rates) > 1:
-                return direction * self.spread(values, rates[:, None].expand(-1, self.sides[2]))
-            return direction * rates
+                return direction.mul_(self.spread(values, rates[:, None].expand(-1, self.sides[2])))
+            return direction.mul_(rates)
 
         self.descend(update)
         put(self.old_columns, self.columns, self.is_due)

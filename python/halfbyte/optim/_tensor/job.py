@@ -52,6 +52,7 @@ class Job(Batch):
         self, shard: Shard, method: Method, state: State, number: int, scale: float
     ) -> None:
         self.shard = shard
+        self.rule = method.rule
         self.settings = method.settings
         self.block = method.block
         self.state = state

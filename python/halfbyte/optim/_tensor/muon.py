@@ -1,6 +1,7 @@
 """Muon's step. The matrices of a stack go through it several at a time."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -21,11 +22,15 @@ class Muon(Job):
         assert not isinstance(sides, int)
         return sides[1:]
 
-    def apply(self) -> None:
+    def runs(self) -> Iterator[range]:
+        """The matrices that this rank holds whole, as many at a time as make a batch."""
         size = math.prod(self.sides)
         step = max(1, job.BATCH_VALUES // size) * size
         for start in range(self.own.start, self.own.stop, step):
-            values = range(start, min(start + step, self.own.stop))
+            yield range(start, min(start + step, self.own.stop))
+
+    def apply(self) -> None:
+        for values in self.runs():
             self.move(iteration.updates(self.advance(values), self.settings))
 
     def advance(self, values: range | None = None) -> Tensor:

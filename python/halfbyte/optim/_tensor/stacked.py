@@ -63,7 +63,7 @@ def batched(jobs: list[Job], alone: Container[Job]) -> list[Batch]:
 def likeness(job: Job) -> Hashable:
     """Equal for jobs that do the same to tensors of the same sides and types."""
     types = job.weights.dtype, job.gradient.dtype
-    return type(job), job.shard.member.sides, types, repr(job.settings)
+    return job.rule, job.shard.member.sides, types, repr(job.settings)
 
 
 def runs(items: list[Item], longest: int) -> Iterator[list[Item]]:
