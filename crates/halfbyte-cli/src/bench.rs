@@ -12,19 +12,19 @@ use std::time::{Duration, Instant};
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
     /// Tokens to prefill, from an empty cache
-    #[arg(long, value_name = "N", default_value_t = 512, value_parser = at_least(1))]
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = at_least(1), help_heading = "Measurement")]
     prompt_tokens: usize,
     /// Tokens to decode, one at a time
-    #[arg(long, value_name = "N", default_value_t = 64, value_parser = at_least(1))]
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = at_least(1), help_heading = "Measurement")]
     tokens: usize,
     /// Tokens already in the cache when decoding starts
-    #[arg(long, value_name = "N", default_value_t = 0, value_parser = at_least(0))]
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = at_least(0), help_heading = "Measurement")]
     depth: usize,
     /// Sequences to decode at once. The rate is their total
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024), help_heading = "Measurement")]
     batch: usize,
     /// Timed runs of each kind, of which the median is reported
-    #[arg(long, value_name = "N", default_value_t = 3, value_parser = at_least(1))]
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = at_least(1), help_heading = "Measurement")]
     repetitions: usize,
     #[command(flatten)]
     format: OneFormat,

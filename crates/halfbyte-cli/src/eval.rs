@@ -15,25 +15,25 @@ use std::sync::Arc;
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
     /// The text to predict: plain text, JSON or JSON Lines, also in gzip
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", help_heading = "Measurement")]
     text: PathBuf,
     /// The unquantized model to compare with, when MODEL is quantized already
-    #[arg(long, value_name = "ORIGINAL")]
+    #[arg(long, value_name = "ORIGINAL", help_heading = "Measurement")]
     against: Option<String>,
     /// Tokens in a window
-    #[arg(long, value_name = "N", default_value_t = 512, value_parser = at_least(2))]
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = at_least(2), help_heading = "Measurement")]
     context: usize,
     /// Windows to read from the start of the text
-    #[arg(long, value_name = "N", default_value_t = 8, value_parser = at_least(1))]
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = at_least(1), help_heading = "Measurement")]
     windows: usize,
     /// The formats to compare [default: nvfp4, or that of a quantized model]
-    #[arg(long, value_delimiter = ',', ignore_case = true, value_parser = one_of(Format::ALL, Format::name))]
+    #[arg(long, value_delimiter = ',', ignore_case = true, value_parser = one_of(Format::ALL, Format::name), help_heading = "Quantization")]
     format: Vec<Format>,
     /// Draw quality against bits
-    #[arg(long, value_name = "FILE.svg")]
+    #[arg(long, value_name = "FILE.svg", help_heading = "Measurement")]
     plot: Option<PathBuf>,
     /// Replace the plot if it exists
-    #[arg(long, requires = "plot")]
+    #[arg(long, requires = "plot", help_heading = "Measurement")]
     force: bool,
     #[command(flatten)]
     cache: Cache,

@@ -9,19 +9,20 @@ use std::sync::Arc;
 
 const BAR_CELLS: f64 = 30.0;
 const SHOWN_FAULTS: usize = 20;
+const SHOWN_LAYERS: usize = 20;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
     #[command(flatten)]
     common: Common,
     /// The unquantized model, for each layer's error
-    #[arg(long, value_name = "ORIGINAL")]
+    #[arg(long, value_name = "ORIGINAL", help_heading = "Report")]
     against: Option<String>,
     /// Also calculate the memory for this many tokens
-    #[arg(long, value_name = "N", value_parser = at_least(1))]
+    #[arg(long, value_name = "N", value_parser = at_least(1), help_heading = "Report")]
     context: Option<usize>,
     /// Sequences of that length [default: 1]
-    #[arg(long, value_name = "B", requires = "context", value_parser = at_least(1))]
+    #[arg(long, value_name = "B", requires = "context", value_parser = at_least(1), help_heading = "Report")]
     batch: Option<usize>,
 }
 
@@ -100,15 +101,7 @@ fn to_lines(found: &Inspection, memory: Option<&MemoryNeeds>) -> Vec<String> {
         .iter()
         .filter(|group| group.kind == "linear" && found.quantized.is_some());
     lines.extend(plain.flat_map(|group| &group.names).map(|name| format!("Not quantized: {name}")));
-    if !found.errors.is_empty() {
-        lines.extend([String::new(), "Error of the weights, relative to their size:".into()]);
-        let width = found.errors.iter().map(|(name, _)| name.len()).max().unwrap_or(0).min(100);
-        let worst = found.errors.iter().fold(f64::MIN_POSITIVE, |worst, (_, own)| own.max(worst));
-        for (name, error) in &found.errors {
-            let bar = "█".repeat((error / worst * BAR_CELLS).round() as usize);
-            lines.push(format!("  {name:width$}  {:6.2}%  {bar}", 100.0 * error));
-        }
-    }
+    lines.extend(error_lines(&found.errors));
     if let Some(memory) = memory {
         let line = |what: String, bytes: u64| format!("  {what:20}  {:>10}", size(bytes));
         lines.extend([
@@ -133,6 +126,25 @@ fn to_lines(found: &Inspection, memory: Option<&MemoryNeeds>) -> Vec<String> {
     lines.extend(found.faults.iter().take(SHOWN_FAULTS).map(|fault| format!("  {fault}")));
     if let Some(more @ 1..) = found.faults.len().checked_sub(SHOWN_FAULTS) {
         lines.push(format!("  and {more} more, which --json lists"));
+    }
+    lines
+}
+
+fn error_lines(errors: &[(String, f64)]) -> Vec<String> {
+    let mut worst_first = Vec::from_iter(errors);
+    worst_first.sort_by(|(_, a), (_, b)| b.total_cmp(a));
+    let Some((_, worst)) = worst_first.first() else { return vec![] };
+    let (shown, hidden) = worst_first.split_at(worst_first.len().min(SHOWN_LAYERS));
+    let width = shown.iter().map(|(name, _)| name.len()).max().unwrap_or(0).min(100);
+    let mut lines =
+        vec![String::new(), "Error of the weights relative to their size, the worst first:".into()];
+    for (name, error) in shown {
+        let bar = "█".repeat((error / worst.max(f64::MIN_POSITIVE) * BAR_CELLS).round() as usize);
+        lines.push(format!("  {name:width$}  {:6.2}%  {bar}", 100.0 * error));
+    }
+    if let Some((_, least)) = hidden.last() {
+        let (count, percent) = (hidden.len(), 100.0 * least);
+        lines.push(format!("  and {count} more, down to {percent:.2}%, which --json lists"));
     }
     lines
 }

@@ -32,46 +32,46 @@ impl Common {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Quantization", group = ArgGroup::new("calibration").multiple(true))]
+#[command(group = ArgGroup::new("calibration").multiple(true))]
 pub(crate) struct Method {
     /// How scales are chosen: by least error, or from a block's extremes [default: search, but max with --clip or --scale-shift]
-    #[arg(long, value_parser = one_of(&[ScaleRule::Search, ScaleRule::Max], scale_name))]
+    #[arg(long, value_parser = one_of(&[ScaleRule::Search, ScaleRule::Max], scale_name), help_heading = "Quantization")]
     scale: Option<ScaleRule>,
     /// For int and nf formats: the weights that share a range [default: 64]
-    #[arg(long, value_name = "N|tensor", value_parser = parse_block_size)]
+    #[arg(long, value_name = "N|tensor", value_parser = parse_block_size, help_heading = "Quantization")]
     block_size: Option<BlockSize>,
     /// For int and nf formats: one magnitude per block, or both ends [default: absmax for nf, minmax for int]
-    #[arg(long, value_parser = one_of(&[Range::Absmax, Range::MinMax], range_name))]
+    #[arg(long, value_parser = one_of(&[Range::Absmax, Range::MinMax], range_name), help_heading = "Quantization")]
     range: Option<Range>,
     /// For int and nf formats: clip outliers by block_percentage, tensor_percentage, zscore or iqr
-    #[arg(long, value_name = "METHOD:THRESHOLD", value_parser = parse_clip)]
+    #[arg(long, value_name = "METHOD:THRESHOLD", value_parser = parse_clip, help_heading = "Quantization")]
     clip: Option<Clip>,
     /// For int formats: codes stand for the middles of equal bins
-    #[arg(long)]
+    #[arg(long, help_heading = "Quantization")]
     scale_shift: bool,
     /// Leave matching layers unquantized; may be repeated
-    #[arg(long, value_name = "GLOB")]
+    #[arg(long, value_name = "GLOB", help_heading = "Quantization")]
     skip: Vec<String>,
     /// Give matching layers or tables another format; may be repeated, and the last match decides
-    #[arg(long = "override", value_name = "GLOB=FORMAT", value_parser = parse_override)]
+    #[arg(long = "override", value_name = "GLOB=FORMAT", value_parser = parse_override, help_heading = "Quantization")]
     overrides: Vec<(String, Format)>,
     /// Round so that outputs change least on this text, or JSON Lines with `text` or `messages`
-    #[arg(long, value_name = "FILE", group = "calibration")]
+    #[arg(long, value_name = "FILE", group = "calibration", help_heading = "Calibration")]
     calibrate: Option<PathBuf>,
     /// The same, on text that the model writes itself. With --calibrate, half of each
-    #[arg(long, group = "calibration")]
+    #[arg(long, group = "calibration", help_heading = "Calibration")]
     self_calibrate: bool,
     /// Windows of 512 tokens to calibrate on [default: 32]
-    #[arg(long, value_name = "N", requires = "calibration", value_parser = RangedU64ValueParser::<usize>::new().range(1..=65536))]
+    #[arg(long, value_name = "N", requires = "calibration", value_parser = RangedU64ValueParser::<usize>::new().range(1..=65536), help_heading = "Calibration")]
     calibration_windows: Option<usize>,
     /// How hard calibration tries. High takes gradients, and about four times as long [default: fast]
-    #[arg(long, requires = "calibration", value_parser = one_of(&[Effort::Fast, Effort::High], effort_name))]
+    #[arg(long, requires = "calibration", value_parser = one_of(&[Effort::Fast, Effort::High], effort_name), help_heading = "Calibration")]
     effort: Option<Effort>,
     /// For nvfp4: calibrate input scales too, and compute in W4A4
-    #[arg(long, requires = "calibration")]
+    #[arg(long, requires = "calibration", help_heading = "Calibration")]
     activations: bool,
     /// Decides the calibration sample [default: 0], and in run the sampling [default: random]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = "Calibration")]
     pub(crate) seed: Option<u64>,
 }
 
@@ -108,16 +108,16 @@ impl Method {
 #[derive(Args)]
 pub(crate) struct Destination {
     /// The folder to create, or a file that ends in .gguf
-    #[arg(short, long, value_name = "OUT")]
+    #[arg(short, long, value_name = "OUT", help_heading = "Output")]
     output: PathBuf,
     /// [default in quantize: compressed-tensors for nvfp4, bitsandbytes for nf4, and else halfbyte]
-    #[arg(long, value_parser = one_of(Layout::ALL, Layout::name))]
+    #[arg(long, value_parser = one_of(Layout::ALL, Layout::name), help_heading = "Output")]
     layout: Option<Layout>,
     /// The largest weights file, such as 500MB [default: 5GB]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "Output")]
     max_shard_size: Option<u64>,
     /// Replace OUT if it exists
-    #[arg(long)]
+    #[arg(long, help_heading = "Output")]
     force: bool,
 }
 
@@ -133,14 +133,14 @@ impl Destination {
 #[derive(Args)]
 pub(crate) struct OneFormat {
     /// The format of the Linear layers [default: nvfp4, or that of a quantized model]
-    #[arg(long, ignore_case = true, value_parser = one_of(Format::ALL, Format::name))]
+    #[arg(long, ignore_case = true, value_parser = one_of(Format::ALL, Format::name), help_heading = "Quantization")]
     pub(crate) format: Option<Format>,
 }
 
 #[derive(Args)]
 pub(crate) struct Cache {
     /// Bits of the key-value cache: 16, 8 or 4, or K,V for each half [default: 4, but 16 in eval]
-    #[arg(long, value_name = "BITS", value_parser = parse_cache_bits)]
+    #[arg(long, value_name = "BITS", value_parser = parse_cache_bits, help_heading = "Cache")]
     kv: Option<[u32; 2]>,
 }
 

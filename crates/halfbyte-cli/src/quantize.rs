@@ -1,6 +1,6 @@
 //! `halfbyte quantize`
 
-use crate::console::{Console, print_line, size};
+use crate::console::{Console, print_line, printable, size};
 use crate::options::{Common, Destination, Method, one_of, parse_size};
 use halfbyte::format::Levels;
 use halfbyte_model::{Budget, Format, Observer, Output, Quality, Report, quantize};
@@ -19,6 +19,8 @@ const MIXES: &[(&str, f64)] = &[
     ("q5_k_s", 5.57),
     ("q5_k_m", 5.7),
 ];
+
+const SHOWN_PATTERNS: usize = 6;
 
 static FORMATS: LazyLock<Vec<FormatOrMix>> = LazyLock::new(|| {
     let mixes = MIXES.iter().map(|&(name, bits)| FormatOrMix::Mix(name, bits));
@@ -45,25 +47,25 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     destination: Destination,
     /// The format of the Linear layers, or a mix such as Q4_K_M for its size [default: nvfp4]
-    #[arg(long, ignore_case = true, group = "formats", value_parser = one_of(&FORMATS, FormatOrMix::name))]
+    #[arg(long, ignore_case = true, group = "formats", value_parser = one_of(&FORMATS, FormatOrMix::name), help_heading = "Quantization")]
     format: Option<FormatOrMix>,
     /// Choose the best mix of formats for an output of at most this size, such as 940MB
-    #[arg(long, group = "formats", value_parser = parse_size)]
+    #[arg(long, group = "formats", value_parser = parse_size, help_heading = "Quantization")]
     size: Option<u64>,
     /// The same, for this many bits a weight over the whole model
-    #[arg(long, group = "formats")]
+    #[arg(long, group = "formats", help_heading = "Quantization")]
     bits: Option<f64>,
     /// Merge this LoRA adapter, as peft saved it, into the original weights first
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", help_heading = "Quantization")]
     adapter: Option<PathBuf>,
     /// Measure the output against the original on this text
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
     evaluate: Option<PathBuf>,
     /// Report the formats, the size and calibration's time and memory, and write nothing
-    #[arg(long)]
+    #[arg(long, help_heading = "Output")]
     dry_run: bool,
     /// Keep calibration's finished work beside OUT, and continue from any that is there
-    #[arg(long, requires = "calibration")]
+    #[arg(long, requires = "calibration", help_heading = "Calibration")]
     resume: bool,
     #[command(flatten)]
     common: Common,
@@ -135,14 +137,13 @@ pub(crate) fn print_report(report: &Report, output: &Output, json: bool) -> anyh
 }
 
 fn print_summary(report: &Report) -> anyhow::Result<()> {
-    let (before, after) = (report.bytes_before, report.bytes_after);
-    let (files, bits) = (size(report.file_bytes), 8.0 * after as f64 / report.weights as f64);
+    let bits = 8.0 * report.bytes_after as f64 / report.weights as f64;
     print_line(format!(
-        "Size: {} before, {} after ({bits:.2} bits a weight; {files} on disk)",
-        size(before),
-        size(after)
+        "Size: {} on disk, at {bits:.2} bits a weight; the weights took {} before",
+        size(report.file_bytes),
+        size(report.bytes_before)
     ))?;
-    let share = 100.0 * report.bytes_quantized as f64 / before as f64;
+    let share = 100.0 * report.bytes_quantized as f64 / report.bytes_before as f64;
     print_line(format!("Quantized: {} layers, {share:.1}% of the bytes", report.layers))?;
     if report.formats.iter().any(|&(format, _)| format != report.format) {
         let counts =
@@ -168,22 +169,29 @@ fn print_summary(report: &Report) -> anyhow::Result<()> {
     if report.outliers > 0 {
         print_line(format!("Clipped: {} weights", report.outliers))?;
     }
-    if !report.skipped.is_empty() {
-        print_line("Skipped:")?;
+    print_skipped(&report.skipped)
+}
+
+/// Groups tensors by their reason. Those that differ only in their layer's number share a line.
+fn print_skipped(skipped: &[(String, String)]) -> anyhow::Result<()> {
+    let mut groups = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
+    for (name, reason) in skipped {
+        let unnumbered = |part| if str::parse::<u32>(part).is_ok() { "*" } else { part };
+        let pattern = Vec::from_iter(name.split('.').map(unnumbered)).join(".");
+        groups.entry(reason).or_default().entry(pattern).or_default().push(name);
     }
-    // Tensors that differ only in their layer's number share a line.
-    let mut alike = BTreeMap::<_, Vec<_>>::new();
-    for (name, reason) in &report.skipped {
-        let parts =
-            name.split('.').map(|part| if part.parse::<u32>().is_ok() { "*" } else { part });
-        alike.entry((parts.collect::<Vec<_>>().join("."), reason)).or_default().push(name);
-    }
-    for ((pattern, reason), names) in alike {
-        match names[..] {
-            [_, _, _, _, _, ..] => {
-                print_line(format!("  {pattern} ({} tensors): {reason}", names.len()))?
-            }
-            _ => names.iter().try_for_each(|name| print_line(format!("  {name}: {reason}")))?,
+    for (reason, patterns) in groups {
+        let count: usize = patterns.values().map(Vec::len).sum();
+        print_line(printable(&format!("Skipped {count}: {reason}")))?;
+        for (pattern, names) in patterns.iter().take(SHOWN_PATTERNS) {
+            let line = match names[..] {
+                [name] => format!("  {name}"),
+                _ => format!("  {pattern} ({} tensors)", names.len()),
+            };
+            print_line(printable(&line))?;
+        }
+        if let more @ 1.. = patterns.values().skip(SHOWN_PATTERNS).map(Vec::len).sum::<usize>() {
+            print_line(format!("  and {more} more, which --json lists"))?;
         }
     }
     Ok(())

@@ -2,6 +2,7 @@
 //! One that was ignored at the start stays ignored.
 
 use crate::console::Console;
+use crate::terminal;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -74,6 +75,7 @@ fn is_ignored(signal: libc::c_int) -> bool {
 
 fn stop(console: &Console) -> ! {
     halfbyte_model::discard_unfinished();
+    terminal::restore();
     console.error("interrupted");
     std::process::exit(INTERRUPTED)
 }

@@ -1,12 +1,13 @@
 //! `halfbyte run --batch`
 
-use super::{answer_fields, with_user_turn};
+use super::answer_fields;
+use super::history::History;
 use crate::console::{Console, print_line};
 use crate::options::report_widening;
 use anyhow::bail;
 use halfbyte_model::{
-    Answer, Engine, Error, Event, Finish, GenerationConfig, GenerationOptions, Message, Observer,
-    Prompt, Request, Requests, Scheduler,
+    Answer, Engine, Error, Event, Finish, GenerationConfig, GenerationOptions, Observer, Prompt,
+    Request, Requests, Scheduler,
 };
 use serde_json::{Map, Value};
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,8 +18,8 @@ pub(super) struct BatchRun<'a> {
     pub(super) config: GenerationConfig,
     /// From `--temperature`, which a line's filter does not undo.
     pub(super) temperature: Option<f32>,
-    /// What comes before a `prompt`. Absent when that is continued as plain text.
-    pub(super) history: Option<Vec<Message>>,
+    /// What comes before each line.
+    pub(super) history: History,
     pub(super) console: &'a Console,
 }
 
@@ -91,16 +92,20 @@ impl BatchRun<'_> {
         let temperature = request.options.temperature.or(self.temperature);
         let config = GenerationOptions { temperature, ..request.options.clone() }.apply(&config)?;
 
-        let text = request.prompt.as_deref().unwrap_or_default();
-        let messages = match &request.messages {
-            Some(turns) => Some([self.history.as_deref().unwrap_or_default(), turns].concat()),
-            None if text.is_empty() => {
-                return Err(Error::Input("`prompt` is empty; give some text".into()));
+        let mut history = self.history.clone();
+        if let Some(tools) = &request.tools {
+            let is_templated = history.is_chat() || request.messages.is_some();
+            if !is_templated || !self.engine.tokenizer.template_mentions("tools") {
+                return Err(Error::Input("no chat template reads `tools` here; drop them".into()));
             }
-            None => with_user_turn(&self.history, text),
-        };
-        let prompt = messages.as_deref().map_or(Prompt::Text(text), Prompt::Chat);
-        self.scheduler.add(self.engine, request.line, prompt, &config)
+            history.variables.insert("tools".into(), tools.clone().into());
+        }
+        let add = |prompt: Prompt| self.scheduler.add(self.engine, request.line, prompt, &config);
+        match (&request.messages, request.prompt.as_deref().unwrap_or_default()) {
+            (Some(turns), _) => history.continue_with(turns, add),
+            (None, "") => Err(Error::Input("`prompt` is empty; give some text".into())),
+            (None, text) => history.ask(text, add),
+        }
     }
 }
 

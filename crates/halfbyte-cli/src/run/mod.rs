@@ -1,7 +1,11 @@
 //! `halfbyte run`
 
 mod batch;
+mod chat;
 mod conversation;
+mod history;
+mod template;
+mod thinking;
 
 use crate::console::Console;
 use crate::options::{Cache, Common, Method, OneFormat, at_least, usage_error};
@@ -11,12 +15,15 @@ use batch::BatchRun;
 use clap::builder::NonEmptyStringValueParser;
 use conversation::Conversation;
 use halfbyte_model::{
-    Answer, Engine, GenerationConfig, GenerationOptions, Generator, Message, Model, Observer,
-    Prompt, Requests, Scheduler, Session, Source, Speculation, Tokenizer, check_prompt,
+    Answer, Engine, GenerationConfig, GenerationOptions, Generator, Model, Observer, Requests,
+    Scheduler, Session, Source, Speculation, Tokenizer, check_prompt,
 };
+use history::History;
 use serde_json::{Map, Value, json};
+use std::io::{IsTerminal, stdout};
 use std::path::PathBuf;
 use std::sync::Arc;
+use template::TemplateOptions;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -25,40 +32,47 @@ pub(crate) struct Arguments {
     /// Read from a pipe if absent; at a terminal, a chat starts instead
     prompt: Option<String>,
     /// Add a file's text to the prompt; `-` is standard input. May be repeated
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", help_heading = "Prompt")]
     file: Vec<PathBuf>,
     /// Answer each line of a file: a JSON object with `prompt` or `messages`. `-` is standard input
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "file"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "file"], help_heading = "Prompt")]
     batch: Option<PathBuf>,
     /// The most lines of a batch that are decoded at once
-    #[arg(long, value_name = "N", requires = "batch", conflicts_with_all = ["prompt", "file"], default_value_t = Scheduler::DEFAULT_CAPACITY, value_parser = at_least(1))]
+    #[arg(long, value_name = "N", requires = "batch", conflicts_with_all = ["prompt", "file"], default_value_t = Scheduler::DEFAULT_CAPACITY, value_parser = at_least(1), help_heading = "Prompt")]
     batch_size: usize,
     /// Continue the prompt as plain text, without the chat template
-    #[arg(long)]
+    #[arg(long, help_heading = "Prompt")]
     raw: bool,
     /// The system message
-    #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
+    #[arg(long, value_name = "TEXT", conflicts_with = "raw", help_heading = "Prompt")]
     system: Option<String>,
+    #[command(flatten)]
+    template: TemplateOptions,
     /// The longest answer [default: the model's, or else 1024]
-    #[arg(long, value_name = "N", value_parser = at_least(1))]
+    #[arg(long, value_name = "N", value_parser = at_least(1), help_heading = "Generation")]
     max_tokens: Option<usize>,
     /// 0 always takes the likeliest token [default: the model's]
-    #[arg(long, value_name = "T", allow_negative_numbers = true, value_parser = parse_temperature)]
+    #[arg(long, value_name = "T", allow_negative_numbers = true, value_parser = parse_temperature, help_heading = "Generation")]
     temperature: Option<f32>,
     /// Draw from the likeliest tokens that hold this much probability [default: the model's]
-    #[arg(long, value_name = "P", allow_negative_numbers = true, value_parser = parse_top_p)]
+    #[arg(long, value_name = "P", allow_negative_numbers = true, value_parser = parse_top_p, help_heading = "Generation")]
     top_p: Option<f32>,
     /// Draw from this many of the likeliest tokens; 0 keeps all [default: the model's, or else 50]
-    #[arg(long, value_name = "N", value_parser = at_least(0))]
+    #[arg(long, value_name = "N", value_parser = at_least(0), help_heading = "Generation")]
     top_k: Option<usize>,
     /// Drop tokens that are less likely than this share of the likeliest [default: the model's]
-    #[arg(long, value_name = "P", allow_negative_numbers = true, value_parser = parse_min_p)]
+    #[arg(long, value_name = "P", allow_negative_numbers = true, value_parser = parse_min_p, help_heading = "Generation")]
     min_p: Option<f32>,
     /// End the answer before this text. May be repeated
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new(), help_heading = "Generation")]
     stop: Vec<String>,
     /// Draft tokens from the text so far, or with a smaller model. The answer stays the same
-    #[arg(long, value_name = "lookup|off|MODEL", default_value = "lookup")]
+    #[arg(
+        long,
+        value_name = "lookup|off|MODEL",
+        default_value = "lookup",
+        help_heading = "Generation"
+    )]
     speculate: String,
     #[command(flatten)]
     format: OneFormat,
@@ -77,17 +91,15 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
         None => prompt::read(arguments.prompt.as_deref(), &arguments.file)?,
     };
     // What is quick to refuse is refused before the weights are read.
-    let tokenizer = Tokenizer::load(&source)?;
+    let mut tokenizer = Tokenizer::load(&source)?;
     let is_chat = !arguments.raw && tokenizer.has_chat_template();
     if !is_chat && arguments.system.is_some() {
         bail!("{} has no chat template, so drop --system", source.name());
     }
-    let system = arguments.system.iter().map(|text| Message::new("system", text));
-    let history = is_chat.then(|| system.collect());
+    let variables = arguments.template.variables(&source, &tokenizer)?;
+    let history = History::new(is_chat, arguments.system.as_deref(), variables);
     if let Some(text) = &prompt {
-        let messages = with_user_turn(&history, text);
-        let prompt = messages.as_deref().map_or(Prompt::Text(text), Prompt::Chat);
-        check_prompt(&source, &tokenizer, prompt)?;
+        history.ask(text, |prompt| check_prompt(&source, &tokenizer, prompt))?;
     }
     let config = generation_config(arguments, &source, &tokenizer, console)?;
     let speculation = Speculation::named(&arguments.speculate, &cpu, &tokenizer, console.clone())?;
@@ -105,11 +117,28 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
         let temperature = arguments.temperature;
         return BatchRun { engine, scheduler, config, temperature, history, console }.run(requests);
     }
+    // Programs get the answer as the model wrote it.
+    let is_for_a_person = prompt.is_none() || stdout().is_terminal();
+    let parts_thinking = is_chat && is_for_a_person && !arguments.common.json;
+    if parts_thinking {
+        tokenizer.show_special_tokens(thinking::SPECIAL_TOKENS);
+    }
     let session = Session::with_cache(&cpu, &model, &cache)?;
+    let max_tokens = config.max_tokens;
     let generator = Generator::new(session, &tokenizer, config)?.with_speculation(&speculation);
-    let mut talk = Conversation { generator, history, arguments, console };
-    let Some(prompt) = prompt else { return talk.chat() };
-    talk.reply(&prompt, None)?;
+    let mut conversation = Conversation {
+        generator,
+        tokenizer: &tokenizer,
+        history,
+        console,
+        json: arguments.common.json,
+        parts_thinking,
+        marks_limit: is_for_a_person || arguments.max_tokens.is_none(),
+    };
+    let Some(prompt) = prompt else {
+        return chat::run(conversation, model.context(), max_tokens);
+    };
+    conversation.reply(&prompt, None)?;
     // By now even a slow program before us in a pipe has written something.
     if prompt::has_unread_input() {
         console.notice("standard input was not read; pass `--file -` to add it to the prompt");
@@ -143,12 +172,6 @@ fn answer_fields(answer: &Answer) -> Map<String, Value> {
         ("tokens_per_s", json!(answer.tokens_per_second)),
     ];
     fields.into_iter().map(|(key, value)| (key.into(), value)).collect()
-}
-
-fn with_user_turn(history: &Option<Vec<Message>>, text: &str) -> Option<Vec<Message>> {
-    let mut messages = history.clone()?;
-    messages.push(Message::new("user", text));
-    Some(messages)
 }
 
 fn generation_config(

@@ -2,6 +2,8 @@
 
 use crate::architecture::Spec;
 use crate::{Error, Message, Result, Source, Tokenizer};
+use serde_json::{Map, Value, json};
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 /// A long text is first counted in pieces, since tokenizing takes a hundred bytes for each of its own.
@@ -24,23 +26,41 @@ pub enum Prompt<'a> {
     Text(&'a str),
     /// A conversation, to which the answer is the assistant's next turn.
     Chat(&'a [Message]),
+    /// The same, with further variables for the chat template, such as `tools`.
+    #[doc(hidden)]
+    ChatWith(&'a [Message], &'a Map<String, Value>),
 }
 
-impl Prompt<'_> {
-    pub(super) fn encode(self, tokenizer: &Tokenizer, context: usize) -> Result<Vec<u32>> {
+impl<'a> Prompt<'a> {
+    /// The text that the model reads. With `opens_answer`, a chat ends in the assistant's next turn.
+    #[doc(hidden)]
+    pub fn render(self, tokenizer: &Tokenizer, opens_answer: bool) -> Result<Cow<'a, str>> {
         match self {
-            Self::Text(text) => encode(text, true, tokenizer, context),
-            Self::Chat(messages) => {
-                encode(&tokenizer.render(messages, true)?, false, tokenizer, context)
+            Self::Text(text) => Ok(text.into()),
+            Self::Chat(messages) => Ok(tokenizer.render(messages, opens_answer)?.into()),
+            Self::ChatWith(messages, variables) => {
+                let mut variables = variables.clone();
+                variables.insert("messages".into(), json!(messages));
+                variables.insert("add_generation_prompt".into(), opens_answer.into());
+                Ok(tokenizer.render_variables(variables.into())?.into())
             }
         }
+    }
+
+    pub(super) fn is_chat(self) -> bool {
+        !matches!(self, Self::Text(_))
+    }
+
+    pub(super) fn encode(self, tokenizer: &Tokenizer, context: usize) -> Result<Vec<u32>> {
+        // A template writes its own special tokens.
+        encode(&self.render(tokenizer, true)?, !self.is_chat(), tokenizer, context)
     }
 
     /// Refuses it if a model with this tokenizer and context would.
     #[doc(hidden)]
     pub fn check(self, tokenizer: &Tokenizer, context: usize) -> Result<()> {
         // The template would copy a huge message several times.
-        if let Self::Chat([.., last]) = self {
+        if let Self::Chat([.., last]) | Self::ChatWith([.., last], _) = self {
             refuse_far_too_long(last.content(), tokenizer, context)?;
         }
         if self.encode(tokenizer, context)?.is_empty() {

@@ -45,7 +45,7 @@ impl Reply {
         // Special tokens leave no text in which a stop string could be found.
         let special_stops =
             config.stop_strings.iter().filter_map(|stop| engine.tokenizer.hidden_token(stop));
-        let continues = matches!(prompt, Prompt::Text(_));
+        let continues = !prompt.is_chat();
         Ok(Self {
             pieces: TextStream::new(engine.tokenizer, if continues { &tokens } else { &[] })?,
             prompt_len: tokens.len(),
@@ -135,10 +135,10 @@ impl Reply {
 /// cropped, so the messages are fed on their own, which leaves a snapshot at their end. Where a
 /// prompt is cut changes how it rounds, so batches cut there too.
 fn history_len(engine: Engine, prompt: Prompt, tokens: &[u32]) -> Result<usize> {
-    let (Prompt::Chat(messages), true) = (prompt, engine.model.spec.is_recurrent()) else {
+    if !prompt.is_chat() || !engine.model.spec.is_recurrent() {
         return Ok(0);
-    };
-    let history = engine.tokenizer.encode(&engine.tokenizer.render(messages, false)?, false)?;
+    }
+    let history = engine.tokenizer.encode(&prompt.render(engine.tokenizer, false)?, false)?;
     let shared = history.iter().zip(tokens).take_while(|(a, b)| a == b).count();
     Ok(shared.min(tokens.len().saturating_sub(1)))
 }

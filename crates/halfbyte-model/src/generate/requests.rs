@@ -23,6 +23,8 @@ pub struct Request {
     /// Unless there is a fault, just one of these two is given.
     pub prompt: Option<String>,
     pub messages: Option<Vec<Message>>,
+    /// For the chat template, as transformers takes them.
+    pub tools: Option<Vec<Value>>,
     pub options: GenerationOptions,
     pub unknown_keys: Vec<String>,
     pub fault: Option<String>,
@@ -92,6 +94,7 @@ impl Request {
         if self.prompt.is_some() == self.messages.is_some() {
             return Err("give either `prompt` or `messages`".into());
         }
+        self.tools = take(fields, "tools", "a list")?.filter(|tools: &Vec<_>| !tools.is_empty());
         if let Some(stop @ Value::String(_)) = fields.get_mut("stop") {
             *stop = Value::Array(vec![stop.take()]);
         }
@@ -118,7 +121,7 @@ fn take<T: DeserializeOwned>(
     value.map_err(|_| format!("`{key}` must be {kind}"))
 }
 
-/// A conversation as transformers writes it, in text alone.
+/// A conversation as transformers writes it, in text and tool calls.
 #[doc(hidden)]
 pub fn parse_messages(messages: Value) -> Result<Vec<Message>> {
     let messages = messages.as_array().filter(|messages| !messages.is_empty());
@@ -126,21 +129,24 @@ pub fn parse_messages(messages: Value) -> Result<Vec<Message>> {
         messages.ok_or_else(|| Error::Input("`messages` must be a list of turns".into()))?;
     let parse = |(index, turn): (usize, &Value)| {
         parse_turn(turn).ok_or_else(|| {
-            Error::Input(format!(
-                "message {index} must have a `role` and a `content` of text, and no tool calls"
-            ))
+            Error::Input(format!("message {index} must have a `role` and a `content` of text"))
         })
     };
     messages.iter().enumerate().map(parse).collect()
 }
 
 fn parse_turn(turn: &Value) -> Option<Message> {
-    let content: String = match &turn["content"] {
-        Value::Array(parts) => {
+    let mut details = turn.as_object()?.clone();
+    // Tables with fixed columns give every turn every key.
+    details.retain(|_, value| !value.is_null() && value.as_array().is_none_or(|v| !v.is_empty()));
+    let role = details.remove("role")?;
+    let content: String = match details.remove("content") {
+        Some(Value::Array(parts)) => {
             parts.iter().map(|part| part["text"].as_str()).collect::<Option<_>>()?
         }
-        content => content.as_str()?.into(),
+        Some(content) => content.as_str()?.into(),
+        None if details.contains_key("tool_calls") || turn["content"].is_array() => String::new(),
+        None => return None,
     };
-    let calls_tools = turn["tool_calls"].as_array().is_some_and(|calls| !calls.is_empty());
-    (!calls_tools).then_some(Message::new(turn["role"].as_str()?, content))
+    Some(Message::new(role.as_str()?, content).with_details(details))
 }

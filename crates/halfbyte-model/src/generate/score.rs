@@ -31,10 +31,8 @@ impl Continuation {
     /// The two texts are tokenized as one. A token that spans both counts as the continuation's.
     pub fn new(engine: Engine, prompt: Prompt, continuation: &str) -> Result<Self> {
         let (tokenizer, context) = (engine.tokenizer, engine.model.context());
-        let (mut tokens, text) = match prompt {
-            Prompt::Text(text) => (tokenizer.opening()?, text.to_owned()),
-            Prompt::Chat(messages) => (vec![], tokenizer.render(messages, true)?),
-        };
+        let mut tokens = if prompt.is_chat() { vec![] } else { tokenizer.opening()? };
+        let text = prompt.render(tokenizer, true)?;
         let whole =
             super::prompt::encode(&format!("{text}{continuation}"), false, tokenizer, context + 1)?;
         let shared =

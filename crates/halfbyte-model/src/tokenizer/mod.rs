@@ -35,6 +35,8 @@ pub struct Tokenizer {
     /// `bos_token` and its like, as text.
     special_tokens: Map<String, Value>,
     template: Option<Template>,
+    /// The special tokens that decoding keeps.
+    shown: Vec<u32>,
 }
 
 impl Tokenizer {
@@ -47,7 +49,7 @@ impl Tokenizer {
         let config = tokenizer_config(source)?;
         let special_tokens = pipeline::adjust(&mut inner, &path, &config, &source.config)?;
         let template = Template::find(source, &config, &special_tokens)?;
-        Ok(Self { inner, path, special_tokens, template })
+        Ok(Self { inner, path, special_tokens, template, shown: vec![] })
     }
 
     /// Some templates print the date. This one's never changes, so a sample is the same every day.
@@ -64,7 +66,26 @@ impl Tokenizer {
 
     /// The text of `tokens`, without the special ones.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.attempt(|| self.inner.decode(tokens, true))
+        if self.shown.is_empty() {
+            return self.attempt(|| self.inner.decode(tokens, true));
+        }
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        let is_special = |token: &u32| added.get(token).is_some_and(|token| token.special);
+        let is_kept = |token: &u32| self.shown.contains(token) || !is_special(token);
+        let kept = Vec::from_iter(tokens.iter().copied().filter(is_kept));
+        self.attempt(|| self.inner.decode(&kept, false))
+    }
+
+    /// Has [`decode`](Self::decode) keep the special tokens with these spellings, if there are any.
+    #[doc(hidden)]
+    pub fn show_special_tokens(&mut self, spellings: &[&str]) {
+        self.shown = spellings.iter().filter_map(|text| self.hidden_token(text)).collect();
+    }
+
+    /// Whether the chat template can depend on a variable of this name.
+    #[doc(hidden)]
+    pub fn template_mentions(&self, name: &str) -> bool {
+        self.template.as_ref().is_some_and(|template| template.mentions(name))
     }
 
     fn attempt<T>(&self, work: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {

@@ -33,12 +33,19 @@ const STACK_BYTES: usize = 128 << 20;
 pub struct Message {
     role: String,
     content: String,
+    /// Such as `tool_calls`.
+    #[serde(flatten)]
+    details: Map<String, Value>,
 }
 
 impl Message {
     /// A turn whose `role` is `system`, `user` or `assistant`.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
+        Self { role: role.into(), content: content.into(), details: Map::new() }
+    }
+
+    pub(crate) fn with_details(self, details: Map<String, Value>) -> Self {
+        Self { details, ..self }
     }
 
     pub(crate) fn content(&self) -> &str {
@@ -108,6 +115,11 @@ impl Template {
                 false => TemplateFailure::Refused(describe(&error)),
             })
         })
+    }
+
+    /// Whether `name` is a word of the template. If not, a variable of that name has no effect.
+    pub(super) fn mentions(&self, name: &str) -> bool {
+        self.text.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == name)
     }
 
     /// `alternative` is a way to do without the template.
