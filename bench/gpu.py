@@ -141,10 +141,16 @@ def groups(side: int) -> Iterator[Iterable[Case]]:
 
 
 def rows(side: int, device: torch.device) -> Iterator[list[str]]:
-    source, target = torch.zeros(2, 16 * side * side)
+    source, target = torch.zeros(2, 16 * side * side, device=device)
     bandwidth = 2 * source.nbytes / seconds(partial(target.copy_, source), device)
     yield [f"copy: {bandwidth / 1e9:.0f} GB/s", "", "", ""]
-    for cases in groups(side):
+    remaining = groups(side)
+    while True:
+        # Within this mode every call into torch is slower, so nothing is timed there.
+        with device:
+            cases = list(next(remaining, []))
+        if not cases:
+            return
         peer = None
         for name, call, size in cases:
             own = seconds(call, device)
@@ -160,10 +166,11 @@ def main() -> None:
     options = parser.parse_args()
     if options.device.type == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU")
+    if options.device.index is not None:
+        torch.cuda.set_device(options.device)
     with torch.no_grad():
         checks = (gpu_checks.run(name, options.device) for name in gpu_checks.CHECKS)
         verdicts = print_table(["Check", "Error against the CPU", "Verdict"], checks)
-    with torch.no_grad(), options.device:
         header = ["Case", "Milliseconds", "Times the peer's speed", "Share of bandwidth"]
         print_table(header, rows(options.side, options.device))
     if "FAILED" in verdicts:

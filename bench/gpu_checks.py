@@ -1,8 +1,9 @@
 """Runs each Triton kernel on a device, through public calls, beside the Rust core on the CPU."""
 
+import contextlib
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
@@ -14,6 +15,7 @@ from triton.runtime.jit import KernelInterface
 
 import halfbyte
 from halfbyte._encoding import Encoding
+from halfbyte._triton import checks
 from halfbyte.kv._attention import attention
 from halfbyte.nn._weight import PackedWeight
 from halfbyte.optim import Avalanche4Bit, Muon
@@ -113,29 +115,47 @@ CHECKS = {
 }
 
 
-def run(name: str, device: torch.device) -> list[str]:
-    """A row of the table. A check fails if its kernels gave way to PyTorch."""
-    check, launched, with_grid = CHECKS[name], set(), KernelInterface.__getitem__
+@contextlib.contextmanager
+def recorded_launches() -> Iterator[list[str]]:
+    """The names of the kernels that are launched, except by their own first-use checks."""
+    names: list[str] = []
+    with_grid, is_sound = KernelInterface.__getitem__, checks.is_sound
 
     def record(kernel: Any, grid: Any) -> Any:
-        launched.add(kernel.__name__)
+        names.append(kernel.__name__)
         return with_grid(kernel, grid)
 
-    with warnings.catch_warnings(record=True) as caught:
+    def check(*arguments: Any) -> bool:
+        before = len(names)
+        verdict = is_sound(*arguments)
+        del names[before:]
+        return verdict
+
+    with (
+        mock.patch.object(KernelInterface, "__getitem__", record),
+        mock.patch.object(checks, "is_sound", check),
+    ):
+        yield names
+
+
+def run(name: str, device: torch.device) -> list[str]:
+    """A row of the table. A check fails if its kernels gave way to PyTorch."""
+    check = CHECKS[name]
+    expected = check.compute(torch.device("cpu"))
+    forced = {"HALFBYTE_BACKEND": "triton"} if device.type == "cpu" else {}
+    checks.decline.cache_clear()
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        recorded_launches() as launched,
+        mock.patch.dict(os.environ, forced),
+    ):
         warnings.simplefilter("always")
-        expected = check.compute(torch.device("cpu"))
-        with (
-            mock.patch.object(KernelInterface, "__getitem__", record),
-            mock.patch.dict(
-                os.environ, {"HALFBYTE_BACKEND": "triton"} if device.type == "cpu" else {}
-            ),
-        ):
-            found = check.compute(device)
-    errors = [
-        (ours.cpu().float() - core.float()).norm() / core.float().norm()
-        for ours, core in zip(found, expected, strict=True)
-    ]
-    error = torch.stack(errors).max().item()
+        try:
+            found = [result.cpu().float() for result in check.compute(device)]
+        except Exception as failure:  # The other checks may still tell something.
+            return [name, "", f"FAILED: {failure!r}"]
+    pairs = zip(found, expected, strict=True)
+    error = torch.stack([(ours - core).norm() / core.float().norm() for ours, core in pairs]).max()
     faults = [str(one.message) for one in caught if "Triton kernel" in str(one.message)]
     faults += [f"{kernel} never ran" for kernel in check.kernels.split() if kernel not in launched]
     faults += [] if error <= check.tolerance else [f"the limit is {check.tolerance}"]

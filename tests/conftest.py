@@ -62,24 +62,8 @@ def use(monkeypatch):
 
 
 @pytest.fixture
-def launches(monkeypatch):
-    """The names of the Triton kernels that were launched, except by their own checks."""
-    from triton.runtime.jit import KernelInterface
+def launches():
+    from gpu_checks import recorded_launches
 
-    from halfbyte._triton import checks
-
-    names, with_grid, is_sound = [], KernelInterface.__getitem__, checks.is_sound
-
-    def record(kernel, grid):
-        names.append(kernel.__name__)
-        return with_grid(kernel, grid)
-
-    def check(*arguments):
-        before = len(names)
-        verdict = is_sound(*arguments)
-        del names[before:]
-        return verdict
-
-    monkeypatch.setattr(KernelInterface, "__getitem__", record)
-    monkeypatch.setattr(checks, "is_sound", check)
-    return names
+    with recorded_launches() as names:
+        yield names

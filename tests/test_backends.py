@@ -166,6 +166,8 @@ def test_layers_follow_the_core(use, launches, backend, format, options):
                 (y := one(x), *torch.autograd.grad(y.square().sum(), x)) for one in [layer, core]
             ]
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    with torch.enable_grad():
+        layer(normal((2, 3, dense.in_features), 2).requires_grad_()).relu_().sum().backward()
     x = normal((2, dense.in_features), 2)
     assert relative_error(layer(x.bfloat16()), core(x)) < 0.02
     assert bool(launches) == (backend == "triton")

@@ -17,6 +17,8 @@ fcntl, pty, termios = map(pytest.importorskip, ["fcntl", "pty", "termios"])
 UP, LEFT, HOME, BACKSPACE, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x01", "\x7f", "\x03", "\x04"
 # The editor writes this each time it starts to read.
 READING = "\x1b[?2004h"
+# Unrounded, so that a reused cache changes nothing.
+BRIEF = ["--max-tokens", 4, "--format", "none", "--kv", 16]
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"a": 1}}}]
 
 
@@ -63,7 +65,7 @@ class Terminal:
 @pytest.fixture
 def terminal(llama):
     edit_json(llama / "config.json", max_position_embeddings=8000)
-    with Terminal(llama, "--json", "--max-tokens", 4) as opened:
+    with Terminal(llama, "--json", *BRIEF) as opened:
         yield opened
 
 
@@ -71,11 +73,13 @@ def count_tokens(model, *turns, **variables):
     """As transformers renders the turns, which are pairs of a role and a text."""
     messages = [dict(zip(["role", "content"], turn, strict=True)) for turn in turns]
     tokenizer = AutoTokenizer.from_pretrained(model)
-    return len(tokenizer.apply_chat_template(messages, add_generation_prompt=True, **variables).input_ids)
+    return len(
+        tokenizer.apply_chat_template(messages, add_generation_prompt=True, **variables).input_ids
+    )
 
 
 def as_one_prompt(model, text, *options):
-    [answer] = results("run", model, text, "--max-tokens", 4, *options)
+    [answer] = results("run", model, text, *BRIEF, *options)
     return answer["text"], answer["prompt_tokens"]
 
 
@@ -190,7 +194,9 @@ def test_thinking_is_shown_apart_and_not_kept(llama, is_special):
 
 @pytest.mark.parametrize("switch", ["enable_thinking", "thinking"])
 def test_options_set_the_variables_of_the_template(llama, switch):
-    ending = f"{{% if {switch} is false %}}at once{{% elif {switch} %}}slowly, in steps{{% endif %}}"
+    ending = (
+        f"{{% if {switch} is false %}}at once{{% elif {switch} %}}slowly, in steps{{% endif %}}"
+    )
     (llama / "chat_template.jinja").write_text(TEMPLATE + ending + "{{ mood * 3 if mood }}")
     cases = [
         ([], {}),
@@ -223,11 +229,17 @@ def test_a_batch_renders_tools_and_their_calls_as_transformers_does(llama):
         {"role": "assistant", "tool_calls": [call]},
         {"role": "tool", "content": "3", "tool_calls": None},
     ]
-    lines = [{"messages": messages, "tools": TOOLS}, {"prompt": "Add.", "tools": TOOLS}, {"prompt": "Add."}]
+    lines = [
+        {"messages": messages, "tools": TOOLS},
+        {"prompt": "Add.", "tools": TOOLS},
+        {"prompt": "Add."},
+    ]
     options = ["--batch", "-", "--max-tokens", 1]
     printed = halfbyte("run", llama, *options, input="\n".join(map(json.dumps, lines))).stdout
     tokenizer = AutoTokenizer.from_pretrained(llama)
     for line, answer in zip(lines, map(json.loads, printed.splitlines()), strict=True):
         turns = line.get("messages", messages[:1])
-        expected = tokenizer.apply_chat_template(turns, line.get("tools"), add_generation_prompt=True)
+        expected = tokenizer.apply_chat_template(
+            turns, line.get("tools"), add_generation_prompt=True
+        )
         assert answer["prompt_tokens"] == len(expected.input_ids)

@@ -64,7 +64,16 @@ def test_skipped_tensors_are_grouped_by_their_reason(llama, out):
 
 def test_inspect_shows_the_worst_layers_first(tmp_path, out):
     model = save_model(tmp_path / "model", num_hidden_layers=4)
-    halfbyte("quantize", model, "-o", out, "--format", "int8", "--override", "layers.3.mlp.down_proj=int3")
+    halfbyte(
+        "quantize",
+        model,
+        "-o",
+        out,
+        "--format",
+        "int8",
+        "--override",
+        "layers.3.mlp.down_proj=int3",
+    )
     printed = halfbyte("inspect", out, "--against", model).stdout
     rows = re.findall(r"(?m)^  (model\S+) +([\d.]+)%", printed)
     assert rows[0][0].startswith("model.layers.3.mlp.down_proj")

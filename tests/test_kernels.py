@@ -177,6 +177,10 @@ def test_attention_takes_any_group_and_queries_beyond_half_precision(use, group,
         pair = cache.update(keys, values, 0) and cache.update(keys[:, :, :1], values[:, :, :1], 0)
         results.append(attention(torch.nn.Module(), query, *pair, None, scaling=0.2 / magnitude)[0])
     assert relative_error(*results) < 2e-3
+    with pytest.raises(ValueError, match="do not fit"):
+        attention(torch.nn.Module(), normal((1, 3, 1, 32), 1), *pair, None)
+    with pytest.raises(ValueError, match="1 sink scores"):
+        attention(torch.nn.Module(), query, *pair, None, s_aux=torch.ones(1))
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
@@ -290,12 +294,19 @@ def test_a_kernel_that_disagrees_yields_with_a_warning(use, monkeypatch, launche
         nn.Linear.from_float(dense)
 
 
-@pytest.mark.parametrize("checked_first", [False, True])
+@pytest.mark.parametrize(
+    ("checked_first", "error"),
+    [
+        (False, torch.OutOfMemoryError("CUDA out of memory")),
+        (False, RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")),
+        (True, torch.OutOfMemoryError("CUDA out of memory")),
+    ],
+)
 def test_a_passing_lack_of_memory_is_forgotten(
-    use, monkeypatch, launches, fresh_checks, checked_first
+    use, monkeypatch, launches, fresh_checks, checked_first, error
 ):
     def lack_memory(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory")
+        raise error
 
     use("triton")
     layer, x = nn.Linear.from_float(torch.nn.Linear(64, 8)), normal((20, 64), 0)

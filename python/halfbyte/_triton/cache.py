@@ -26,6 +26,8 @@ class FusedView(TensorView):
         cap: float | None,
         sinks: Tensor | None,
     ) -> Tensor:
+        if sinks is not None and sinks.numel() != query.shape[1]:
+            raise ValueError(f"there are {sinks.numel()} sink scores for {query.shape[1]} heads")
         geometry = _geometry(self)
         sink_type = None if sinks is None else sinks.dtype
         case = geometry, query.dtype, seen is not None, cap is not None, sink_type

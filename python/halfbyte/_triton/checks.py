@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable
 
 import torch
 
+# What torch, the driver, cuBLAS and cuSOLVER say of it.
+LACK_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "cusolverDnCreate")
 _VERDICTS: dict[Hashable, bool] = {}
 
 
@@ -17,12 +19,15 @@ def is_sound(kernel: str, trial: Callable[..., None], device: torch.device, *cas
     key = trial, device, case
     if key in _VERDICTS:
         return _VERDICTS[key]
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        decline(kernel, "cannot be checked inside a CUDA graph (run the model once before)")
+        return False
     try:
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             trial(device, *case)
     except Exception as error:  # Triton's failures share no base class.
-        # torch and the driver both use these words. Memory may be free at the next call.
-        if "out of memory" in str(error):
+        # Memory may be free at the next call.
+        if any(words in str(error) for words in LACK_OF_MEMORY):
             decline(kernel, f"could not be checked, as {device} is out of memory")
             return False
         _VERDICTS[key] = False

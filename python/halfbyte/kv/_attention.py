@@ -78,8 +78,8 @@ def _visibility(
     step: Step, query: torch.Tensor, mask: torch.Tensor | None, is_causal: bool
 ) -> torch.Tensor | None:
     """What each query sees, as [batch, queries, tokens], or nothing if that is all before it."""
-    batch, _, tokens, head_size = query.shape
-    if (batch, head_size) != (step.shape[0], step.shape[3]):
+    batch, heads, tokens, head_size = query.shape
+    if (batch, head_size) != (step.shape[0], step.shape[3]) or heads % step.shape[1]:
         raise ValueError(f"queries of shape {list(query.shape)} do not fit keys of {step.shape}")
     if mask is None and is_causal:
         return None

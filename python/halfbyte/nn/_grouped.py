@@ -12,6 +12,8 @@ from halfbyte.nn._weight import PackedWeight
 STACKS = ("gate_up_proj", "up_proj", "down_proj")
 # torch's grouped product needs rows of a multiple of 16 bytes.
 SIDE_MULTIPLE = 8
+# It also refuses this many groups.
+TOO_MANY_EXPERTS = 1024
 
 
 def attach(module: torch.nn.Module) -> None:
@@ -43,6 +45,7 @@ def _can_group(stack: Any) -> bool:
     return (
         _backend.of(weight.device) == "triton"
         and _layout.layout(spec).bits == 4
+        and len(weight.packed) < TOO_MANY_EXPERTS
         and weight.dtype.itemsize <= 4
         and not any(side % SIDE_MULTIPLE for side in sides)
     )

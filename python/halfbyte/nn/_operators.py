@@ -55,7 +55,8 @@ def lookup(indices: Tensor, storage: Tensor, spec: str) -> Tensor:
 def product(
     input: Tensor, storage: Tensor, spec: str, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    return _matrix.linear(Matrix(storage, parse(spec)), input, bias, dtype)
+    # Autograd would refuse in-place operations on a view.
+    return _matrix.linear(Matrix(storage, parse(spec)), input, bias, dtype).detach()
 
 
 @torch.library.custom_op("halfbyte::transposed_product", mutates_args=())

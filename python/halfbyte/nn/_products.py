@@ -61,6 +61,8 @@ def multiply_grouped(
     width = spec.rows if is_backward else spec.columns
     if (input.shape[1], ends.shape, ends.dtype) != (width, (len(storage),), torch.int32):
         raise ValueError(f"these experts take rows of {width}, and {len(storage)} int32 offsets")
+    if not input.device == ends.device == storage.device:
+        raise ValueError(f"the experts are on {storage.device}, but not all their input; move it")
     if not is_backward:
         input = prepare_input(input, spec, input.dtype)
     if not is_backward and _uses_triton(input):
