@@ -21,7 +21,7 @@ from support import (
 from test_peft import EXPERTS, STACKS, adapt
 from training import assert_identical, relative_error
 
-from halfbyte import HalfbyteConfig, export, nn, quantize_model
+from halfbyte import HalfbyteConfig, _command, export, nn, quantize_model
 
 TOKENS = random_tokens(24)
 ALL = {"target_modules": "all-linear"}
@@ -194,3 +194,8 @@ def test_a_small_change_on_a_grid_gets_a_warning(kind, format, tmp_path, out, re
         parameter.add_(0.002 * torch.randn_like(parameter))
     model.save_pretrained(folder)
     assert warns(folder)
+
+
+def test_progress_is_no_warning():
+    remarks = "calibrating: 64%, 3 seconds left\nnote: a: b\nwriting: 1%, 2 minutes left\n"
+    assert _command._notes(remarks) == ["a: b"]

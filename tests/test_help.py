@@ -1,4 +1,4 @@
-"""The help's examples, shell completion, and what the reports say."""
+"""The help's examples, shell completion, what the reports say, and remedies that name a command."""
 
 import re
 import shlex
@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 import pytest
-from support import ENGLISH, edit_json, halfbyte, results, save_model
+from support import ENGLISH, edit_json, halfbyte, load, random_tokens, refused, results, save_model
 
 COMMANDS = ["run", "quantize", "eval", "bench", "inspect", "convert"]
 
@@ -79,3 +79,16 @@ def test_inspect_shows_the_worst_layers_first(tmp_path, out):
     assert rows[0][0].startswith("model.layers.3.mlp.down_proj")
     assert [float(error) for _, error in rows] == sorted((float(e) for _, e in rows), reverse=True)
     assert (len(rows), "and 8 more" in printed) == (20, True)
+
+
+def test_what_convert_sends_to_quantize_is_taken_there(llama, out):
+    options = [llama, "-o", out, "--layout", "modelopt"]
+    refused("convert", *options, naming=["use `halfbyte quantize`"])
+    halfbyte("quantize", *options)
+
+
+def test_a_family_that_does_not_run_loads_in_transformers_as_advised(tmp_path, out):
+    model = save_model(tmp_path / "model", "starcoder2")
+    refused("run", model, "Hi", naming=["`halfbyte quantize`", "transformers"])
+    halfbyte("quantize", model, "-o", out)
+    assert load(out)(random_tokens(4)[None]).logits.isfinite().all()

@@ -114,6 +114,8 @@ def test_we_run_what_compressed_tensors_wrote(llama, out, strategy):
     if strategy == "tensor_group":
         # Each of these layers has a global scale of its own.
         refused("convert", out, "-o", out / "x", "--layout", "modelopt", naming=["fuse", "up_proj"])
+        # As the error advises.
+        halfbyte("quantize", llama, "-o", out / "x", "--layout", "modelopt")
 
 
 @pytest.mark.parametrize(

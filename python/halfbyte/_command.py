@@ -29,10 +29,15 @@ def run(
             raise
     notes, _, error = _as_keywords(remarks).partition("error: ")
     if child.returncode == 0:
-        return json.loads(report), [line.removeprefix("note: ") for line in notes.splitlines()]
+        return json.loads(report), _notes(notes)
     if child.returncode == _BAD_USAGE:
         error = error.partition("\nUsage:")[0].partition("\nFor more")[0]
     raise ValueError(" ".join(error.split()) or f"{command} ended with code {child.returncode}")
+
+
+def _notes(remarks: str) -> list[str]:
+    """The other lines report progress."""
+    return re.findall(r"(?m)^note: (.*)", remarks)
 
 
 def _flags(key: str, value: Any) -> Iterator[str]:
