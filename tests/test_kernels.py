@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+import weakref
 
 import peft
 import pytest
@@ -220,6 +221,28 @@ def test_the_table_is_built_once_and_again_when_a_tensor_moves(use):
             optimizer.state[tensors[0]]["codes"] = old[1].clone()
         runs.append(snapshot(train(optimizer, [2])))
     assert_identical(*runs)
+
+
+def test_a_known_job_follows_its_settings_and_holds_no_memory(use):
+    runs = []
+    for backend in ["native", "triton"]:
+        use(backend)
+        [tensor] = parameters([(8, 32)])
+        optimizer = train(Avalanche4Bit([tensor]), 2)
+        for step, change in enumerate([{"lr": 0.3}, {"seed": 5}, {"betas": (0.0, 0.9)}], 2):
+            optimizer.param_groups[0].update(change)
+            train(optimizer, [step], size=4.0, scale=4.0)
+        optimizer.param_groups[0]["betas"] = (0.5, 0.9)
+        train(optimizer, [5, 6])
+        held = weakref.ref(tensor.grad), weakref.ref(optimizer.state[tensor]["codes"])
+        optimizer.zero_grad()
+        optimizer.reset_states()
+        assert [reference() for reference in held] == [None, None]
+        runs.append(tensor)
+    assert relative_error(*runs) < 1e-5
+    train(optimizer, 2).state[tensor]["codes"] = torch.zeros(3, dtype=torch.uint8)
+    with pytest.raises(ValueError, match="does not fit"):
+        optimizer.step()
 
 
 def test_unaligned_and_strided_tensors_give_the_same_results(use):

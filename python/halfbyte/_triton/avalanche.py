@@ -40,6 +40,7 @@ from halfbyte._triton.table import (
     FIRST_VALUE,
     HEIGHT,
     ROWS,
+    STEP,
     STRIP,
     WEIGHTS,
     line_sums,
@@ -222,9 +223,15 @@ def _average(variances, sums, index, end, keep, length, share):
 def store_variances(
     table, entries: tl.int32, band_rows: tl.int32, settings, totals, headroom, is_due, lines
 ):
+    """It also counts the step."""
     entry, number, matrix, band, strip = locate(table, entries, band_rows)
     if not judge(entry, number, totals, headroom, is_due):
         return
+    if (matrix == 0) & (band == 0) & (strip == 0):
+        step = next_step(entry)
+        # Every thread must have read the count before one writes it.
+        tl.debug_barrier()
+        tl.store(pointer(entry + STEP, tl.int64), step)
     rows, width = sides(entry)
     group = settings_of(entry, settings)
     keep, share = tl.load(group + BETA2), tl.load(group + SHARE)
@@ -243,6 +250,7 @@ def store_variances(
 class FusedAvalanche(Fused):
     NAME = "Avalanche4Bit"
     KEYS = ("codes", "relative_scales", "rows", "columns", "variance")
+    counts_steps = True
 
     @classmethod
     def sides(cls, job: Avalanche) -> Sides | str:

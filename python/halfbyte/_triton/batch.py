@@ -142,13 +142,14 @@ class Fused(Batch):
         numbers = {identity: number for number, identity in enumerate(groups)}
         taken, entries, declined = [], [], []
         for job in jobs:
-            entry = cls.entry(job, numbers[id(job.settings)])
+            entry = job.entry or cls.entry(job)
             if isinstance(entry, str):
                 checks.decline(cls.NAME, entry)
                 declined.append(job)
             else:
+                job.entry = entry
                 taken.append(job)
-                entries.append(entry)
+                entries.append((*entry, numbers[id(job.settings)]))
         return cls(taken, entries, list(groups.values())) if taken else None, declined
 
     @classmethod
@@ -167,8 +168,8 @@ class Fused(Batch):
         return ()
 
     @classmethod
-    def entry(cls, job: Job, group: int) -> table.Entry | str:
-        """The job's entry in a table, or what keeps the kernels from taking it."""
+    def entry(cls, job: Job) -> table.Entry | str:
+        """The job's entry without its group, or what keeps the kernels from taking it."""
         shape = cls.sides(job)
         if isinstance(shape, str):
             return shape
@@ -185,7 +186,7 @@ class Fused(Batch):
             return f"takes only tensors that are aligned to {ALIGNMENT} bytes"
         height = shard.cuts[-1] if shard.group is not None and shard.splits_matrix else shape[1]
         assert isinstance(job.origin, int)
-        return *shape, height, job.own.start, job.origin, group, *addresses
+        return *shape, height, job.own.start, job.origin, *addresses
 
     @staticmethod
     def numbers(settings: dict[str, Any], scale: float) -> list[float]:

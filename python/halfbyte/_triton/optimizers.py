@@ -84,7 +84,7 @@ def _trial(device: torch.device, rule: type[Job], dtype: torch.dtype, variant: A
                 batch.prepare()
                 batch.apply()
             for state in states:
-                state["step"] += 1
+                state["step"].fill_(step + 1)
         results.append(tensors)
     for expected, found in zip(*results, strict=True):
         checks.check_close(found, expected, 0.1 if rule is Muon else 0.02)

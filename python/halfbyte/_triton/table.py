@@ -24,13 +24,13 @@ POINTER_ALIGNMENT = tl.constexpr(ALIGNMENT)
 # Bands grow with the work, up to a limit, since each leaves partial sums.
 WANTED_TILES, TALLEST_BAND = 4096, 1024
 
-# An entry's fields. Those up to BUFFERS are given, and the state's buffers follow them.
+# An entry's fields. The state's buffers start at BUFFERS, and GROUP selects the settings.
 FIRST_TILE, FIRST_MATRIX, FIRST_LINE, FIRST_PART = map(tl.constexpr, range(4))
-COUNT, OWN_ROWS, WIDTH, HEIGHT, FIRST_VALUE, ORIGIN, GROUP = map(tl.constexpr, range(4, 11))
-WEIGHTS, STEP, BUFFERS = map(tl.constexpr, range(11, 14))
-FIELDS = tl.constexpr(20)
+COUNT, OWN_ROWS, WIDTH, HEIGHT, FIRST_VALUE, ORIGIN = map(tl.constexpr, range(4, 10))
+WEIGHTS, STEP, BUFFERS = map(tl.constexpr, range(10, 13))
+GROUP, FIELDS = tl.constexpr(19), tl.constexpr(20)
 
-# From COUNT on.
+# The fields from COUNT on that it has, and then its group.
 Entry = tuple[int, ...]
 
 
@@ -55,7 +55,7 @@ def build(entries: tuple[Entry, ...], device: torch.device) -> Table:
     tiles = matrices = lines = parts = 0
     for entry in entries:
         padding = [0] * (FIELDS.value - COUNT.value - len(entry))
-        fields.append([tiles, matrices, lines, parts, *entry, *padding])
+        fields.append([tiles, matrices, lines, parts, *entry[:-1], *padding, entry[-1]])
         starts.append((matrices, lines))
         count, rows, width = entry[:3]
         bands, strips = count_tiles(rows, band), count_tiles(width, STRIP.value)

@@ -31,6 +31,7 @@ from halfbyte.optim._shards import Shard
 from halfbyte.optim._state import State
 from halfbyte.optim._tensor import step as tensor_step
 from halfbyte.optim._tensor.job import Job
+from halfbyte.optim._tensor.known import KnownJobs
 
 Loss = TypeVar("Loss")
 Rate = float | torch.Tensor
@@ -65,6 +66,7 @@ class Optimizer(torch.optim.Optimizer):
         defaults = defaults | {"kind": None, "format_version": _saved.FORMAT_VERSION}
         self._checked_method(defaults)
         self._lock = threading.RLock()
+        self._known_jobs = KnownJobs()
         # Muon regroups its parameters, but AdamW's state lists them as they were given.
         self._given: list[torch.Tensor] = []
         if _arguments.flag("in_backward", in_backward):
@@ -82,6 +84,7 @@ class Optimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         vars(self).setdefault("_lock", threading.RLock())
+        self._known_jobs = KnownJobs()
         vars(self).setdefault("_given", [p for group in self.param_groups for p in group["params"]])
 
     @contextlib.contextmanager
@@ -183,7 +186,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _take(self, members: dict[int, tuple[Member, Method]], scale: float) -> None:
         """Steps members, whose numbers among all decide their random bits."""
-        requests, jobs, stepping = self._planned(members, scale)
+        requests, numbered_jobs, stepping = self._planned(members, scale)
+        jobs = list(numbered_jobs.values())
         batches = tensor_step.batched(jobs, self._replicas)
         moved = _native.step(_cpu.current(borrow=False), requests, scale) if requests else []
         try:
@@ -192,28 +196,36 @@ class Optimizer(torch.optim.Optimizer):
             # A device may run out of memory after some parameters have moved.
             done = [batch for batch in batches if batch.has_moved]
             stepping += [(job.shard.member, job.state) for batch in done for job in batch.jobs]
-            self._record(stepping, moved + tensor_step.count(done))
+            moved += tensor_step.count(done)
+            self._known_jobs.keep(numbered_jobs, members)
+            self._record(stepping, moved)
 
     def _planned(
         self, members: dict[int, tuple[Member, Method]], scale: float
-    ) -> tuple[list[Request], list[Job], list[tuple[Member, State]]]:
+    ) -> tuple[list[Request], dict[int, Job], list[tuple[Member, State]]]:
         """The steps for the core and for PyTorch, and the states of the former."""
-        requests, jobs, native_states = [], [], []
+        requests, jobs, native_states = [], {}, []
         is_native = _backend.is_cpu_native()
         for number, (member, method) in members.items():
             tensor, state = member.tensor, self.state.get(member.tensor, {})
             is_shared_out = self._replicas and method.rule == "muon"
+            takes_core = is_native and tensor.is_cpu and not is_shared_out
             # In a small model, the checks that this spares would cost a tenth of the step.
-            is_usual = _shards.is_usual(tensor) and _state.fits(state, method, member)
+            is_usual = _shards.is_usual(tensor)
+            if is_usual and not takes_core:
+                known = self._known_jobs.find(number, member, method, state, scale)
+                if known is not None:
+                    jobs[number] = known
+                    continue
+            is_usual = is_usual and _state.fits(state, method, member)
             if not is_usual:
                 shard = Shard.of(member)
                 _shards.check_steppable(member)
                 state = _state.fitted(state, method, shard)
-            is_divided = is_shared_out or not is_usual and _shards.is_distributed(tensor)
-            if is_divided or not (is_native and tensor.is_cpu):
+            if not takes_core or not is_usual and _shards.is_distributed(tensor):
                 shard = Shard.of(member)
                 _state.check_sizes(state, method, shard)
-                jobs.append(tensor_step.job_for(shard, method, state, number, scale))
+                jobs[number] = tensor_step.job_for(shard, method, state, number, scale)
                 continue
             assert tensor.grad is not None
             capsules = lend(tensor), lend(tensor.grad), list(state), list(map(lend, state.values()))

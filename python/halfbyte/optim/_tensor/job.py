@@ -32,6 +32,8 @@ class Batch:
     # Whether each job's gradient is usable on every rank.
     is_due: Tensor
     has_moved = False
+    # Whether `apply` itself adds one to the steps of the states.
+    counts_steps = False
 
     def measure(self) -> None:
         pass
@@ -47,6 +49,8 @@ class Job(Batch):
     """The step of one parameter in PyTorch. Ranges count values of the whole, flattened."""
 
     sums: Sequence[Tensor] = ()
+    # Its entry in the kernels' table, once they have taken it.
+    entry: tuple[int, ...] | None = None
 
     def __init__(
         self, shard: Shard, method: Method, state: State, number: int, scale: float

@@ -46,6 +46,8 @@ def batched(jobs: list[Job], replicas: Any) -> list[Batch]:
 
             fused, left = optimizers.batched(left, alone)
             batches += fused
+        for job in left:
+            job.entry = None
         batches += stacked.batched(left, alone)
     return batches
 
@@ -93,11 +95,16 @@ def count(batches: list[Batch]) -> list[bool]:
         by_device[batch.is_due.device].append(batch)
     verdicts: dict[Job, bool] = {}
     for members in by_device.values():
+        if uncounted := [batch for batch in members if not batch.counts_steps]:
+            steps = [job.state["step"] for batch in uncounted for job in batch.jobs]
+            torch._foreach_add_(steps, _flags(uncounted).long().unbind())
         jobs = [job for batch in members for job in batch.jobs]
-        flags = torch.cat([batch.is_due.view(-1) for batch in members])
-        torch._foreach_add_([job.state["step"] for job in jobs], flags.long().unbind())
-        verdicts.update(zip(jobs, flags.tolist(), strict=True))
+        verdicts.update(zip(jobs, _flags(members).tolist(), strict=True))
     return [verdicts[job] for batch in batches for job in batch.jobs]
+
+
+def _flags(batches: list[Batch]) -> Tensor:
+    return torch.cat([batch.is_due.view(-1) for batch in batches])
 
 
 def _add_up(jobs: Sequence[Job]) -> None:
