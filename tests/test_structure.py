@@ -1,5 +1,6 @@
 """The rules of docs/architecture.md that the compiler does not hold us to."""
 
+import ast
 import graphlib
 import re
 
@@ -34,6 +35,26 @@ def dependencies(source):
 @pytest.mark.parametrize("crate", ["halfbyte", "halfbyte-model", "halfbyte-cli"])
 def test_modules_form_no_cycle(crate):
     graph = dependencies(ROOT / "crates" / crate / "src")
+    assert sum(map(len, graph.values())) >= len(graph)
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_python_modules_form_no_cycle():
+    """Imports inside functions count too."""
+    source = ROOT / "python"
+    names = {
+        path: ".".join(path.relative_to(source).with_suffix("").parts)
+        for path in source.rglob("*.py")
+    }
+    modules = {name.removesuffix(".__init__"): path for path, name in names.items()}
+    graph = {module: set() for module in modules}
+    for module, path in modules.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            for alias in node.names if isinstance(node, ast.ImportFrom) else []:
+                inner = f"{node.module}.{alias.name}"
+                is_module = inner in modules or inner == "halfbyte._native"
+                graph[module].add(inner if is_module else node.module)
+        graph[module].discard(module)
     assert sum(map(len, graph.values())) >= len(graph)
     graphlib.TopologicalSorter(graph).prepare()
 

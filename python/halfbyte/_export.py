@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
 from halfbyte import _command, _private
-from halfbyte.nn._model import Origin, origin_of
+from halfbyte.nn._conversion import Origin, origin_of
 from halfbyte.nn._places import outermost_models
 from halfbyte.nn._weight import PackedWeight
 

@@ -90,7 +90,10 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
         (models.iter().collect(), loaded.as_ref().or(unquantized));
     let cache = arguments.cache.options(16);
     let results = evaluate(&cpu, &models, &cache, reference, &windows, &**console)?;
-    report_widening(console, results.iter().map(|one| one.widened_layers).max().unwrap_or(0));
+    report_widening(
+        console,
+        results.iter().map(|quality| quality.widened_layers).max().unwrap_or(0),
+    );
     if !arguments.common.json {
         print_line("format  bits/weight   tokens  perplexity        KL   top-1")?;
     }

@@ -256,12 +256,12 @@ struct Totals {
 
 impl Totals {
     /// `next` starts with the token that follows the first position, and ends with the window.
-    fn add(&mut self, own: &Prediction, expected: Option<&Prediction>, next: &[u32]) {
-        for ((logits, _, log_total), &token) in own.rows().zip(next) {
+    fn add(&mut self, found: &Prediction, expected: Option<&Prediction>, next: &[u32]) {
+        for ((logits, _, log_total), &token) in found.rows().zip(next) {
             self.surprise += log_total - f64::from(logits[token as usize]);
         }
         let expected = expected.into_iter().flat_map(Prediction::rows);
-        for ((logits, _, log_total), (truths, shares, true_total)) in own.rows().zip(expected) {
+        for ((logits, _, log_total), (truths, shares, true_total)) in found.rows().zip(expected) {
             let shift = (log_total - true_total) as f32;
             let terms = shares.iter().zip(truths.iter().zip(logits));
             let terms = terms.map(|(share, (truth, logit))| share * (truth - logit + shift));

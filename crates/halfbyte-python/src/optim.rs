@@ -52,7 +52,7 @@ pub(crate) fn step(
         return run(&borrowed);
     }
     // Parameters that share memory take turns.
-    borrowed.chunks(1).try_for_each(|one| prepare(one, scale).map(drop))?;
+    borrowed.chunks(1).try_for_each(|parameter| prepare(parameter, scale).map(drop))?;
     Ok(borrowed.chunks(1).map(run).collect::<PyResult<Vec<Vec<_>>>>()?.concat())
 }
 
@@ -81,16 +81,16 @@ pub(crate) fn polynomials(
 }
 
 fn is_unshared(batch: &[Borrowed]) -> bool {
-    let written = batch
-        .iter()
-        .flat_map(|one| one.state.iter().map(|(_, tensor)| tensor).chain([&one.weights]));
-    are_separate(written, batch.iter().map(|one| &one.gradient))
+    let written = batch.iter().flat_map(|parameter| {
+        parameter.state.iter().map(|(_, tensor)| tensor).chain([&parameter.weights])
+    });
+    are_separate(written, batch.iter().map(|parameter| &parameter.gradient))
 }
 
 /// The updates must be gone before this is called again on the same tensors.
 fn prepare<'a>(batch: &'a [Borrowed], scale: f64) -> PyResult<Vec<Update<'a>>> {
     let is_safe = is_unshared(batch);
-    let update = |one: &'a Borrowed| {
+    let update = |parameter: &'a Borrowed| {
         if !is_safe {
             return Err(Error::Shape(
                 "it shares memory with its gradient or state; clone it".into(),
@@ -98,9 +98,12 @@ fn prepare<'a>(batch: &'a [Borrowed], scale: f64) -> PyResult<Vec<Update<'a>>> {
         }
         // SAFETY: no two of these tensors overlap. As with torch's own operations, Python code must
         // not touch them from another thread during the step.
-        unsafe { one.update(scale) }
+        unsafe { parameter.update(scale) }
     };
-    batch.iter().map(|one| update(one).map_err(|error| one.request.blame(error))).collect()
+    batch
+        .iter()
+        .map(|parameter| update(parameter).map_err(|error| parameter.request.blame(error)))
+        .collect()
 }
 
 impl Request<'_> {

@@ -113,7 +113,7 @@ impl Encoding {
         group_max: f32,
         feedback: Option<&Feedback>,
     ) -> PyResult<(Packed, usize)> {
-        let feedback = feedback.map(|own| &own.0);
+        let feedback = feedback.map(|feedback| &feedback.0);
         let matrix = Matrix::new(Borrows::default().input_floats(&values)?, shape.0, shape.1);
         let (packed, outliers) =
             py.detach(|| self.0.encode(&cpu.0, matrix?, group_max, feedback)).map_err(to_python)?;

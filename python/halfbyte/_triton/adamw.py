@@ -71,7 +71,7 @@ class FusedAdamW(Fused):
 
     @classmethod
     def sides(cls, job: AdamW) -> Sides:
-        return flat_sides(1, len(job.own))
+        return flat_sides(1, len(job.local_range))
 
     @staticmethod
     def numbers(settings: dict[str, Any], scale: float) -> list[float]:

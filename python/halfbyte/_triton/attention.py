@@ -145,22 +145,24 @@ def attend_in_spans(
     for page in range(low, tl.minimum(high, pages)):
         position = (first + page * PAGE).to(tl.int64)
         seen = _seen(mask, position + slot, start, padding + SINKS, length)
-        own = head * pages + page
+        stored_page = head * pages + page
         if KEY_BITS == 16:
             scores = _exact_scores(keys + position * SIZE, seen, queries, SIZE)
         else:
-            scores = _packed_scores(key_words, key_bounds, own, queries, SIZE, KEY_BITS)
+            scores = _packed_scores(key_words, key_bounds, stored_page, queries, SIZE, KEY_BITS)
         weights, peaks, fade = _weigh(scores * scales, seen, peaks, cap, CAPPED)
         totals = totals * fade + weights
         if VALUE_BITS == 16:
             plain = _exact_sums(values + position * SIZE, seen, weights, plain * fade, SIZE)
         else:
-            bounds = value_bounds + own * (2 * PAGE + 1)
+            bounds = value_bounds + stored_page * (2 * PAGE + 1)
             steps, middles = _grid(
                 tl.load(bounds + slot), tl.load(bounds + PAGE + slot), VALUE_BITS
             )
             word = tl.arange(0, PAGE * VALUE_BITS // 32)[None, :]
-            words = value_words + own * (SIZE * PAGE * VALUE_BITS // 32) + word * SIZE + channel
+            words = (
+                value_words + stored_page * (SIZE * PAGE * VALUE_BITS // 32) + word * SIZE + channel
+            )
             codes = _unpack(tl.load(words, channel < SIZE, 0), VALUE_BITS)
             mixed = dot(codes, (weights * steps).to(tl.float16), tl.zeros_like(plain))
             is_rotated = tl.load(bounds + 2 * PAGE).to(tl.float32)

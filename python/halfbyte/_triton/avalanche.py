@@ -109,11 +109,16 @@ def add_lines(table, entries: tl.int32, band_rows: tl.int32, tile_sums, parts, l
         column = strip * STRIP + tl.arange(0, STRIP)
         _add_parts(column_parts, column_sums, column, width, bands, width)
     if (band == 0) & (strip == 0):
-        own = _figures(entry, figures, matrix)
-        tl.store(own + SQUARES, add_up(tile_sums + tl.program_id(0), bands * strips, 1.0))
+        matrix_figures = _figures(entry, figures, matrix)
+        tl.store(
+            matrix_figures + SQUARES, add_up(tile_sums + tl.program_id(0), bands * strips, 1.0)
+        )
         row_variances = _variances(entry, matrix)[0]
         share = 1 / tl.load(entry + HEIGHT).to(tl.float32)
-        tl.store(own + OLD_MEAN, add_up(row_variances, tl.where(_is_matrix(entry), rows, 0), share))
+        tl.store(
+            matrix_figures + OLD_MEAN,
+            add_up(row_variances, tl.where(_is_matrix(entry), rows, 0), share),
+        )
 
 
 @kernel()
@@ -127,11 +132,11 @@ def find_row_factors(
     rows, width = sides(entry)
     height = tl.load(entry + HEIGHT)
     is_matrix = _is_matrix(entry)
-    group, own = settings_of(entry, settings), _figures(entry, figures, matrix)
+    group, matrix_figures = settings_of(entry, settings), _figures(entry, figures, matrix)
     keep, share = tl.load(group + BETA2), tl.load(group + SHARE)
     # Of a matrix that spans ranks, only the total has been added up.
-    squares = tl.where(rows == height, tl.load(own + SQUARES), tl.load(totals + number))
-    mean_root = _root(keep * tl.load(own + OLD_MEAN) + squares / height / width * share)
+    squares = tl.where(rows == height, tl.load(matrix_figures + SQUARES), tl.load(totals + number))
+    mean_root = _root(keep * tl.load(matrix_figures + OLD_MEAN) + squares / height / width * share)
     corrected = tl.sqrt_rn(correction(next_step(entry), tl.load(group + LOG2)))
     variances = _variances(entry, matrix)[0]
     sums, factors = line_sums(entry, lines, matrix)[0], line_sums(entry, factors, matrix)[0]
@@ -156,7 +161,7 @@ def advance(
     rows, width = sides(entry)
     height = tl.load(entry + HEIGHT).to(tl.float32)
     is_matrix = _is_matrix(entry)
-    group, own = settings_of(entry, settings), _figures(entry, figures, matrix)
+    group, matrix_figures = settings_of(entry, settings), _figures(entry, figures, matrix)
     beta2, share = tl.load(group + BETA2), tl.load(group + SHARE)
     gain, eps, ceiling = tl.load(group + GAIN1), tl.load(group + EPS), tl.load(group + CEILING)
     step = next_step(entry)
@@ -174,7 +179,9 @@ def advance(
     codes, scales = pointer(entry + CODES, tl.uint8), pointer(entry + SCALES, tl.float32)
     weights, gradient = pointer(entry + WEIGHTS, DTYPE), pointer(gradients + number, DTYPE)
     if APPLY:
-        size = tl.where(is_matrix, tl.sqrt_rn(tl.load(own + ENERGY) / height / width), 0.0)
+        size = tl.where(
+            is_matrix, tl.sqrt_rn(tl.load(matrix_figures + ENERGY) / height / width), 0.0
+        )
         rate = tl.load(group + LR) / tl.maximum(size, correction(step, tl.load(group + LOG1)))
         decay, first = tl.load(group + DECAY), tl.load(entry + FIRST_VALUE)
         weight_noise = noise_source(entry, FOR_WEIGHTS)

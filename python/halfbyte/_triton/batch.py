@@ -174,7 +174,7 @@ class Fused(Batch):
         if isinstance(shape, str):
             return shape
         weights, state, shard = job.weights, job.state, job.shard
-        if shape[2] % BLOCK.value or job.own.start % BLOCK.value:
+        if shape[2] % BLOCK.value or job.local_range.start % BLOCK.value:
             return f"takes only rows and shards that divide into blocks of {BLOCK.value}"
         if not weights.is_contiguous() or weights.dtype is not job.gradient.dtype:
             return "takes only contiguous weights, with gradients of their type"
@@ -186,7 +186,7 @@ class Fused(Batch):
             return f"takes only tensors that are aligned to {ALIGNMENT} bytes"
         height = shard.cuts[-1] if shard.group is not None and shard.splits_matrix else shape[1]
         assert isinstance(job.origin, int)
-        return *shape, height, job.own.start, job.origin, *addresses
+        return *shape, height, job.local_range.start, job.origin, *addresses
 
     @staticmethod
     def numbers(settings: dict[str, Any], scale: float) -> list[float]:

@@ -93,7 +93,9 @@ def _try_appending(
         fused.append_fused(keys.to(key_type), values.to(value_type))
         plain.append(keys.to(key_type), values.to(value_type))
     shape = 1, 1, plain.length(), geometry[2]
-    found, expected = (torch.stack(one.view().read(shape, torch.float32)) for one in (fused, plain))
+    found, expected = (
+        torch.stack(pages.view().read(shape, torch.float32)) for pages in (fused, plain)
+    )
     checks.check_close(found, expected, 0.01)
 
 

@@ -210,5 +210,5 @@ def _own_sides(job: Muon) -> Sides:
     """The matrices that this rank has part of, its rows of each, and their columns."""
     height, width = job.sides
     if job.shard.splits_matrix:
-        return 1, len(job.own) // width, width
-    return len(job.own) // math.prod(job.sides), height, width
+        return 1, len(job.local_range) // width, width
+    return len(job.local_range) // math.prod(job.sides), height, width

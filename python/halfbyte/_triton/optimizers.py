@@ -34,7 +34,7 @@ def batched(jobs: list[Job], alone: Container[Job]) -> tuple[list[Batch], list[J
     alike = defaultdict(list)
     for job in jobs:
         kind = KINDS.get(type(job))
-        if kind is None or not job.own:
+        if kind is None or not job.local_range:
             left.append(job)
             continue
         # The other rules take any shapes and settings in one launch.
@@ -61,7 +61,7 @@ def _most_matrices(job: Job) -> int:
     assert not isinstance(sides, int)
     if sides[0] > 1:
         return 1
-    return min(-(-MUON_BATCH_VALUES // len(job.own)), table.MAX_ENTRIES.value)
+    return min(-(-MUON_BATCH_VALUES // len(job.local_range)), table.MAX_ENTRIES.value)
 
 
 def _trial(device: torch.device, rule: type[Job], dtype: torch.dtype, variant: Any) -> None:

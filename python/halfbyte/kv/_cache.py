@@ -47,7 +47,9 @@ class KVCache(Cache):  # type: ignore[misc]
             # This refuses now what the first update would.
             layer.native().estimate((1, *shape), 0)
         ours = map(Layer, options)
-        super().__init__(layers=[next(ours) if _config.is_attention(one) else one for one in stock])
+        super().__init__(
+            layers=[next(ours) if _config.is_attention(layer) else layer for layer in stock]
+        )
         self._own = [layer for layer in self.layers if isinstance(layer, Layer)]
         # The layers that the forward pass under way has changed, as they were before it.
         self._undo: dict[int, Any] | None = None

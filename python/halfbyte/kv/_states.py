@@ -58,7 +58,7 @@ class States(torch.Tensor):
     ) -> Any:
         if func not in DESCRIPTIONS:
             args, kwargs = tree_map_only(
-                cls, lambda own: own.step.decoded[own.side], (args, kwargs)
+                cls, lambda states: states.step.decoded[states.side], (args, kwargs)
             )
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))

@@ -73,7 +73,7 @@ class TensorPages:
 
     def memory(self) -> tuple[int, int]:
         view, (batch, heads, size) = self._view, self.shape()
-        held = sum(one.nbytes for track in (view.keys, view.values) for one in track.tensors())
+        held = sum(part.nbytes for track in (view.keys, view.values) for part in track.tensors())
         return held, 4 * batch * heads * size * min(view.length, view.window or view.length)
 
     def append(self, keys: Tensor, values: Tensor) -> TensorView:
@@ -85,7 +85,7 @@ class TensorPages:
 
     def overwrite(self, start: int, keys: Tensor, values: Tensor) -> None:
         before = self._view
-        lowest = max(before.first, *(min(own, before.length) for own in self._padding))
+        lowest = max(before.first, *(min(padding, before.length) for padding in self._padding))
         if not lowest <= start <= before.length:
             raise ValueError(
                 f"cannot write at position {start}; start from {lowest} to {before.length}"
@@ -119,8 +119,8 @@ class TensorPages:
             raise ValueError("the cache's batch is 0, but must be at least 1")
         view, order = self._view, torch.tensor(sources, device=self.device)
         keys, values = (
-            Track(one.codec, *(part[order] for part in one.tensors()))
-            for one in (view.keys, view.values)
+            Track(track.codec, *(part[order] for part in track.tensors()))
+            for track in (view.keys, view.values)
         )
         self._padding = [self._padding[source] for source in sources]
         self._view = replace(view, keys=keys, values=values, padding=view.padding[order])
@@ -213,7 +213,7 @@ class TensorPages:
             order = (sources - low).clamp(max=high - low - 1)[:, None, :, None].expand_as(chunk)
             tokens = chunk.gather(2, order).float().where(is_real, 0.0)
             parts.append(track.codec.seal(torch.unflatten(tokens, 2, (-1, PAGE_TOKENS))))
-        words, bounds = (torch.cat(own, 2) for own in zip(*parts, strict=True))
+        words, bounds = (torch.cat(pieces, 2) for pieces in zip(*parts, strict=True))
         return replace(
             track, words=words, bounds=bounds, exact=track.exact[:, :, due - start :].clone()
         )
@@ -226,7 +226,7 @@ class TensorPages:
             ..., : view.head_size
         ].cpu()
         judge = NativePages(self.shape(), replace(self.options, window=None, capacity=None))
-        judge.set_padding([max(0, own - start) for own in self._padding])
+        judge.set_padding([max(0, padding - start) for padding in self._padding])
         judge.append(sample.nan_to_num(), torch.zeros_like(sample))
         if (bits := judge.key_bits()) != self.key_bits():
             codec = Codec(True, (bits, *self.options.keys[1:]), view.head_size, self.device)

@@ -111,8 +111,8 @@ class TensorView:
         parts = []
         for low, high in self._chunks(start):
             keys, values = (
-                self.tokens(one, low, high)[..., : self.head_size]
-                for one in (self.keys, self.values)
+                self.tokens(track, low, high)[..., : self.head_size]
+                for track in (self.keys, self.values)
             )
             seen = torch.arange(low, high, device=keys.device) >= self.padding[:, None]
             if mask is not None:

@@ -98,11 +98,11 @@ class Blocks:
 def _replaced(block: torch.nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     # accelerate gives modules a `forward` of their own.
     attributes = vars(block)
-    own = attributes.get("forward")
+    previous = attributes.get("forward")
     attributes["forward"] = forward
     try:
         yield
     finally:
         del attributes["forward"]
-        if own is not None:
-            attributes["forward"] = own
+        if previous is not None:
+            attributes["forward"] = previous

@@ -162,11 +162,11 @@ class _Passes:
         )
         originals, gradients = self._read_original(index, share)
         for group in share:
-            own, original = inputs.pop(group[0], []), originals.pop(group[0], [])
+            quantized, original = inputs.pop(group[0], []), originals.pop(group[0], [])
             # An expert gets other tokens once the layers before its router are quantized.
-            is_aligned = list(map(len, own)) == list(map(len, original))
-            joined = _join(own), _join(original if is_aligned else [])
-            del own, original
+            is_aligned = list(map(len, quantized)) == list(map(len, original))
+            joined = _join(quantized), _join(original if is_aligned else [])
+            del quantized, original
             remarks = [_refit(layer, *joined, _join(gradients.pop(layer, []))) for layer in group]
             yield next(filter(None, remarks), None)
 

@@ -20,8 +20,8 @@ from transformers.core_model_loading import (
 from halfbyte import _private
 from halfbyte._encoding import DTYPES, Encoding, Parts
 from halfbyte.nn._checkpoint import Checkpoint
+from halfbyte.nn._conversion import check_grid, encode, install
 from halfbyte.nn._experts import EXPERT_NUMBER, EXPERT_PARTS, LooseExperts
-from halfbyte.nn._model import check_grid, encode, install
 from halfbyte.nn._places import Place, misfit, places
 from halfbyte.nn._plan import Recipe, Target, plan
 from halfbyte.nn._state_dict import STACKED, TAG, input_scale_key, join, key_of, split

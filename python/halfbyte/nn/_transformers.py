@@ -10,7 +10,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from halfbyte import _private
 from halfbyte._encoding import Encoding
-from halfbyte.nn._model import Origin, adopt, dequantize_model
+from halfbyte.nn._conversion import Origin, adopt, dequantize_model
 from halfbyte.nn._other_layouts import METHODS, Converted
 from halfbyte.nn._plan import Recipe
 from halfbyte.nn._saving import MIXED_VERSION, UNIFORM_VERSION, mark_formats
@@ -149,7 +149,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         name = "" if self.pre_quantized else model.name_or_path
         if os.path.isdir(name):
             name = os.path.abspath(name)
-        adopt(model, config, Origin(name, _private.hub_commit(model.config)))
+        adopt(model, Quantizer(config), Origin(name, _private.hub_commit(model.config)))
         return model
 
     def _dequantize(self, model: Any, dtype: torch.dtype | str) -> Any:

@@ -67,7 +67,7 @@ class PackedWeight(Encoded):
             shape = len(matrices), len(packed)
             with torch.inference_mode(False):
                 stack = allocate(math.prod(shape)) if packed.is_cpu else packed.new_empty(shape)
-                packed = torch.stack([one.storage for one in matrices], out=stack.view(shape))
+                packed = torch.stack([matrix.storage for matrix in matrices], out=stack.view(shape))
         return PackedWeight.wrap(packed, matrices[0].spec.text, dtype, is_transposed)
 
     @staticmethod
@@ -100,7 +100,7 @@ class PackedWeight(Encoded):
 
     @property
     def matrices(self) -> list[Matrix]:
-        return [Matrix(one, self.spec) for one in (self.packed if self.is_stack else [self.packed])]
+        return [Matrix(row, self.spec) for row in (self.packed if self.is_stack else [self.packed])]
 
     @property
     def packed_nbytes(self) -> int:

@@ -285,8 +285,8 @@ class Optimizer(torch.optim.Optimizer):
         """
 
         def describe(_: object, saved: dict[str, Any]) -> None:
-            for group, own in zip(saved["param_groups"], self.param_groups, strict=True):
-                group.update(_settings.plain(group), param_shapes=_parameters.shapes(own))
+            for group, current in zip(saved["param_groups"], self.param_groups, strict=True):
+                group.update(_settings.plain(group), param_shapes=_parameters.shapes(current))
             keys = [key for group in saved["param_groups"] for key in group["params"]]
             for key, (member, method) in zip(keys, self._members(self.param_groups), strict=True):
                 # A distributed checkpoint must list even the state of what has had no gradient.
@@ -325,7 +325,7 @@ class Optimizer(torch.optim.Optimizer):
         if strays := saved.keys() - set(keys):
             raise ValueError(f"the saved state has entries for no parameter: {list(strays)}")
         pairs = zip(groups, self.param_groups, strict=True)
-        members = self._members([group | {"params": own["params"]} for group, own in pairs])
+        members = self._members([group | {"params": current["params"]} for group, current in pairs])
         versions = [group["format_version"] for group in groups for _ in group["params"]]
         return {
             member.tensor: _state.restored(

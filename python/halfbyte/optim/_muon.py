@@ -266,9 +266,11 @@ def _muon_method(group: Group, transposed: bool, split: list[int]) -> Method:
 
 def _auxiliary(settings: Group) -> Group:
     """The keys of an auxiliary group, from the `adam_` settings."""
-    own = {key: settings[f"adam_{key}"] for key in _AUXILIARY_KEYS}
-    decay = settings["weight_decay"] if own["weight_decay"] is None else own["weight_decay"]
-    return own | {"weight_decay": decay, "use_muon": False}
+    auxiliary = {key: settings[f"adam_{key}"] for key in _AUXILIARY_KEYS}
+    decay = (
+        settings["weight_decay"] if auxiliary["weight_decay"] is None else auxiliary["weight_decay"]
+    )
+    return auxiliary | {"weight_decay": decay, "use_muon": False}
 
 
 def _first_match(name: str, patterns: Iterable[str]) -> str:

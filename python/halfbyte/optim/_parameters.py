@@ -116,13 +116,15 @@ def shapes(group: Group) -> list[list[int]]:
     return [list(_shape(tensor)) for tensor in group["params"]]
 
 
-def check_same(saved: Group, own: Group) -> None:
+def check_same(saved: Group, current: Group) -> None:
     """Refuses a saved group whose moments would land on other parameters than they came from."""
-    names, theirs = own["param_names"], saved.get("param_names", [])
+    names, theirs = current["param_names"], saved.get("param_names", [])
     # Wrappers rename parameters, so only the same names in another order are a fault.
     if names != theirs and sorted(names) == sorted(theirs):
         raise ValueError(f"the saved state has its parameters in another order: {theirs}")
-    for name, shape, stored in zip(names, shapes(own), saved.get("param_shapes", []), strict=False):
+    for name, shape, stored in zip(
+        names, shapes(current), saved.get("param_shapes", []), strict=False
+    ):
         if shape != stored:
             raise ValueError(
                 f"the saved state does not fit {name}: it is for shape {stored}, not {shape}; "

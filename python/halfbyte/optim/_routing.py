@@ -42,11 +42,11 @@ class Router:
         self._layers: set[torch.Tensor] = set()
         self._excluded: set[torch.Tensor] = set()
         for module in [] if model is None else model.modules():
-            name, own = type(module).__name__, dict(module.named_parameters(recurse=False))
+            name, direct = type(module).__name__, dict(module.named_parameters(recurse=False))
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) or "Norm" in name:
-                self._excluded.update(own.values())
+                self._excluded.update(direct.values())
             elif isinstance(module, _LAYERS) or name == "Conv1D":
-                self._layers.update(tensor for key, tensor in own.items() if key == "weight")
+                self._layers.update(tensor for key, tensor in direct.items() if key == "weight")
         for head in [] if model is None else _heads(model):
             self._excluded.update(head.parameters())
 

@@ -50,7 +50,9 @@ class Shard(NamedTuple):
         if not is_distributed(tensor):
             return cls(member, [0, length])
         placements = tensor.placements
-        divided = [axis for axis, one in enumerate(placements) if not one.is_replicate()]
+        divided = [
+            axis for axis, placement in enumerate(placements) if not placement.is_replicate()
+        ]
         if not divided:
             return cls(member, [0, length])
         axis, mesh = divided[0], tensor.device_mesh
@@ -88,9 +90,9 @@ class Shard(NamedTuple):
         if self.group is None or key in BY_COLUMN and self.splits_matrix:
             return range(length)
         if key in BLOCKED and (method.rule != "muon" or self.splits_matrix):
-            own, blocks = self.values(rank), -(-self.member.tensor.numel() // method.block)
-            end = -(-own.stop // method.block) * (length // blocks)
-            return range(own.start // method.block * (length // blocks) if own else end, end)
+            values, blocks = self.values(rank), -(-self.member.tensor.numel() // method.block)
+            end = -(-values.stop // method.block) * (length // blocks)
+            return range(values.start // method.block * (length // blocks) if values else end, end)
         return range(*(length * cut // self.cuts[-1] for cut in self.cuts[rank : rank + 2]))
 
     def shared_blocks(self, block: int) -> list[int]:
@@ -99,25 +101,27 @@ class Shard(NamedTuple):
         size = self.member.tensor.numel()
         return sorted({start // block for start in starts if start % block and start < size})
 
-    def published(self, method: Method, key: str, own: torch.Tensor, length: int) -> torch.Tensor:
+    def published(
+        self, method: Method, key: str, buffer: torch.Tensor, length: int
+    ) -> torch.Tensor:
         """A buffer as a DTensor of its whole length, which checkpoints can divide anew."""
         from torch.distributed.tensor import DTensor
 
         if self.group is None or key in BY_COLUMN and self.splits_matrix:
-            return own
+            return buffer
         windows, cuts = self._windows(method, key, length), _chunks(length, len(self.cuts) - 1)
         if not _are_chunks(windows, cuts):
-            whole = own.new_empty(length)
+            whole = buffer.new_empty(length)
             # Not every back end of torch.distributed takes 16-bit integers.
-            padded = torch.nn.functional.pad(own, (0, max(map(len, windows)) - len(own)))
+            padded = torch.nn.functional.pad(buffer, (0, max(map(len, windows)) - len(buffer)))
             parts = [torch.empty_like(padded).view(torch.uint8) for _ in windows]
             dist.all_gather(parts, padded.view(torch.uint8), self.group)
             for window, part in zip(windows, parts, strict=True):
-                whole[window.start : window.stop] = part.view(own.dtype)[: len(window)]
-            own = whole[cuts[self.rank] : cuts[self.rank + 1]].clone()
+                whole[window.start : window.stop] = part.view(buffer.dtype)[: len(window)]
+            buffer = whole[cuts[self.rank] : cuts[self.rank + 1]].clone()
         tensor: Any = self.member.tensor
         layout = tensor.device_mesh, tensor.placements
-        return DTensor.from_local(own, *layout, shape=torch.Size([length]), stride=(1,))
+        return DTensor.from_local(buffer, *layout, shape=torch.Size([length]), stride=(1,))
 
     def taken(self, method: Method, key: str, saved: Any) -> torch.Tensor:
         """This rank's part of a whole or a published buffer."""
@@ -132,8 +136,8 @@ class Shard(NamedTuple):
                 return local(saved)
             narrow = saved.dtype is torch.int16
             saved = (saved.int() if narrow else saved).full_tensor().to(saved.dtype)
-        own: torch.Tensor = saved[windows[self.rank].start : windows[self.rank].stop]
-        return own
+        buffer: torch.Tensor = saved[windows[self.rank].start : windows[self.rank].stop]
+        return buffer
 
     def agreed(self, flags: torch.Tensor) -> list[bool]:
         """Whether each flag is set on every rank, so that all raise or none does."""

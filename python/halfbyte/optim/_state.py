@@ -86,9 +86,9 @@ def check_sizes(state: State, method: Method, shard: Shard) -> None:
 
 def published(state: State, method: Method, shard: Shard) -> State:
     """A sharded parameter's state, with the keys and shapes that it has on one process."""
-    own = fitted(state, method, shard)
+    buffers = fitted(state, method, shard)
     return {
-        key: shard.published(method, key, own[key], *shape) if shape else own[key]
+        key: shard.published(method, key, buffers[key], *shape) if shape else buffers[key]
         for key, (_, shape) in layout(method, shard.member).items()
     }
 
@@ -112,11 +112,12 @@ def restored(saved: Mapping[str, Any], method: Method, shard: Shard) -> State:
         value = saved[key]
         if not isinstance(value, torch.Tensor) or (value.dtype, value.shape) != (dtype, shape):
             raise refuse(f"`{key}` is not a {dtype} tensor of shape {shape}")
-        own = shard.taken(method, key, value) if shape else local(value)
+        buffer = shard.taken(method, key, value) if shape else local(value)
         device = local(member.tensor).device
-        state[key] = own.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+        state[key] = buffer.detach().to(device, copy=True, memory_format=torch.contiguous_format)
     is_sound = (
-        own.isfinite().all() & (key in _SIGNED or (own >= 0).all()) for key, own in state.items()
+        buffer.isfinite().all() & (key in _SIGNED or (buffer >= 0).all())
+        for key, buffer in state.items()
     )
     for key, verdict in zip(state, shard.agreed(torch.stack(list(is_sound))), strict=True):
         if not verdict:

@@ -22,7 +22,7 @@ pub(super) fn round(loader: Loader, product: &Product, inputs: &mut Inputs) -> R
     }
     inputs.scale = Some(choose_scale(loader.cpu, inputs)?);
     let mut encoded =
-        product.matrices.iter().filter(|own| loader.plan.encoding(own.weight).is_some());
+        product.matrices.iter().filter(|matrix| loader.plan.encoding(matrix.weight).is_some());
     if encoded.all(rounds) { apply_scale(loader.cpu, inputs) } else { Ok(()) }
 }
 

@@ -122,7 +122,9 @@ fn prepare_head(loader: Loader, input: &[f32]) -> Result<Option<(String, String)
     let spec = loader.spec;
     let head = spec.head.table.unwrap_or(spec.embedding.table);
     // At eight bits, feedback has nothing to gain.
-    let Some(encoding) = loader.plan.encoding(head).filter(|own| own.scheme != Scheme::Q8_0) else {
+    let Some(encoding) =
+        loader.plan.encoding(head).filter(|encoding| encoding.scheme != Scheme::Q8_0)
+    else {
         return Ok(None);
     };
     let mut moments = Moments::new(spec.hidden)?;

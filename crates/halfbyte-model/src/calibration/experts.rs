@@ -120,11 +120,11 @@ impl ExpertInputs {
 pub(super) fn align(
     original: &[f32],
     original_routing: &Routing,
-    own: &[f32],
+    quantized_inputs: &[f32],
     routing: &Routing,
     product: &Product,
 ) -> Vec<f32> {
-    let (mut aligned, width) = (own.to_vec(), product.inputs);
+    let (mut aligned, width) = (quantized_inputs.to_vec(), product.inputs);
     for expert in 0..product.experts {
         let theirs = original_routing.rows(expert);
         for row in routing.rows(expert) {

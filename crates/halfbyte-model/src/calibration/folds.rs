@@ -213,8 +213,8 @@ impl Fold {
         matrix: MatrixRef,
         gradients: &mut [f32],
     ) {
-        if let Source::Rows(own, rows) = &self.source
-            && (own.weight, own.member) == (matrix.weight, matrix.member)
+        if let Source::Rows(producer, rows) = &self.source
+            && (producer.weight, producer.member) == (matrix.weight, matrix.member)
         {
             rows.iter().zip(factors).for_each(|(&row, factor)| gradients[row] *= factor);
         }
@@ -255,10 +255,10 @@ pub(super) fn apply(loader: Loader, folds: &[Fold], factors: &[Vec<f32>]) {
     let (weights, mut all) = (&loader.spec.weights, BTreeMap::new());
     for (fold, factors) in folds.iter().zip(factors) {
         for reader in &fold.readers {
-            let own = all
+            let scaled = all
                 .entry(reader.weight)
                 .or_insert_with(|| Factors::of_matrix(&weights[reader.weight]));
-            let columns = own.columns[reader.member * fold.channels.len()..].iter_mut();
+            let columns = scaled.columns[reader.member * fold.channels.len()..].iter_mut();
             columns.zip(&fold.channels).for_each(|(column, &channel)| *column *= factors[channel]);
         }
         let (matrix, vectors, rows) = match &fold.source {
@@ -279,16 +279,16 @@ pub(super) fn apply(loader: Loader, folds: &[Fold], factors: &[Vec<f32>]) {
                 )
             }
         };
-        let divide = |own: &mut Factors| {
-            rows.iter().zip(factors).for_each(|(&row, factor)| own.rows[row] /= factor)
+        let divide = |scaled: &mut Factors| {
+            rows.iter().zip(factors).for_each(|(&row, factor)| scaled.rows[row] /= factor)
         };
         matrix.inspect(|&id| {
             divide(all.entry(id).or_insert_with(|| Factors::of_matrix(&weights[id])))
         });
         for (id, offset) in vectors.into_iter().flatten() {
-            let own = all.entry(id).or_insert_with(|| Factors::of_vector(&weights[id]));
-            own.offset = offset;
-            divide(own);
+            let scaled = all.entry(id).or_insert_with(|| Factors::of_vector(&weights[id]));
+            scaled.offset = offset;
+            divide(scaled);
         }
     }
     all.into_iter().for_each(|(id, factors)| loader.plan.item(id).rescale(factors));

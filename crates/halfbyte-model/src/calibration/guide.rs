@@ -25,7 +25,7 @@ impl Guide {
 
     /// What each token's input is multiplied by in a matrix's statistics. Empty if all count alike.
     pub(super) fn factors(&self, id: ProductId, matrix: usize, inputs: &Inputs) -> Vec<f32> {
-        self.matrices.get(&[id.0, matrix]).map_or(vec![], |own| own.factors(inputs.tokens()))
+        self.matrices.get(&[id.0, matrix]).map_or(vec![], |costs| costs.factors(inputs.tokens()))
     }
 
     /// The feedback between a matrix's rows.
@@ -35,7 +35,7 @@ impl Guide {
         id: ProductId,
         matrix: usize,
     ) -> Result<Option<Feedback>> {
-        self.matrices.get(&[id.0, matrix]).map_or(Ok(None), |own| own.across(cpu))
+        self.matrices.get(&[id.0, matrix]).map_or(Ok(None), |costs| costs.across(cpu))
     }
 
     pub(super) fn write(&self, work: &Work, layer: usize) -> Result<()> {

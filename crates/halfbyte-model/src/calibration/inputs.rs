@@ -54,7 +54,7 @@ impl<'a> Inputs<'a> {
 
     /// Aims at the `original` model's inputs.
     pub(super) fn follow(&mut self, mut original: Vec<f32>, stream_drift: Vec<f32>) {
-        original.iter_mut().zip(&*self.values).for_each(|(original, own)| *original -= own);
+        original.iter_mut().zip(&*self.values).for_each(|(original, value)| *original -= value);
         self.drift = original;
         self.stream_drift = stream_drift;
     }

@@ -35,15 +35,15 @@ pub(super) fn draw(
     let known = tokenizer.plain_tokens().min(vocabulary).max(1) as u32;
     let mut languages = CODE.iter().cycle();
     let opening = |kind: &Kind| {
-        let own = match (kind, &chat) {
+        let opening = match (kind, &chat) {
             (Kind::Chat, Some(chat)) => return chat.clone(),
             (Kind::Code, _) => languages.next().and_then(|text| tokenizer.encode(text, false).ok()),
             (Kind::Prose | Kind::Chat, _) => None,
         };
-        let own =
-            own.filter(|tokens| !tokens.is_empty() && tokens.iter().all(|&token| token < known));
+        let opening = opening
+            .filter(|tokens| !tokens.is_empty() && tokens.iter().all(|&token| token < known));
         // A random first token sends each window to another subject.
-        [start.clone(), own.unwrap_or_else(|| vec![rng.u32(..known)])].concat()
+        [start.clone(), opening.unwrap_or_else(|| vec![rng.u32(..known)])].concat()
     };
     Ok(KINDS.iter().cycle().take(count).map(opening).collect())
 }

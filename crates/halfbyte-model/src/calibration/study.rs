@@ -104,12 +104,12 @@ impl Listener for Student<'_> {
         let product = &self.loader.spec.products[seen.product.0];
         let mut costs = vec![0.0; seen.input.len() / product.inputs];
         for (index, (&matrix, gradient)) in seen.matrices.iter().zip(seen.gradients).enumerate() {
-            let own = match seen.expert {
+            let token_costs = match seen.expert {
                 Some(_) => powers(gradient, product.outputs),
                 None if self.loader.plan.encoding(matrix.weight).is_none() => continue,
                 None => self.add_outputs([seen.product.0, index], Some(matrix), gradient)?,
             };
-            costs.iter_mut().zip(own).for_each(|(total, cost)| *total += cost);
+            costs.iter_mut().zip(token_costs).for_each(|(total, cost)| *total += cost);
         }
         self.add_inputs((seen.product, seen.expert), seen.input, &costs)
     }
@@ -175,7 +175,7 @@ impl Student<'_> {
     fn into_guide(mut self) -> Result<Guide> {
         let (loader, cpu, mut guide) = (self.loader, self.loader.cpu, Guide::default());
         for (index, fold) in self.folds.iter().enumerate() {
-            let costs = self.inputs.remove(&index).map(|own| own.into_costs(cpu)).transpose()?;
+            let costs = self.inputs.remove(&index).map(|sums| sums.into_costs(cpu)).transpose()?;
             guide.folds.push(fold.choose(loader, &costs.unwrap_or_default())?);
         }
         for (key, gradients) in self.outputs {

@@ -76,7 +76,10 @@ impl Tap for Quantizer<'_, '_> {
         let norms = &self.loader.spec.layers[self.layer].norms;
         if [norms.before_mixer.0, norms.before_feed_forward.0].contains(&norm.0) {
             self.stream_drift = self.original.norms.remove(&norm.0).unwrap_or_default();
-            self.stream_drift.iter_mut().zip(input).for_each(|(original, own)| *original -= own);
+            self.stream_drift
+                .iter_mut()
+                .zip(input)
+                .for_each(|(original, value)| *original -= value);
         }
     }
 }

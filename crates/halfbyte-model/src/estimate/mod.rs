@@ -50,7 +50,7 @@ pub(crate) fn calibration(
 ) -> Result<Estimate> {
     let spec = plan.inventory.spec.as_ref().expect("the family is known");
     let mut encodings = plan.quantized().filter_map(|id| plan.encoding(id));
-    let usual = encodings.find(|own| own.scheme.format() == plan.format);
+    let usual = encodings.find(|encoding| encoding.scheme.format() == plan.format);
     let rates = Rates::measure(cpu, usual.unwrap_or(&Encoding::plain(Scheme::Nvfp4)))?;
     let ([tokens, written], len) =
         (sample.token_counts().map(|count| count as f64), sample.window_len());

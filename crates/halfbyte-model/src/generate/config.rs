@@ -33,8 +33,8 @@ pub struct GenerationConfig {
 impl GenerationConfig {
     /// The model's own defaults, from `generation_config.json` or else from `config.json`.
     pub fn load(source: &Source, tokenizer: &Tokenizer) -> Result<Self> {
-        let own = source.settings("generation_config.json")?;
-        let config = own.as_ref().unwrap_or(&source.config);
+        let stored = source.settings("generation_config.json")?;
+        let config = stored.as_ref().unwrap_or(&source.config);
         refuse_unimplemented(config)?;
         let sampling = Sampling::from_config(config)?;
         match refuse_unimplemented_filters(config) {

@@ -64,7 +64,9 @@ impl TensorType {
             _ => {}
         }
         let mut schemes = Format::ALL.iter().filter_map(|&format| Scheme::new(format));
-        schemes.find(|scheme| scheme.in_gguf().is_some_and(|own| own.id == id)).map(Self::Quantized)
+        schemes
+            .find(|scheme| scheme.in_gguf().is_some_and(|kind| kind.id == id))
+            .map(Self::Quantized)
     }
 
     /// The values and the bytes of a block.

@@ -23,7 +23,7 @@ pub(super) fn disagreements(config: &Settings, inventory: &Inventory) -> Vec<Str
             let given =
                 Vec::from_iter(keys.iter().filter_map(|key| Some((key, number(config, key)?))));
             if let Some((key, wanted)) =
-                given.first().filter(|_| given.iter().all(|own| own.1 != size as u64))
+                given.first().filter(|_| given.iter().all(|setting| setting.1 != size as u64))
             {
                 faults.push(format!("{module} is {rows} × {columns}, but `{key}` is {wanted}"));
             }

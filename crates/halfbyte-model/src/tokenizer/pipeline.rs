@@ -57,7 +57,8 @@ fn keeps_every_step(stages: &[Value; 3], tokenizer: &Tokenizer, config: &Setting
     };
     let is_kept = |step: Value| {
         let settings = || step.as_object().into_iter().flatten();
-        kept.iter().any(|own| settings().all(|(key, value)| is_optional(key) || own[key] == *value))
+        kept.iter()
+            .any(|stored| settings().all(|(key, value)| is_optional(key) || stored[key] == *value))
     };
     let stored = [json!(tokenizer.get_normalizer()), json!(tokenizer.get_pre_tokenizer())];
     stored.iter().flat_map(steps).all(is_kept)

@@ -65,8 +65,9 @@ impl Feedback {
                 }
                 let parts =
                     weights[row * columns..].iter().zip(goals).zip(&misses[lane * columns..]);
-                let own = Vec::from_iter(parts.map(|((weight, goal), miss)| weight - goal + miss));
-                errors.set_row(start + index, &own);
+                let row_errors =
+                    Vec::from_iter(parts.map(|((weight, goal), miss)| weight - goal + miss));
+                errors.set_row(start + index, &row_errors);
             }
         }
         grids.assemble(&codes, &ends.concat())

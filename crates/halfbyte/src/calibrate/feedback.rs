@@ -1,5 +1,7 @@
 //! Turns a layer's input moments into the order and the weights of its error feedback.
 //!
+//! GPTQ (<https://arxiv.org/abs/2210.17323>), in the form of QuIP (<https://arxiv.org/abs/2307.13304>).
+//!
 //! With the Hessian as RᵀR, the output's squared error is the sum over columns i of
 //! (Rᵢᵢ eᵢ + Σ Rᵢⱼ eⱼ)², where j > i and e is a row's rounding error. Rounding from the last
 //! column to the first, each term can be made as small as one rounding allows.
@@ -162,8 +164,8 @@ impl Feedback {
         let grids = Grids::new(plain, rule, largest);
         let bands = with_floats!(values, |values| {
             cpu.pool.map(values.chunks(PANEL * columns).enumerate(), |(band, values)| {
-                let own = Vec::from_iter((band * PANEL..rows).take(PANEL));
-                let rounder = Rounder::new(self, &grids, &own, 1.0 / largest);
+                let band_rows = Vec::from_iter((band * PANEL..rows).take(PANEL));
+                let rounder = Rounder::new(self, &grids, &band_rows, 1.0 / largest);
                 let rounded = rounder.round(cpu.kernels(), &Floats::from(values).as_f32());
                 (rounded.codes, rounded.ends)
             })
@@ -238,7 +240,7 @@ impl Feedback {
 }
 
 fn weakest_first(powers: &[f32], block: usize) -> Vec<usize> {
-    let totals = Vec::from_iter(powers.chunks(block).map(|own| own.iter().sum::<f32>()));
+    let totals = Vec::from_iter(powers.chunks(block).map(|block| block.iter().sum::<f32>()));
     let mut order = Vec::from_iter(0..powers.len());
     order.sort_by(|&a, &b| {
         let blocks = totals[a / block].total_cmp(&totals[b / block]);

@@ -75,12 +75,12 @@ impl Moments {
         check_len("the triangle", triangle.len(), 1, columns * (columns + 1) / 2)?;
         let (mut products, mut values) =
             (triangle.iter(), vec![0.0; columns.next_multiple_of(PANEL)]);
-        for (row, own) in factors.iter().enumerate() {
+        for (row, factor) in factors.iter().enumerate() {
             values[..row].fill(0.0);
             for ((other, value), product) in
                 factors[row..].iter().zip(&mut values[row..]).zip(&mut products)
             {
-                *value = product * own * other;
+                *value = product * factor * other;
             }
             moments.products.set_row(row, &values);
         }

@@ -89,23 +89,26 @@ impl<'a> Rounder<'a> {
         let len = if chooses { block } else { FIXED_RUN };
         for start in (0..columns).step_by(len).rev() {
             run.places = start..columns.min(start + len);
-            let own = &order[run.places.clone()];
-            let weights = Vec::from_iter(own.iter().map(|&column| by_column.panel(0)[column]));
+            let run_columns = &order[run.places.clone()];
+            let weights =
+                Vec::from_iter(run_columns.iter().map(|&column| by_column.panel(0)[column]));
             self.aim(kernels, &mut run, &weights, errors.panel(0));
             if chooses {
-                let chosen = self.search(kernels, &mut run, |lane| self.block_of(lane, own[0]));
-                let targets = ends[own[0] / block..].iter_mut().step_by(columns / block);
+                let chosen =
+                    self.search(kernels, &mut run, |lane| self.block_of(lane, run_columns[0]));
+                let targets = ends[run_columns[0] / block..].iter_mut().step_by(columns / block);
                 targets.zip(chosen).for_each(|(target, ends)| *target = ends);
             } else {
                 run.grids.clear();
-                run.grids.extend(own.iter().map(|&column| self.plain_grid(kernels, column)));
+                run.grids
+                    .extend(run_columns.iter().map(|&column| self.plain_grid(kernels, column)));
             }
             dispatch!(kernels, |simd| self.pass::<_, true>(simd, &mut run));
             for (place, error) in errors.all_mut()[run.places.clone()].iter_mut().enumerate() {
                 let [weight, goal, miss, code] = [&weights, &run.goals, &run.misses, &run.codes]
                     .map(|rows| rows[place].as_flattened());
                 *error = row_of(|row| weight[row] - goal[row] + miss[row]);
-                codes[own[place]] = std::array::from_fn(|row| code[row].to_bits() as u8);
+                codes[run_columns[place]] = std::array::from_fn(|row| code[row].to_bits() as u8);
             }
         }
         let mut by_row = Vec::with_capacity(values.len());

@@ -48,12 +48,12 @@ impl Feedback {
         }
         let (len, mut inner) = (self.order.len(), Vec::new());
         for top in (0..len).step_by(PANEL).rev() {
-            let (own, mut sums) = (top..len.min(top + PANEL), [ZERO_ROW; PANEL]);
+            let (band, mut sums) = (top..len.min(top + PANEL), [ZERO_ROW; PANEL]);
             self.add_later(kernels, top..top + PANEL, places, &mut sums);
-            self.shares_among(own.clone(), &mut inner);
+            self.shares_among(band.clone(), &mut inner);
             dispatch!(kernels, |simd| {
-                subtract(&mut places[own.clone()], &sums);
-                substitute(simd, &inner, &mut places[own]);
+                subtract(&mut places[band.clone()], &sums);
+                substitute(simd, &inner, &mut places[band]);
             });
         }
     }
@@ -62,9 +62,9 @@ impl Feedback {
     pub(super) fn solve_transposed(&self, kernels: Kernels, places: &mut [Row]) {
         let (len, a) = (self.order.len(), &self.shares);
         for top in (0..len).step_by(PANEL) {
-            let (own, mut sums) = (top..len.min(top + PANEL), [ZERO_ROW; PANEL]);
+            let (band, mut sums) = (top..len.min(top + PANEL), [ZERO_ROW; PANEL]);
             // Read backwards, the transposed shares are upper triangular too.
-            let reversed = own.clone().rev();
+            let reversed = band.clone().rev();
             let inner = reversed.clone().flat_map(|i| reversed.clone().map(move |j| a.at(j, i)));
             let inner = Vec::from_iter(inner);
             dispatch!(kernels, |simd| {
@@ -76,7 +76,7 @@ impl Feedback {
                     let strip = Strip { form, a, b, terms, panel, vectors, adds: true };
                     strip.add(simd, top..top + PANEL, &mut sums);
                 }
-                let places = &mut places[own];
+                let places = &mut places[band];
                 subtract(places, &sums);
                 places.reverse();
                 substitute(simd, &inner, places);

@@ -363,8 +363,10 @@ mod tests {
                 panic!("a payload was dropped");
             }
         }
-        let own = || Pool::new(3).unwrap();
-        for pool in [own().on_team(|_, _| ()), own().on_team(|_, _| panic!("no threads")), own()] {
+        let fresh = || Pool::new(3).unwrap();
+        for pool in
+            [fresh().on_team(|_, _| ()), fresh().on_team(|_, _| panic!("no threads")), fresh()]
+        {
             let started = AtomicUsize::new(0);
             let task = |_| {
                 started.fetch_add(1, Relaxed);

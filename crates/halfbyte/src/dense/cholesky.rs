@@ -34,14 +34,15 @@ pub(crate) fn factor(cpu: &Cpu, matrix: &mut Panels, floor: f32) -> bool {
 /// What the finished rows leave of one square.
 #[inline(always)]
 fn remainder<S: Simd>(simd: S, matrix: &Panels, top: usize, panel: usize) -> Square {
-    let (own, mut square) = (matrix.panel(panel), [ZERO_ROW; PANEL]);
+    let (panel_rows, mut square) = (matrix.panel(panel), [ZERO_ROW; PANEL]);
     for start in (0..top).step_by(DEPTH) {
         let terms = start..top.min(start + DEPTH);
-        let (form, b) = (Form::UpperOfTransposed, &own[terms.clone()]);
+        let (form, b) = (Form::UpperOfTransposed, &panel_rows[terms.clone()]);
         let strip = Strip { form, a: matrix, b, terms, panel, vectors: PANEL_VECTORS, adds: true };
         strip.add(simd, top..top + PANEL, &mut square);
     }
-    for (sums, values) in square.as_flattened_mut().iter_mut().zip(own[top..].as_flattened()) {
+    for (sums, values) in square.as_flattened_mut().iter_mut().zip(panel_rows[top..].as_flattened())
+    {
         *sums = (simd.load(values) - simd.load(sums)).to_array();
     }
     square
@@ -50,16 +51,17 @@ fn remainder<S: Simd>(simd: S, matrix: &Panels, top: usize, panel: usize) -> Squ
 fn factor_square(square: &mut Square, size: usize, floor: f32) -> bool {
     for row in 0..size {
         let (done, rest) = square.split_at_mut(row + 1);
-        let own = done[row].as_flattened_mut();
-        if own[row].is_nan() || own[row] < floor {
+        let pivot_row = done[row].as_flattened_mut();
+        if pivot_row[row].is_nan() || pivot_row[row] < floor {
             return false;
         }
-        let root = own[row].sqrt();
-        own[..row].fill(0.0);
-        own[row..].iter_mut().for_each(|value| *value /= root);
+        let root = pivot_row[row].sqrt();
+        pivot_row[..row].fill(0.0);
+        pivot_row[row..].iter_mut().for_each(|value| *value /= root);
         for (later, target) in (row + 1..size).zip(rest) {
-            for (target, value) in target.as_flattened_mut().iter_mut().zip(&*own).skip(later) {
-                *target -= own[later] * value;
+            for (target, value) in target.as_flattened_mut().iter_mut().zip(&*pivot_row).skip(later)
+            {
+                *target -= pivot_row[later] * value;
             }
         }
     }

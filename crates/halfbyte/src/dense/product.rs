@@ -31,7 +31,7 @@ pub(crate) fn multiply(cpu: &Cpu, form: Form, a: &Panels, b: &Panels, result: &m
     let height = result.height();
     cpu.pool.for_each_patch(result.all_mut(), height, TASK, |mut patch| {
         // The storage's rows are panels, and its columns are the matrix's rows.
-        let (panels, own) = (patch.rows(), patch.columns());
+        let (panels, patch_columns) = (patch.rows(), patch.columns());
         dispatch!(cpu.kernels(), |simd| {
             for start in (0..b.rows).step_by(DEPTH) {
                 for panel in panels.clone() {
@@ -39,7 +39,11 @@ pub(crate) fn multiply(cpu: &Cpu, form: Form, a: &Panels, b: &Panels, result: &m
                     let vectors = (b.columns - panel * PANEL).div_ceil(LANES).min(PANEL_VECTORS);
                     let (b, adds) = (&b.panel(panel)[terms.clone()], start > 0);
                     let strip = Strip { form, a, b, terms, panel, vectors, adds };
-                    strip.add(simd, own.start..own.end.min(rows), patch.row(panel));
+                    strip.add(
+                        simd,
+                        patch_columns.start..patch_columns.end.min(rows),
+                        patch.row(panel),
+                    );
                 }
             }
         });

@@ -1,4 +1,6 @@
 //! What the codes of a blockwise format mean.
+//!
+//! NormalFloat is from QLoRA: <https://arxiv.org/abs/2305.14314>
 
 use crate::{Error, Result};
 

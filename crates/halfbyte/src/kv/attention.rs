@@ -249,8 +249,8 @@ impl View {
         let mut memory =
             Aligned::zeroed(rows * (PAGE_TOKENS + channels.next_multiple_of(PAGE_TOKENS)));
         let (scores, queries) = memory.as_chunks_mut().0.split_at_mut(rows);
-        let own = block.queries.chunks(group * shape.head_size).skip(head).step_by(shape.heads);
-        for (row, query) in own.flat_map(|own| own.chunks(shape.head_size)).enumerate() {
+        let groups = block.queries.chunks(group * shape.head_size).skip(head).step_by(shape.heads);
+        for (row, query) in groups.flat_map(|group| group.chunks(shape.head_size)).enumerate() {
             for (panel, query) in query.chunks(PAGE_TOKENS).enumerate() {
                 for (target, query) in queries[panel * rows + row].iter_mut().zip(query) {
                     *target = query * (attention.scale * LOG2_E);

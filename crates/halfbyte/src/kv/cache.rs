@@ -91,7 +91,7 @@ impl LayerCache {
     pub fn memory(&self) -> Memory {
         let View { shape, len, window, .. } = self.view;
         let buffers: HashMap<_, _> =
-            self.view.sequences.iter().flat_map(|one| one.buffers()).collect();
+            self.view.sequences.iter().flat_map(|sequence| sequence.buffers()).collect();
         Memory::new(buffers.values().sum(), shape, len, window)
     }
 
@@ -340,8 +340,9 @@ impl LayerCache {
             let positions = sequence.sink_positions().end..end + RECENT_TOKENS;
             view.read_tokens(cpu.kernels(), sequence, Side::Keys, &positions)
         };
-        let samples =
-            Vec::from_iter(view.sequences.iter().filter(|one| one.padding < end).map(sample));
+        let samples = Vec::from_iter(
+            view.sequences.iter().filter(|sequence| sequence.padding < end).map(sample),
+        );
         let scheme = Scheme::new(widening::key_bits(view.shape, bits, &samples), Per::Channel);
         self.codecs[Side::Keys as usize] =
             Codec::new(Side::Keys, view.shape, &scheme).map(Arc::new);

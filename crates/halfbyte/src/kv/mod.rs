@@ -1,5 +1,8 @@
 //! A paged key-value cache in 4, 8 or 16 bits, and attention on its packed pages.
 //!
+//! After KIVI (<https://arxiv.org/abs/2402.02750>), StreamingLLM
+//! (<https://arxiv.org/abs/2309.17453>) and QuaRot (<https://arxiv.org/abs/2404.00456>).
+//!
 //! Tokens arrive in 16 bits. A page of 64 is packed, or *sealed*, once 32 more tokens follow it,
 //! and the first 16 tokens of a sequence keep their 16-bit copy for good. A query sees each page as
 //! it would during generation, however many tokens were appended together.

@@ -1,4 +1,6 @@
 //! The online softmax, in base 2, and the sums that it weights.
+//!
+//! Milakov and Gimelshein, <https://arxiv.org/abs/1805.02867>
 
 use super::PAGE_TOKENS;
 use super::microkernel::{Row, Target};
@@ -95,7 +97,7 @@ impl Softmax {
     /// A row that has seen nothing gets zeros.
     pub(super) fn merge(parts: &[Self], row: usize, sink: Option<f32>, output: &mut [f32]) {
         let peak = parts.iter().map(|part| part.peaks[row]).chain(sink).fold(f32::MIN, f32::max);
-        let share = |own: f32| if own == peak { 1.0 } else { (own - peak).exp2() };
+        let share = |score: f32| if score == peak { 1.0 } else { (score - peak).exp2() };
         let weight = |part: &Self| {
             share(part.peaks[row]) * part.sums[row * LANES..][..LANES].iter().sum::<f32>()
         };
@@ -114,8 +116,8 @@ impl Softmax {
 fn hide<S: Simd>(simd: S, rows: &mut [Row], bits: u64) {
     let lanes = simd.load_ints(&std::array::from_fn(|lane| 1 << lane));
     for vector in 0..PAGE_TOKENS / LANES {
-        let own = simd.splat_int((bits >> (vector * LANES)) as i32) & lanes;
-        let is_seen = simd.splat(0.0).less_than(own.to_floats());
+        let lane_bits = simd.splat_int((bits >> (vector * LANES)) as i32) & lanes;
+        let is_seen = simd.splat(0.0).less_than(lane_bits.to_floats());
         for row in &mut *rows {
             let scores = &mut row.as_chunks_mut().0[vector];
             let hidden = simd.splat(f32::NEG_INFINITY).to_bits();

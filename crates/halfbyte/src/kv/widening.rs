@@ -53,9 +53,9 @@ fn own_variance(series: &[f64]) -> f64 {
     let pairs = || series.windows(3).map(|three| (three[0] + three[2], three[1]));
     let mean = |of: &dyn Fn((f64, f64)) -> f64| pairs().map(of).sum::<f64>() / pairs().len() as f64;
     let (outer, inner) = (mean(&|pair| pair.0), mean(&|pair| pair.1));
-    let covariance = mean(&|(around, own)| (around - outer) * (own - inner));
-    let variance = mean(&|(_, own)| (own - inner).powi(2));
+    let covariance = mean(&|(around, inside)| (around - outer) * (inside - inner));
+    let variance = mean(&|(_, inside)| (inside - inner).powi(2));
     let factor = if variance > 0.0 { (covariance / variance).clamp(-2.0, 2.0) } else { 0.0 };
-    mean(&|(around, own)| (around - outer - factor * (own - inner)).powi(2))
+    mean(&|(around, inside)| (around - outer - factor * (inside - inner)).powi(2))
         / (2.0 + factor * factor)
 }

@@ -1,4 +1,6 @@
 //! AdamW, by Loshchilov and Hutter, with both moments in `f32`.
+//!
+//! <https://arxiv.org/abs/1711.05101>
 
 use super::momentum::{DEFAULT_BLOCK, flush};
 use super::span::Buffers;

@@ -58,8 +58,8 @@ impl Gradient<'_> {
                 let (mut buffers, mut largest) = (Buffers::<1>::new(cuts), 0f32);
                 for span in cuts.spans(task) {
                     let [buffer] = buffers.get(span.len());
-                    let own = Float::max_magnitude(self.read(simd, span, buffer));
-                    largest = Float::max_magnitude(&[largest, own]);
+                    let of_span = Float::max_magnitude(self.read(simd, span, buffer));
+                    largest = Float::max_magnitude(&[largest, of_span]);
                 }
                 largest
             })

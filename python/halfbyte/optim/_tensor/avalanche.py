@@ -20,11 +20,11 @@ class Avalanche(Job):
         """The matrices that this rank has part of, its rows of each, and their columns."""
         sides = self.shard.member.sides
         if isinstance(sides, int):
-            return 1, 1, len(self.own)
+            return 1, 1, len(self.local_range)
         if self.shard.group is None:
             return sides
         _, height, width = sides
-        rows = len(self.own) // width
+        rows = len(self.local_range) // width
         return (1, rows, width) if self.shard.splits_matrix else (rows // height, height, width)
 
     @property
@@ -112,7 +112,7 @@ class Avalanche(Job):
 
     @functools.cached_property
     def momentum(self) -> Momentum | None:
-        first = self.own.start // self.block * self.block
+        first = self.local_range.start // self.block * self.block
         return Momentum(self.state, self.block, first) if "codes" in self.state else None
 
     def advance(self, flat: Tensor, values: range) -> tuple[Tensor, Tensor]:
@@ -141,7 +141,7 @@ class Avalanche(Job):
     def band(self, values: range) -> tuple[slice, int]:
         """The rows that hold `values`, and the values that come before them there."""
         width = self.sides[2]
-        top, lead = divmod(values.start - self.own.start, width)
+        top, lead = divmod(values.start - self.local_range.start, width)
         return slice(top, top + -(-(lead + len(values)) // width)), lead
 
     def spread(self, values: range, by_column: Tensor, by_row: Tensor | None = None) -> Tensor:

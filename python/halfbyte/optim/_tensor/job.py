@@ -61,7 +61,7 @@ class Job(Batch):
         self.block = method.block
         self.state = state
         self.scale = scale
-        self.own = shard.values(shard.rank)
+        self.local_range = shard.values(shard.rank)
         self.weights = local(shard.member.tensor)
         gradient = shard.member.tensor.grad
         self.gradient = torch.zeros_like(self.weights) if gradient is None else local(gradient)
@@ -96,14 +96,14 @@ class Job(Batch):
 
     def chunks(self, values: range | None = None) -> Iterator[range]:
         values, size = (
-            self.own if values is None else values,
+            self.local_range if values is None else values,
             -(-CHUNK_VALUES // self.span) * self.span,
         )
         for start in range(values.start // size * size, values.stop if values else 0, size):
             yield range(max(start, values.start), min(start + size, values.stop))
 
     def part(self, flat: Tensor, values: range) -> Tensor:
-        return flat[values.start - self.own.start : values.stop - self.own.start]
+        return flat[values.start - self.local_range.start : values.stop - self.local_range.start]
 
     def noise(self, purpose: int, values: range) -> Tensor:
         source = rounding.branch(self.origin, self.state["step"] + 1)
@@ -128,7 +128,9 @@ class Job(Batch):
         }
         for index, edge in self.edges.items():
             start = index * self.block
-            if values := range(max(start, self.own.start), min(start + self.block, self.own.stop)):
+            if values := range(
+                max(start, self.local_range.start), min(start + self.block, self.local_range.stop)
+            ):
                 edge[values.start - start : values.stop - start] = momentum(values)
         return list(self.edges.values())
 

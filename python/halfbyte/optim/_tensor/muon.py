@@ -26,8 +26,8 @@ class Muon(Job):
         """The matrices that this rank holds whole, as many at a time as make a batch."""
         size = math.prod(self.sides)
         step = max(1, job.BATCH_VALUES // size) * size
-        for start in range(self.own.start, self.own.stop, step):
-            yield range(start, min(start + step, self.own.stop))
+        for start in range(self.local_range.start, self.local_range.stop, step):
+            yield range(start, min(start + step, self.local_range.stop))
 
     def apply(self) -> None:
         for values in self.runs():
@@ -35,7 +35,7 @@ class Muon(Job):
 
     def advance(self, values: range | None = None) -> Tensor:
         """The directions of whole matrices, or of this rank's rows. The momentum awaits `move`."""
-        values = self.own if values is None else values
+        values = self.local_range if values is None else values
         keep = self.settings["momentum"]
         gain = (1 - keep) / self.scale
         fresh = self.as_matrices(self.part(self.gradient.reshape(-1), values)).float() * gain
@@ -96,10 +96,13 @@ class Muon(Job):
         if self.shard.splits_matrix:
             matrices, count = slice(0, 1), 1
             within = values
-            first = self.own.start // self.block * self.block
+            first = self.local_range.start // self.block * self.block
         else:
-            start = (values.start - self.own.start) // size
-            matrices, count = slice(start, start + len(values) // size), len(self.own) // size
+            start = (values.start - self.local_range.start) // size
+            matrices, count = (
+                slice(start, start + len(values) // size),
+                len(self.local_range) // size,
+            )
             within = range(matrices.start * self.padded_size, matrices.stop * self.padded_size)
             first = 0
         residual = Momentum(self.state, self.block, first, self.settings["momentum_bits"])
@@ -107,7 +110,7 @@ class Muon(Job):
 
     def as_matrices(self, values: Tensor) -> Tensor:
         if self.shard.splits_matrix:
-            return values.reshape(1, len(self.own) // self.sides[1], self.sides[1])
+            return values.reshape(1, len(self.local_range) // self.sides[1], self.sides[1])
         return values.reshape(-1, *self.sides)
 
     def add_up(self, sums: Tensor) -> Tensor:

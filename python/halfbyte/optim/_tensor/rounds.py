@@ -30,7 +30,7 @@ def group_of(job: Job, replicas: Any) -> Any:
         return None
     if job.shard.splits_matrix:
         return job.shard.group
-    is_one_matrix = job.shard.group is None and len(job.own) == math.prod(job.sides)
+    is_one_matrix = job.shard.group is None and len(job.local_range) == math.prod(job.sides)
     return replicas if is_one_matrix else None
 
 
@@ -57,7 +57,7 @@ def _sharded_round(matrices: list[Matrix], group: Any, rank: int, ranks: int) ->
     """Matrix `i` goes to rank `i` in pieces, and its update comes back in the same pieces."""
     jobs = [matrix.jobs[0] for matrix in matrices]
     mine = jobs[rank] if rank < len(jobs) else None
-    held = [len(job.own) for job in jobs] + [0] * (ranks - len(jobs))
+    held = [len(job.local_range) for job in jobs] + [0] * (ranks - len(jobs))
     owned = [len(mine.shard.values(other)) if mine else 0 for other in range(ranks)]
     pieces = torch.cat([matrix.advance().flatten() for matrix in matrices])
     whole = pieces.new_empty(sum(owned))

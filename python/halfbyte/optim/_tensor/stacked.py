@@ -50,12 +50,12 @@ def batched(jobs: list[Job], alone: Container[Job]) -> list[Batch]:
     batches: list[Batch] = []
     alike = defaultdict(list)
     for job in jobs:
-        if job in alone or job.shard.group is not None or not job.own:
+        if job in alone or job.shard.group is not None or not job.local_range:
             batches.append(job)
         else:
             alike[likeness(job), job.weights.shape].append(job)
     for members in alike.values():
-        for run in runs(members, job_module.BATCH_VALUES // len(members[0].own)):
+        for run in runs(members, job_module.BATCH_VALUES // len(members[0].local_range)):
             batches.append(Stacked(run) if len(run) > 1 else run[0])
     return batches
 

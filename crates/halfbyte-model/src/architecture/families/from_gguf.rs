@@ -321,7 +321,7 @@ impl Reader<'_> {
         let usual_size = self.count("embedding_length")? / self.count("attention.head_count")?;
         let size = keys.get("attention.key_length")?.unwrap_or(usual_size);
         if let Some(channels) =
-            keys.get::<usize>("rope.dimension_count")?.filter(|&own| own != size)
+            keys.get::<usize>("rope.dimension_count")?.filter(|&rotated| rotated != size)
         {
             rope[PARTIAL] = json!(channels as f64 / size as f64);
         }
@@ -386,7 +386,7 @@ impl Reader<'_> {
             }
         }
         let is_known =
-            |key: &str| ALSO_KNOWN.contains(&key) || model.keys.iter().any(|own| own.0 == key);
+            |key: &str| ALSO_KNOWN.contains(&key) || model.keys.iter().any(|known| known.0 == key);
         for key in self.keys.values.keys().filter(|key| !is_known(key)) {
             observer.notice(&format!("not using the file's {key:.60?}"));
         }

@@ -34,13 +34,13 @@ impl Backward<'_> {
         });
         let by_owner = owner.map(|owner| self.outputs(owner.input)).transpose()?;
         let mixed = &recording.products[&attention.output.0];
-        let [own, cached, mixed, of_mixed] =
+        let [projections, cached, mixed, of_mixed] =
             [&projected, by_owner.as_ref().unwrap_or(&projected), mixed, &of_mixed]
                 .map(|all| self.sequences(all));
         let mut from_later = self.shared.remove(&self.layer).unwrap_or_default().into_iter();
         let mut of_projected = Vec::with_capacity(projected.len());
         for (index, tokens) in self.windows.iter().map(Vec::len).enumerate() {
-            let (queries, mut gates) = query_path(attention, own[index], tokens);
+            let (queries, mut gates) = query_path(attention, projections[index], tokens);
             let [keys, values] = cache_paths(owner.unwrap_or(attention), cached[index], tokens);
             let mut of_heads = of_mixed[index].to_vec();
             for ((gate, slope), mixed) in gates.iter_mut().zip(&mut of_heads).zip(mixed[index]) {
@@ -76,7 +76,9 @@ impl Backward<'_> {
     fn pass_to_owner(&mut self, owner: usize, sequence: usize, gradients: [Vec<f32>; 2]) {
         let known = self.shared.entry(owner).or_default();
         match known.get_mut(sequence) {
-            Some(sums) => sums.iter_mut().zip(&gradients).for_each(|(sums, own)| add(sums, own)),
+            Some(sums) => {
+                sums.iter_mut().zip(&gradients).for_each(|(sums, gradient)| add(sums, gradient))
+            }
             None => known.push(gradients),
         }
     }

@@ -83,9 +83,9 @@ impl Backward<'_> {
                 of_weights[token * count + expert] = Some(dot(slopes, output));
             }
             let of_hidden = self.matrices(down, Some(expert), hidden, of_output)?;
-            let own = self.matrices(up, Some(expert), &gather(input), of_hidden)?;
-            for (token, own) in tokens.zip(own.chunks(width)) {
-                add(&mut of_input[token * width..], own);
+            let of_routed = self.matrices(up, Some(expert), &gather(input), of_hidden)?;
+            for (token, of_routed) in tokens.zip(of_routed.chunks(width)) {
+                add(&mut of_input[token * width..], of_routed);
             }
         }
         Ok([of_input, self.router(experts, &of_weights)?])

@@ -119,9 +119,9 @@ fn split(outputs: Vec<f32>, linears: &[&Linear]) -> Vec<Vec<f32>> {
         return vec![outputs];
     }
     let (width, mut end) = (linears.iter().map(|linear| linear.shape().0).sum(), 0);
-    let own = |linear: &&Linear| {
+    let columns_of = |linear: &&Linear| {
         end += linear.shape().0;
         columns(&outputs, width, end - linear.shape().0..end)
     };
-    linears.iter().map(own).collect()
+    linears.iter().map(columns_of).collect()
 }

@@ -18,10 +18,11 @@ impl Backward<'_> {
         let (of_mixed, projected) =
             (self.product(mixer.output, gradient)?, self.outputs(mixer.input)?);
         let mut of_projected = Vec::with_capacity(projected.len());
-        for (own, of_mixed) in self.sequences(&projected).into_iter().zip(self.sequences(&of_mixed))
+        for (sequence, of_mixed) in
+            self.sequences(&projected).into_iter().zip(self.sequences(&of_mixed))
         {
-            let [b, c, x] =
-                [0, 1, 2].map(|third| columns(own, 3 * width, third * width..(third + 1) * width));
+            let [b, c, x] = [0, 1, 2]
+                .map(|third| columns(sequence, 3 * width, third * width..(third + 1) * width));
             let gated = Strided { values: &times(&b, &x), stride: width };
             let of_c = times(of_mixed, &self.filter(convolution, gated)?);
             let of_gated = convolution.backward(self.cpu, gated, &times(of_mixed, &c))?;
@@ -37,9 +38,10 @@ impl Backward<'_> {
         let (of_mixed, projected) =
             (self.product(mixer.output, gradient)?, self.outputs(mixer.input)?);
         let mut of_projected = Vec::with_capacity(projected.len());
-        for (own, of_mixed) in self.sequences(&projected).into_iter().zip(self.sequences(&of_mixed))
+        for (sequence, of_mixed) in
+            self.sequences(&projected).into_iter().zip(self.sequences(&of_mixed))
         {
-            of_projected.extend(self.delta_sequence(mixer, own, of_mixed)?);
+            of_projected.extend(self.delta_sequence(mixer, sequence, of_mixed)?);
         }
         self.product(mixer.input, of_projected)
     }

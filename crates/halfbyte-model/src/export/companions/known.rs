@@ -65,7 +65,8 @@ pub(super) fn is_text(name: &str) -> bool {
 /// The subfolders that hold sentence-transformers modules, each ending in `/`.
 pub(super) fn module_folders(source: &Source) -> Result<Vec<String>> {
     let modules = json(source, MODULES)?;
-    let paths = modules.as_array().into_iter().flatten().filter_map(|one| one["path"].as_str());
+    let paths =
+        modules.as_array().into_iter().flatten().filter_map(|module| module["path"].as_str());
     let folders = paths.filter(|path| stays_inside(path));
     Ok(folders.map(|path| format!("{}/", path.trim_end_matches('/'))).collect())
 }

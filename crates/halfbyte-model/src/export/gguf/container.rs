@@ -49,7 +49,11 @@ pub(super) fn lay_out(fields: &Fields, tensors: &[Declaration]) -> (Vec<u8>, Vec
     }
     let start = (header.0.len() as u64).next_multiple_of(ALIGNMENT);
     header.0.resize(start as usize, 0);
-    (header.0, ranges.iter().map(|own| start + own.start..start + own.end).collect(), start + end)
+    (
+        header.0,
+        ranges.iter().map(|range| start + range.start..start + range.end).collect(),
+        start + end,
+    )
 }
 
 struct Header(Vec<u8>);
@@ -80,9 +84,11 @@ impl Header {
             Field::F32(value) => self.u32(f32_id).u32(value.to_bits()),
             Field::Bool(value) => self.u32(bool_id).bytes(&[u8::from(*value)]),
             Field::Text(text) => self.u32(text_id).text(text),
-            Field::Texts(list) => list
-                .iter()
-                .fold(self.u32(array_id).u32(text_id).len(list.len()), |own, text| own.text(text)),
+            Field::Texts(list) => {
+                list.iter().fold(self.u32(array_id).u32(text_id).len(list.len()), |writer, text| {
+                    writer.text(text)
+                })
+            }
             Field::Bools(list) => {
                 let bytes = Vec::from_iter(list.iter().copied().map(u8::from));
                 self.u32(array_id).u32(bool_id).len(list.len()).bytes(&bytes)

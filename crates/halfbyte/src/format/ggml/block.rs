@@ -46,7 +46,9 @@ impl Description {
             *bytes = scale.to_le_bytes();
         }
         if let Some(multipliers) = &self.multipliers {
-            let numbers = scales.multipliers.map(|own| (own as u8).wrapping_add(multipliers.bias));
+            let numbers = scales
+                .multipliers
+                .map(|multiplier| (multiplier as u8).wrapping_add(multipliers.bias));
             write(multipliers.fields, &numbers, block);
         }
         write(self.codes, codes, block);

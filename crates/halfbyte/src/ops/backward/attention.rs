@@ -58,8 +58,9 @@ impl CausalAttention<'_> {
             [(head * size, heads * size), shared, shared]
         };
         let found = cpu.pool.map(0..heads, |head| {
-            let [own, shared, _] = places(head);
-            let inputs = [(queries, own), (keys, shared), (values, shared), (gradient, own)];
+            let [of_head, shared, _] = places(head);
+            let inputs =
+                [(queries, of_head), (keys, shared), (values, shared), (gradient, of_head)];
             let inputs = inputs.map(|(all, place)| Head::new(all, place, size));
             let sink = self.sinks.map_or(f32::NEG_INFINITY, |sinks| sinks[head]);
             dispatch!(cpu.kernels(), |simd| self.of_head(simd, &inputs, sink))

@@ -67,10 +67,12 @@ impl Factors {
             for (value, &average) in values.iter_mut().zip(&*averages) {
                 *value = shared as f32 / root(average);
             }
-            let own =
+            let by_column =
                 columns[matrix * width..][..width].iter().zip(&column_energies[matrix * width..]);
             energies.push(
-                own.map(|(&factor, energy)| (shared * f64::from(factor)).powi(2) * energy).sum(),
+                by_column
+                    .map(|(&factor, energy)| (shared * f64::from(factor)).powi(2) * energy)
+                    .sum(),
             );
         }
         let largest_column = Float::max_magnitude(&columns);

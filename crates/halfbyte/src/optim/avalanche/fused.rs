@@ -191,9 +191,9 @@ impl Task<'_, '_> {
         (weights, gradient): (&mut [T], &[T]),
         stored: &mut [f32],
     ) {
-        let (step, descent, own) =
+        let (step, descent, in_task) =
             (self.step, self.step.weights.descent, span.start - self.range.start);
-        let (words, scales) = momentum.plain_blocks(own..own + span.len());
+        let (words, scales) = momentum.plain_blocks(in_task..in_task + span.len());
         let mut cursor = Cursor {
             words,
             scales,
@@ -235,10 +235,11 @@ impl<S: Simd, T: Weight> Cursor<'_, S, T> {
     #[inline(always)]
     fn advance<const DAMPED: bool>(&mut self, simd: S, first: usize, run: &Run) {
         let (constants, columns) = (run.constants.splat(simd), blocks(run.columns));
-        let (own, keep) = (first..first + columns.len(), &blocks(run.keep)[..columns.len()]);
-        let (words, scales) = (&self.words[own.clone()], &self.scales[own.clone()]);
-        let (gradient, weights) = (&self.gradient[own.clone()], &mut self.weights[own.clone()]);
-        let stored = &mut self.stored[own];
+        let (run_blocks, keep) = (first..first + columns.len(), &blocks(run.keep)[..columns.len()]);
+        let (words, scales) = (&self.words[run_blocks.clone()], &self.scales[run_blocks.clone()]);
+        let (gradient, weights) =
+            (&self.gradient[run_blocks.clone()], &mut self.weights[run_blocks.clone()]);
+        let stored = &mut self.stored[run_blocks];
         for b in 0..columns.len() {
             let scale = simd.splat(scales[b]);
             for half in 0..2 {

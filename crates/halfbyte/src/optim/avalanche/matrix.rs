@@ -97,8 +97,8 @@ fn task_energies<S: Simd>(
         momentum.decode(simd, span.start, stored, step.gradient.lookahead(span.end));
         factors.update(&step.terms, &ones, span.clone(), gradient, stored, update);
         for piece in pieces(span.clone(), size) {
-            let own = &update[piece.start - span.start..piece.end - span.start];
-            sums[piece.start / size - first] += f64::from(sum_of_squares(simd, own));
+            let part = &update[piece.start - span.start..piece.end - span.start];
+            sums[piece.start / size - first] += f64::from(sum_of_squares(simd, part));
         }
     }
     sums

@@ -1,4 +1,6 @@
 //! Avalanche4Bit, by OpenBlade: Adafactor's factored second moment, with momentum in four bits.
+//!
+//! Adafactor: Shazeer and Stern, <https://arxiv.org/abs/1804.04235>
 
 mod factors;
 mod fused;

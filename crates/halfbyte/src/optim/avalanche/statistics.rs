@@ -75,7 +75,7 @@ impl Statistics {
                 energies
                     .iter_mut()
                     .zip(&*band.energies)
-                    .for_each(|(sum, &own)| *sum += f64::from(own));
+                    .for_each(|(sum, &energy)| *sum += f64::from(energy));
             }
         }
         let limit = (MAX_GRADIENT * MAX_GRADIENT) as f32;

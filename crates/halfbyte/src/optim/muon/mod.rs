@@ -1,4 +1,6 @@
 //! Muon, by Keller Jordan and others: momentum whose singular values are evened out.
+//!
+//! <https://kellerjordan.github.io/posts/muon/>
 
 mod buffer;
 mod low_rank;
