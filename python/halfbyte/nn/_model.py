@@ -91,13 +91,13 @@ def quantize_model(
             "to save it, quantize the whole model and choose layers with `skip`",
             stacklevel=2,
         )
-    configs = [_quantizer(recipe, compute) for _ in owners]
+    quantizers = [_quantizer(recipe, compute) for _ in owners]
     for target, stack in stacks.items():
         parameter = stack.as_parameter()
         for place in target.places:
             install(place, parameter)
-    for owner, config in zip(owners, configs, strict=True):
-        adopt(owner, config, Origin("", None))
+    for owner, quantizer in zip(owners, quantizers, strict=True):
+        adopt(owner, quantizer, Origin("", None))
     orient_adapters(model)
     outliers = sum(stack.outliers for stack in stacks.values())
     return Report(planned.quantized, planned.skipped, before, parameter_bytes(model), outliers)
