@@ -288,7 +288,7 @@ def test_the_command_line_takes_widths(tmp_path):
     folder = save_model(tmp_path, "qwen2", **MODELS["qwen2"])
     config = transformers.AutoConfig.from_pretrained(folder)
     lengths = ["--depth", 200, "--tokens", 150, "--prompt-tokens", 8, "--repetitions", 2]
-    for option, bits in [([], 4), (["--kv", "16"], 16), (["--kv", "8,4"], (8, 4))]:
+    for option, bits in [([], (8, 4)), (["--kv", "16"], 16), (["--kv", "4"], 4)]:
         [result] = results("bench", folder, *lengths, *option)
         assert result["kv_bytes"] == kv.estimate(config, 350, bits=bits)["nbytes"]
     command = ["eval", folder, "--text", ENGLISH, "--format", "none", "--windows", 1]
@@ -297,8 +297,9 @@ def test_the_command_line_takes_widths(tmp_path):
     )
     assert 0 == plain < eight < four / 50
     command = ["run", folder, ENGLISH.read_text()[:600], "--raw", "--max-tokens", 60]
-    default, four, plain = (results(*command, *bits)[0] for bits in [[], ["--kv", 4], ["--kv", 16]])
-    assert untimed(default) == untimed(four) != untimed(plain)
+    widths = [[], ["--kv", "8,4"], ["--kv", 16]]
+    default, usual, plain = (results(*command, *bits)[0] for bits in widths)
+    assert untimed(default) == untimed(usual) != untimed(plain)
     for bad in ["5", "4,4,4", "4,"]:
         assert "16, 8 or 4" in halfbyte("run", folder, "Hi", "--kv", bad, code=2).stderr
 

@@ -56,7 +56,7 @@ class Engine:
         self,
         model: str | os.PathLike[str],
         format: str | None = None,
-        kv: int | tuple[int, int] = 4,
+        kv: int | tuple[int, int] = (8, 4),
         *,
         speculate: str | os.PathLike[str] = "lookup",
         batch_size: int = 8,

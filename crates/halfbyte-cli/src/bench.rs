@@ -53,7 +53,7 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
     };
     let texts = Vec::from_iter((0..batch).map(text));
 
-    let cache = arguments.cache.options(4);
+    let cache = arguments.cache.options(Cache::USUAL_BITS);
     let mut timer = Timer { batch: Batch::new(&cpu, &model, batch, &cache)?, repetitions, console };
     let prefill = timer.prefill(&texts[0][..prompt_tokens])?;
     let decode = timer.decode(&texts, depth, tokens)?;

@@ -88,7 +88,7 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
     }
     let (models, reference): (Vec<_>, _) =
         (models.iter().collect(), loaded.as_ref().or(unquantized));
-    let cache = arguments.cache.options(16);
+    let cache = arguments.cache.options([16, 16]);
     let results = evaluate(&cpu, &models, &cache, reference, &windows, &**console)?;
     report_widening(
         console,

@@ -139,14 +139,17 @@ pub(crate) struct OneFormat {
 
 #[derive(Args)]
 pub(crate) struct Cache {
-    /// Bits of the key-value cache: 16, 8 or 4, or K,V for each half [default: 4, but 16 in eval]
+    /// Bits of the key-value cache: 16, 8 or 4, or K,V for each half [default: 8,4, but 16 in eval]
     #[arg(long, value_name = "BITS", value_parser = parse_cache_bits, help_heading = "Cache")]
     kv: Option<[u32; 2]>,
 }
 
 impl Cache {
-    pub(crate) fn options(&self, default_bits: u32) -> kv::Options {
-        let [keys, values] = self.kv.unwrap_or([default_bits; 2]);
+    /// Four-bit keys cost recall from long contexts.
+    pub(crate) const USUAL_BITS: [u32; 2] = [8, 4];
+
+    pub(crate) fn options(&self, default_bits: [u32; 2]) -> kv::Options {
+        let [keys, values] = self.kv.unwrap_or(default_bits);
         kv::Options::new(keys, values)
     }
 }

@@ -109,7 +109,7 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
     if !is_chat && !arguments.raw {
         console.notice("the model has no chat template, so the prompt is continued as plain text");
     }
-    let cache = arguments.cache.options(4);
+    let cache = arguments.cache.options(Cache::USUAL_BITS);
     if let Some(requests) = requests {
         let engine =
             Engine { cpu: &cpu, model: &model, tokenizer: &tokenizer, speculation: &speculation };
