@@ -13,7 +13,7 @@ from training import assert_identical, parameters, snapshot, train
 
 from halfbyte import _native
 from halfbyte.optim import Avalanche4Bit, Muon, from_training_arguments
-from halfbyte.optim._tensor import muon as tensor_muon
+from halfbyte.optim._tensor import iteration
 
 BUILDS = [Avalanche4Bit, functools.partial(Muon, momentum_bits=4, aux="avalanche")]
 BATCHES = random_tokens(4 * 2 * 12).view(4, 2, 12)
@@ -160,16 +160,16 @@ def test_ctrl_c_waits_for_the_end_of_a_step(monkeypatch):
 
 @pytest.mark.parametrize("bits", [32, 4])
 def test_a_device_that_runs_out_of_memory_leaves_each_parameter_with_its_state(bits, monkeypatch):
-    def second_fails(matrix, *settings):
-        if len(matrix) == 41:
+    def second_fails(directions, settings):
+        if directions.shape[1] == 41:
             raise torch.OutOfMemoryError
-        return orthogonalized(matrix, *settings)
+        return updates(directions, settings)
 
     monkeypatch.setenv("HALFBYTE_BACKEND", "torch")
-    tensors, orthogonalized = parameters([(40, 32), (41, 32)]), tensor_muon.orthogonalized
+    tensors, updates = parameters([(40, 32), (41, 32)]), iteration.updates
     optimizer = train(Muon([{"params": tensors, "use_muon": True}], momentum_bits=bits), 1)
     before, after = snapshot(optimizer), snapshot(train(copy.deepcopy(optimizer), [1]))
-    monkeypatch.setattr(tensor_muon, "orthogonalized", second_fails)
+    monkeypatch.setattr(iteration, "updates", second_fails)
     with pytest.raises(torch.OutOfMemoryError):
         train(optimizer, [1])
     for key, value in snapshot(optimizer).items():

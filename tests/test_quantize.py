@@ -1,6 +1,7 @@
 """What `quantize` writes, as other libraries read it."""
 
 import json
+import re
 
 import gguf
 import pytest
@@ -119,7 +120,7 @@ def test_experts_are_quantized_with_a_warning_about_transformers(tmp_path, out):
     model = save_model(tmp_path / "model", "mixtral", num_local_experts=2)
     result = halfbyte("quantize", model, "-o", out, "--layout", "compressed-tensors")
     assert "transformers 5.27 ignores the global scale of NVFP4 experts" in result.stderr
-    assert "gate.weight: a router gate" in result.stdout
+    assert re.search(r"a router gate\n  \S+gate.weight \(2 tensors\)", result.stdout)
     expert = "model.layers.0.block_sparse_moe.experts.1.w3"
     weight = load_file(model / "model.safetensors")[f"{expert}.weight"]
     assert (
@@ -196,7 +197,7 @@ def test_an_odd_width_is_skipped_and_announced(tmp_path, out):
     model = save_model(tmp_path / "model", intermediate_size=3420)
     result = halfbyte("quantize", model, "-o", out)
     assert f"{DOWN}.weight and 1 more like it: its width 3420" in result.stderr
-    assert "model.layers.1.mlp.down_proj.weight: its width 3420" in result.stdout
+    assert re.search(r"Skipped 2: its width 3420.*\n  \S+down_proj.weight", result.stdout)
     tokens = random_tokens(30)
     assert (
         kl(their_logits(load_decoded(out), tokens), our_logits(out, tokens, "nvfp4")).mean() < 2e-3
