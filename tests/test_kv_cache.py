@@ -171,9 +171,11 @@ def test_refusals_leave_the_cache_as_it_was(tiny):
         for kind, seen in zip(MIXED["layer_types"], [40, 224], strict=True)
     }
     model.model.layers[1].self_attn.k_proj.bias[20] = torch.inf
+    with_whole_mask = (lambda: model(random_tokens(1)[None], whole_mask, cache=cache), "layer 1")
     for attempt, message in [
+        # docs/python.md gives this limit of older versions.
+        *[with_whole_mask] * (not transformers.__version__.startswith("5.16.")),
         (lambda: model(random_tokens(2)[None], cache=cache), "layer 1 .* key at position 223"),
-        (lambda: model(random_tokens(1)[None], whole_mask, cache=cache), "layer 1"),
         (lambda: model(random_tokens(4)[None], cache=cache), "capacity of 226"),
         (lambda: cache.update(good, good[:, :, :1], 0), r"\[1, 2, 1, 16\]"),
         (lambda: cache.update(good[..., :8], good[..., :8], 0), r"\[1, 2, 16\]"),

@@ -104,6 +104,7 @@ def test_training_arguments_give_trainers_rates_decay_and_order(name, tmp_path):
         assert optimizer.param_groups[0]["adjust_lr"] == "match_rms_adamw"
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
 def test_torchs_muon_takes_the_same_step():
     theirs, ours = parameters([(48, 80), (80, 48)]), parameters([(48, 80), (80, 48)])
     reference = torch.optim.Muon(theirs, lr=0.02, weight_decay=0.1)

@@ -10,7 +10,8 @@ from halfbyte._encoding import Encoding, Parts
 from halfbyte.nn._checkpoint import Checkpoint
 
 EXPERT_NUMBER = re.compile(r"experts\.(\d+)\.")
-EXPERT_PARTS = r"experts\.\d+\.\w+\.(weight_\w+|input_scale)$"
+# transformers 5.16 reports them under their stack's name.
+EXPERT_PARTS = r"experts\.(\d+\.\w+\.(weight_\w+|input_scale)|\w+_proj_(packed|\w*scale|min|max))$"
 
 
 class LooseExperts:
