@@ -39,15 +39,12 @@ def test_outputs_and_gradients_follow_the_decoded_weights(dense, format, compute
             assert relative_error(gradients[1], upstream.float().view(-1, 50).sum(0)) < exact
 
 
-def test_the_backward_pass_decodes_a_slab_at_a_time(monkeypatch):
-    layer = Linear(halfbyte.quantize(normal((1100, 1024), 0)))
-    upstream, x, slabs = normal((2, 1100), 1), torch.zeros(2, 1024, requires_grad=True), []
-    kind = type(layer.weight.matrices[0])
-    read = kind.read
-    monkeypatch.setattr(kind, "read", lambda *given: slabs.append(given[1:]) or read(*given))
+@pytest.mark.parametrize("format", ["nvfp4", "nf4", "int3", "q4_k"])
+def test_the_backward_pass_of_many_tokens_and_rows(format):
+    layer = Linear(halfbyte.quantize(normal((1100, 512), 0), format))
+    upstream, x = normal((1100, 300), 1).T, torch.zeros(300, 512, requires_grad=True)
     with torch.enable_grad():
         layer(x).backward(upstream)
-    assert slabs == [(0, 512), (512, 1024), (1024, 1100)]
     assert relative_error(x.grad, upstream @ layer.quantized().dequantize()) < 1e-5
 
 

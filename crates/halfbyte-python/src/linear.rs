@@ -68,6 +68,21 @@ impl Blueprint {
         py.detach(|| layer.read_rows(&cpu.0, span.0..span.1, rows)).map_err(to_python)
     }
 
+    fn multiply_transposed(
+        &self,
+        py: Python,
+        cpu: &Cpu,
+        bytes: Capsule,
+        input: Capsule,
+        output: Capsule,
+    ) -> PyResult<()> {
+        let mut borrows = Borrows::default();
+        let layer = self.layer(&mut borrows, &bytes, Compute::Float)?;
+        let input = borrows.input(&input)?;
+        let output = borrows.output(&output)?;
+        py.detach(|| layer.multiply_transposed(&cpu.0, input, output)).map_err(to_python)
+    }
+
     fn gather_rows(
         &self,
         py: Python,

@@ -254,3 +254,31 @@ fn a_layer_in_borrowed_bytes_gives_the_same_products() {
     }
     assert!(Blueprint::of(&layer(&cpu, Kind::F32, &values, 96).0).is_err());
 }
+
+#[test]
+fn the_transposed_product_has_the_same_bits_everywhere_and_is_near_the_true_one() {
+    let (cpus, mut rng) = (cpus(), Rng::with_seed(9));
+    let shapes = [(1, 32, 1), (21, 64, 0), (100, 224, 7), (200, 416, 300), (40, 67, 50)];
+    for (rows, columns, tokens) in shapes {
+        let (values, input) = (normal(&mut rng, rows * columns), normal(&mut rng, tokens * rows));
+        let kinds = if columns % 32 == 0 { &KINDS[..] } else { &[Kind::F32, Kind::Bf16] };
+        for &kind in kinds {
+            let case = format!("{kind:?}, {rows} × {columns}, {tokens} tokens");
+            let (layer, weights) = layer(&cpus[0], kind, &values, columns);
+            let sum = |index: usize| {
+                let column = weights[index % columns..].iter().step_by(columns);
+                let terms = column.zip(&input[index / columns * rows..]);
+                terms.map(|(&weight, &x)| f64::from(weight) * f64::from(x)).sum()
+            };
+            let outputs = Vec::from_iter(cpus.iter().map(|cpu| {
+                let mut output = vec![f32::NAN; tokens * columns];
+                layer.multiply_transposed(cpu, &input, &mut output).unwrap();
+                output
+            }));
+            assert_close(&outputs[0], &Vec::from_iter((0..tokens * columns).map(sum)), 1e-4, &case);
+            assert!(outputs.iter().all(|output| *output == outputs[0]), "{case}");
+            let mut too_long = vec![0.0; tokens * columns + 1];
+            assert!(layer.multiply_transposed(&cpus[0], &input, &mut too_long).is_err());
+        }
+    }
+}

@@ -113,7 +113,12 @@ impl Panels {
     }
 
     #[inline(always)]
-    fn set_square<V: FloatVector>(&mut self, top: usize, left: usize, square: [V; LANES]) {
+    pub(crate) fn set_square<V: FloatVector>(
+        &mut self,
+        top: usize,
+        left: usize,
+        square: [V; LANES],
+    ) {
         let start = left / PANEL * self.height() + top;
         for (row, lanes) in self.all_mut()[start..][..LANES].iter_mut().zip(square) {
             row[left % PANEL / LANES] = lanes.to_array();

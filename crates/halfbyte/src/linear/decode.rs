@@ -47,7 +47,8 @@ impl Linear {
     fn read_tile(&self, kernels: Kernels, first_row: usize, output: &mut [f32]) {
         let mut strip = Strip::new();
         for left in (0..self.columns).step_by(STRIP) {
-            let width = self.decode_strip(kernels, first_row / TILE_ROWS, left, &mut strip);
+            let width = STRIP.min(self.columns - left);
+            self.decode_strip(kernels, first_row / TILE_ROWS, left..left + width, &mut strip);
             dispatch!(kernels, |simd| {
                 for (start, square) in (0..width).step_by(BLOCK).zip(strip.0.as_chunks::<BLOCK>().0)
                 {
@@ -70,15 +71,15 @@ impl Linear {
         }
     }
 
-    /// Decodes the columns from `left` on, without the layer's factor, and returns their number.
+    /// Decodes columns that start at a block, without the layer's factor.
     pub(super) fn decode_strip(
         &self,
         kernels: Kernels,
         tile: usize,
-        left: usize,
+        columns: Range<usize>,
         strip: &mut Strip,
-    ) -> usize {
-        let width = STRIP.min(self.columns - left);
+    ) {
+        let (left, width) = (columns.start, columns.len());
         let out = &mut strip.0[..width];
         dispatch!(kernels, |simd| {
             let blocks = (left / BLOCK..).zip(out.as_chunks_mut::<BLOCK>().0);
@@ -117,7 +118,6 @@ impl Linear {
                 Weights::Bf16(tiles) => widen(simd, &tiles.tile(tile)[left..], out),
             }
         });
-        width
     }
 }
 

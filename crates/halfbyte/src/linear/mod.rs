@@ -37,6 +37,7 @@ mod split;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod staggered;
 mod tiles;
+mod transposed;
 #[cfg(target_arch = "x86_64")]
 mod vnni;
 

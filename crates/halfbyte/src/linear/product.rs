@@ -236,7 +236,8 @@ fn multiply_decoded(
 ) {
     let mut strip = Strip::new();
     for left in (0..layer.columns).step_by(STRIP) {
-        let width = layer.decode_strip(kernels, tile, left, &mut strip);
+        let width = STRIP.min(layer.columns - left);
+        layer.decode_strip(kernels, tile, left..left + width, &mut strip);
         let input = Strided { values: &input.values[left..], ..input };
         floats::multiply(kernels, &strip.0[..width], input, sums);
     }
