@@ -11,11 +11,11 @@ from unittest import mock
 import torch
 from torch import Tensor
 from transformers import MistralConfig
-from triton.runtime.jit import KernelInterface
 
 import halfbyte
 from halfbyte._encoding import Encoding
 from halfbyte._triton import checks
+from halfbyte._triton.launching import Launcher
 from halfbyte.kv._attention import attention
 from halfbyte.nn._weight import PackedWeight
 from halfbyte.optim import Avalanche4Bit, Muon
@@ -119,11 +119,11 @@ CHECKS = {
 def recorded_launches() -> Iterator[list[str]]:
     """The names of the kernels that are launched, except by their own first-use checks."""
     names: list[str] = []
-    with_grid, is_sound = KernelInterface.__getitem__, checks.is_sound
+    launch, is_sound = Launcher.__call__, checks.is_sound
 
-    def record(kernel: Any, grid: Any) -> Any:
-        names.append(kernel.__name__)
-        return with_grid(kernel, grid)
+    def record(launcher: Launcher, *arguments: Any) -> None:
+        names.append(launcher.function.__name__)
+        launch(launcher, *arguments)
 
     def check(*arguments: Any) -> bool:
         before = len(names)
@@ -132,7 +132,7 @@ def recorded_launches() -> Iterator[list[str]]:
         return verdict
 
     with (
-        mock.patch.object(KernelInterface, "__getitem__", record),
+        mock.patch.object(Launcher, "__call__", record),
         mock.patch.object(checks, "is_sound", check),
     ):
         yield names

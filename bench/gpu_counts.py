@@ -17,7 +17,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import halfbyte
 from halfbyte._encoding import read_options
-from halfbyte._triton.small_batch import PART
+from halfbyte._triton.fragments import PART
 from halfbyte.kv._attention import attention
 from halfbyte.nn import _layout, _operators
 from halfbyte.nn._spec import Spec
@@ -93,7 +93,7 @@ def instructions_per_weight(format: str, tokens: int, dtype: torch.dtype = torch
 
     def measure(kernel: Any, *arguments: Any, **options: Any) -> None:
         binary = binaries.compiled(90, kernel, *arguments, **options)
-        weights = options["WARPS"] * options["ROWS"] * PART.value
+        weights = options["WARPS"] * options["ROWS"] * options["PARTS"] * PART.value
         found.append(binaries.loop_instructions(binary) / weights)
 
     with as_on_a_gpu(measure):

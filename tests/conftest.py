@@ -3,7 +3,7 @@ import shutil
 import signal
 
 # Triton reads this when it is first imported.
-os.environ["TRITON_INTERPRET"] = "1"
+os.environ.setdefault("TRITON_INTERPRET", "1")
 
 import pytest
 import torch

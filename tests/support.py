@@ -180,3 +180,10 @@ interpreter_warnings = pytest.mark.filterwarnings(
     "error:There is a performance drop",
     "ignore:.* encountered in:RuntimeWarning",
 )
+# A kernel that fails its first-use check would leave a right result, by the PyTorch path.
+on_a_gpu = [
+    pytest.mark.skipif(
+        os.environ.get("TRITON_INTERPRET") == "1", reason="scripts/test-gpu runs this"
+    ),
+    pytest.mark.filterwarnings("ignore:halfbyte's Triton kernel", "error:.*failed its check"),
+]

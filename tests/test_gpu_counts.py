@@ -49,7 +49,7 @@ def test_avalanche_takes_no_launch_for_a_parameter_or_a_group():
     assert launches(in_groups, shapes * 10) == launches(Avalanche4Bit, shapes) <= 13
 
 
-@pytest.mark.parametrize(("bits", "most"), [(32, 38), (8, 39), (4, 56)])
+@pytest.mark.parametrize(("bits", "most"), [(32, 39), (8, 40), (4, 57)])
 def test_muon_takes_no_launch_for_a_matrix_or_an_expert(bits, most):
     def build(tensors):
         return Muon(tensors, momentum_bits=bits)

@@ -29,6 +29,7 @@ pytestmark = interpreter_warnings
 def fresh_checks(monkeypatch):
     monkeypatch.setattr(checks, "_VERDICTS", {})
     checks.decline.cache_clear()
+    small_batch.plan.cache_clear()
     yield
     checks.decline.cache_clear()
 
@@ -305,8 +306,8 @@ def test_a_kernel_that_disagrees_yields_with_a_warning(use, monkeypatch, launche
     dense, x = torch.nn.Linear(64, 64), normal((1, 64), 0)
     expected = nn.Linear.from_float(dense, compute="float")(x)
     use("triton")
-    multiply, layer = small_batch.multiply, nn.Linear.from_float(dense)
-    monkeypatch.setattr(small_batch, "multiply", lambda *given: 1.01 * multiply(*given))
+    multiply, layer = small_batch.Product.__call__, nn.Linear.from_float(dense)
+    monkeypatch.setattr(small_batch.Product, "__call__", lambda *given: 1.01 * multiply(*given))
     [message] = kernel_warnings(
         lambda: [torch.testing.assert_close(layer(x), expected) for _ in "12"]
     )

@@ -78,7 +78,7 @@ def test_layers(use, format):
         matrix.sections[name][-len(section) :] = section
     expected, x = small.decode(), normal((1, WIDTH), 1).half()
     assert relative_error(decoding.decode(storage, parse(text), torch.half)[-16:], expected) < 1e-3
-    product = small_batch.multiply(storage, parse(text), x, None, None)
+    product = small_batch.plan(text, x.shape, x.dtype, x.device, None, 0)(storage, x, None, None)
     assert relative_error(product[:, -16:], x.float() @ expected.T) < 2e-3
 
 
@@ -99,13 +99,14 @@ def test_activations():
 )
 def test_optimizers(monkeypatch, kind, build):
     """The last matrix of a long stack moves as it does alone."""
-    monkeypatch.setattr(table, "TALLEST_BAND", 8)
+    band = table.READ_ROWS.value
+    monkeypatch.setattr(table, "TALLEST_BAND", band)
     monkeypatch.setattr("halfbyte._triton.batch.add_totals", Zeroing())
     results = []
-    for count in [1, ROWS // 8]:
-        tensor = untouched((count, 8, WIDTH), torch.float32)
+    for count in [1, ROWS // band]:
+        tensor = untouched((count, band, WIDTH), torch.float32)
         tensor.grad = untouched(tensor.shape, tensor.dtype)
-        tensor.grad[-1] = normal((8, WIDTH), 0)
+        tensor.grad[-1] = normal((band, WIDTH), 0)
         optimizer = build([tensor])
         [(member, method)] = optimizer._members(optimizer.param_groups)
         layout = _state.layout(method, member).items()
@@ -124,6 +125,8 @@ def test_optimizers(monkeypatch, kind, build):
 
 class Zeroing:
     """Stands in for the kernel that adds up all tiles, of which only one has run."""
+
+    arg_names = ()
 
     def __getitem__(self, grid):
         return lambda *arguments, **_: arguments[-1].zero_()

@@ -30,7 +30,7 @@ def parameters(shapes=SHAPES, dtype=torch.float32):
 
 def give_gradients(tensors, step, size=1.0):
     for i, tensor in enumerate(tensors):
-        tensor.grad = (size * normal(tensor.shape, 1000 * step + i + 100)).to(tensor.dtype)
+        tensor.grad = (size * normal(tensor.shape, 1000 * step + i + 100)).to(tensor)
 
 
 def tensors_of(optimizer):

@@ -1,4 +1,4 @@
-"""Every use of a private name of torch, transformers or peft, which a release may change."""
+"""Every use of a private name in torch, Triton, transformers or peft, which may change."""
 
 import inspect
 import sys
@@ -59,6 +59,22 @@ def local_shard(tensor: Any) -> Tensor:
     """This rank's part of a DTensor, without the autograd node that `to_local` adds."""
     shard: Tensor = tensor._local_tensor
     return shard
+
+
+def current_gpu() -> int:
+    """`torch.cuda.current_device`, once CUDA has started."""
+    return torch._C._cuda_getDevice()
+
+
+def run_binary(
+    binary: Any, grid: tuple[int, ...], gpu: int, arguments: Sequence[Any], constants: Sequence[Any]
+) -> None:
+    """Launches a compiled Triton kernel on the current stream, without Triton's hooks."""
+    x, y, z, *_ = *grid, 1, 1
+    stream = torch._C._cuda_getCurrentRawStream(gpu)
+    # Asking for `run` loads the function.
+    run, function, metadata = binary.run, binary.function, binary.packed_metadata
+    run(x, y, z, stream, function, metadata, None, None, None, *arguments, *constants)
 
 
 def parameter_slots(module: nn.Module) -> dict[str, Any]:

@@ -17,7 +17,11 @@ def check_floats(name: str, tensor: object) -> None:
 
 def product_type(input: torch.Tensor) -> torch.dtype:
     """The type that torch would give a product with `input`, under any autocast."""
-    device_type = "cpu" if input.is_cpu or input.is_meta else input.device.type
+    # The flags are quicker to read than the device's type.
+    if input.is_cuda:
+        device_type = "cuda"
+    else:
+        device_type = "cpu" if input.is_cpu or input.is_meta else input.device.type
     if torch.is_autocast_enabled(device_type) and input.dtype is not torch.float64:
         return torch.get_autocast_dtype(device_type)
     return input.dtype

@@ -4,7 +4,7 @@ from typing import Any
 
 import triton.language as tl
 
-from halfbyte._triton.batch import Fused, Sides, decay_numbers, flat_sides, judge, settings_of
+from halfbyte._triton.batch import Fused, Sides, decay_numbers, flat_sides, settings_of
 from halfbyte._triton.launching import kernel
 from halfbyte._triton.rounding import (
     FOR_WEIGHTS,
@@ -18,9 +18,10 @@ from halfbyte._triton.rounding import (
 from halfbyte._triton.table import (
     BUFFERS,
     FIRST_VALUE,
-    ROWS,
+    STAGES,
     STRIP,
     WEIGHTS,
+    WRITTEN_ROWS,
     locate,
     pointer,
     sides,
@@ -32,11 +33,10 @@ BETA1, GAIN1, LOG1, BETA2, GAIN2, LOG2, EPS, UNSCALE, LR, DECAY = map(tl.constex
 
 @kernel()
 def step_adamw(
-    table, entries: tl.int32, band_rows: tl.int32, gradients, settings, totals, headroom, is_due,
-    DTYPE: tl.constexpr,
-):  # fmt: skip
+    table, entries: tl.int32, band_rows: tl.int32, gradients, settings, is_due, DTYPE: tl.constexpr
+):
     entry, number, _, band, _ = locate(table, entries, band_rows)
-    if not judge(entry, number, totals, headroom, is_due):
+    if not tl.load(is_due + number):
         return
     rows, width = sides(entry)
     group = settings_of(entry, settings)
@@ -52,8 +52,9 @@ def step_adamw(
     variance = pointer(entry + BUFFERS + 1, tl.float32)
     source, first = noise_source(entry, FOR_WEIGHTS), tl.load(entry + FIRST_VALUE)
     column = tl.arange(0, STRIP)[None, :]
-    for top in range(band * band_rows, tl.minimum((band + 1) * band_rows, rows), ROWS):
-        row = top + tl.arange(0, ROWS)[:, None]
+    bottom = tl.minimum((band + 1) * band_rows, rows)
+    for top in tl.range(band * band_rows, bottom, WRITTEN_ROWS, num_stages=STAGES):
+        row = top + tl.arange(0, WRITTEN_ROWS)[:, None]
         place = row * width + column
         inside = (row < rows) & (column < width)
         g = tl.load(gradient + place, inside, 0.0).to(tl.float32) * unscale
@@ -80,5 +81,4 @@ class FusedAdamW(Fused):
         return [*decay_numbers(beta1), *decay_numbers(beta2), settings["eps"], 1 / scale, *rates]
 
     def apply(self) -> None:
-        verdict = self.totals, self.headroom, self.is_due
-        self.launch(step_adamw, self.gradients, self.settings, *verdict, DTYPE=self.dtype)
+        self.launch(step_adamw, self.gradients, self.settings, self.is_due, DTYPE=self.dtype)

@@ -15,8 +15,6 @@ from halfbyte._triton.batch import (
     Sides,
     add_up,
     decay_numbers,
-    is_usable,
-    judge,
     parts_of,
     settings_of,
 )
@@ -39,10 +37,12 @@ from halfbyte._triton.table import (
     FIRST_MATRIX,
     FIRST_VALUE,
     HEIGHT,
-    ROWS,
+    READ_ROWS,
+    STAGES,
     STEP,
     STRIP,
     WEIGHTS,
+    WRITTEN_ROWS,
     line_sums,
     locate,
     pointer,
@@ -151,12 +151,12 @@ def find_row_factors(
 
 @kernel()
 def advance(
-    table, entries: tl.int32, band_rows: tl.int32, gradients, settings, totals, headroom, lines,
-    figures, row_factors, tile_sums, DTYPE: tl.constexpr, RANDOM: tl.constexpr, APPLY: tl.constexpr,
+    table, entries: tl.int32, band_rows: tl.int32, gradients, settings, is_due, lines, figures,
+    row_factors, tile_sums, DTYPE: tl.constexpr, RANDOM: tl.constexpr, APPLY: tl.constexpr,
 ):  # fmt: skip
     """Without APPLY, it only leaves each tile's sum of squared updates in `tile_sums`."""
     entry, number, matrix, band, strip = locate(table, entries, band_rows)
-    if not is_usable(totals, number, headroom):
+    if not tl.load(is_due + number):
         return
     rows, width = sides(entry)
     height = tl.load(entry + HEIGHT).to(tl.float32)
@@ -186,8 +186,10 @@ def advance(
         decay, first = tl.load(group + DECAY), tl.load(entry + FIRST_VALUE)
         weight_noise = noise_source(entry, FOR_WEIGHTS)
         momentum_noise = noise_source(entry, FOR_MOMENTUM)
+    ROWS: tl.constexpr = WRITTEN_ROWS if APPLY else READ_ROWS
     energies = tl.zeros((ROWS, STRIP), tl.float32)
-    for top in range(band * band_rows, tl.minimum((band + 1) * band_rows, rows), ROWS):
+    bottom = tl.minimum((band + 1) * band_rows, rows)
+    for top in tl.range(band * band_rows, bottom, ROWS, num_stages=STAGES):
         row = top + tl.arange(0, ROWS)[:, None]
         has_row = row < rows
         factors = tl.minimum(column_factors * tl.load(row_factors + row, has_row, 0.0), ceiling)
@@ -227,12 +229,10 @@ def _average(variances, sums, index, end, keep, length, share):
 
 
 @kernel()
-def store_variances(
-    table, entries: tl.int32, band_rows: tl.int32, settings, totals, headroom, is_due, lines
-):
+def store_variances(table, entries: tl.int32, band_rows: tl.int32, settings, is_due, lines):
     """It also counts the step."""
     entry, number, matrix, band, strip = locate(table, entries, band_rows)
-    if not judge(entry, number, totals, headroom, is_due):
+    if not tl.load(is_due + number):
         return
     if (matrix == 0) & (band == 0) & (strip == 0):
         step = next_step(entry)
@@ -289,7 +289,7 @@ class FusedAvalanche(Fused):
         self.lines = self.empty(self.table.lines)
         self.figures = self.empty(self.table.matrices, FIGURES.value)
         super().measure(parts)
-        self.launch(add_lines, self.tile_sums, parts, self.lines, self.figures)
+        self.launch(add_lines, self.tile_sums, parts, self.lines, self.figures, num_warps=4)
         for number, job in self.sharded:
             if job.shard.splits_matrix:
                 matrix, line = self.table.starts[number]
@@ -298,6 +298,7 @@ class FusedAvalanche(Fused):
                 job.sums = [*job.sums, columns, self.figures[matrix, OLD_MEAN.value]]
 
     def prepare(self) -> None:
+        super().prepare()
         self.row_factors = self.empty(self.table.lines)
         sums = self.totals, self.lines, self.figures
         self.launch(find_row_factors, self.settings, *sums, self.row_factors)
@@ -310,11 +311,18 @@ class FusedAvalanche(Fused):
 
     def apply(self) -> None:
         self._advance(applies=True)
-        verdict = self.totals, self.headroom, self.is_due
-        self.launch(store_variances, self.settings, *verdict, self.lines)
+        self.launch(store_variances, self.settings, self.is_due, self.lines)
 
     def _advance(self, applies: bool) -> None:
-        sums = self.totals, self.headroom, self.lines, self.figures, self.row_factors
+        sums = self.lines, self.figures, self.row_factors, self.tile_sums
         is_random = applies and self.jobs[0].settings["stochastic_rounding"]
         constants = {"DTYPE": self.dtype, "RANDOM": is_random, "APPLY": applies}
-        self.launch(advance, self.gradients, self.settings, *sums, self.tile_sums, **constants)
+        self.launch(
+            advance,
+            self.gradients,
+            self.settings,
+            self.is_due,
+            *sums,
+            **constants,
+            maxnreg=128 if applies else 168,
+        )

@@ -21,7 +21,9 @@ from halfbyte._triton.table import (
     FIRST_PART,
     FIRST_TILE,
     GROUP,
-    ROWS,
+    MAX_ENTRIES,
+    READ_ROWS,
+    STAGES,
     STRIP,
     locate,
     pointer,
@@ -34,7 +36,6 @@ TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: 
 # The room for each group's settings.
 SETTINGS = tl.constexpr(16)
 RUN = tl.constexpr(1024)
-WARPS = 8
 
 Sides = tuple[int, int, int]
 
@@ -73,9 +74,10 @@ def sum_squares(
     column = strip * STRIP + tl.arange(0, STRIP)
     if parts is not None:
         row_parts, column_parts = parts_of(entry, parts, matrix, band_rows)
-    sums = tl.zeros((ROWS, STRIP), tl.float32)
-    for top in range(band * band_rows, tl.minimum((band + 1) * band_rows, rows), ROWS):
-        row = top + tl.arange(0, ROWS)
+    sums = tl.zeros((READ_ROWS, STRIP), tl.float32)
+    bottom = tl.minimum((band + 1) * band_rows, rows)
+    for top in tl.range(band * band_rows, bottom, READ_ROWS, num_stages=STAGES):
+        row = top + tl.arange(0, READ_ROWS)
         inside = (row < rows)[:, None] & (column < width)[None, :]
         g = tl.load(gradient + row[:, None] * width + column[None, :], inside, 0.0).to(tl.float32)
         sums += g * g
@@ -97,18 +99,12 @@ def add_totals(table, band_rows: tl.int32, tile_sums, totals):
     tl.store(totals + tl.program_id(0), total)
 
 
-@triton.jit
-def is_usable(totals, number, headroom):
-    """Whether a gradient's sum of squares is finite, also once the gradient is unscaled."""
-    return tl.load(totals + number) * headroom < float("inf")
-
-
-@triton.jit
-def judge(entry, number, totals, headroom, is_due):
-    """`is_usable`, which the entry's first program also stores for the host."""
-    verdict = is_usable(totals, number, headroom)
-    tl.store(is_due + number, verdict, tl.program_id(0) == tl.load(entry + FIRST_TILE))
-    return verdict
+@kernel()
+def judge(totals, is_due, entries: tl.int32, headroom):
+    """Whether each gradient's sum of squares is finite, also once the gradient is unscaled."""
+    number = tl.arange(0, MAX_ENTRIES)
+    total = tl.load(totals + number, number < entries, 0.0)
+    tl.store(is_due + number, total * headroom < float("inf"), number < entries)
 
 
 class Fused(Batch):
@@ -200,17 +196,23 @@ class Fused(Batch):
         self.gradients = table.upload(addresses, torch.int64, self.device)
         self.tile_sums = self.empty(self.table.tiles)
         self.totals = self.empty(len(self.jobs))
-        self.is_due = self.empty(len(self.jobs), dtype=torch.bool)
         self.launch(sum_squares, self.gradients, self.tile_sums, parts, DTYPE=self.dtype)
         sums = self.tile_sums, self.totals
         launch(add_totals, (len(self.jobs),), self.table.fields, self.table.band, *sums)
         for number, job in self.sharded:
             job.sums = [self.totals[number : number + 1]]
 
+    def prepare(self) -> None:
+        self.is_due = self.empty(len(self.jobs), dtype=torch.bool)
+        launch(judge, (1,), self.totals, self.is_due, len(self.jobs), self.headroom)
+        if self.device.type == "cuda":
+            flags = self.is_due.to("cpu", non_blocking=True)
+            self.early_verdicts = flags, torch.cuda.current_stream(self.device).record_event()
+
     def launch(self, function: Any, *arguments: Any, **constants: Any) -> None:
-        """With a program for each tile."""
+        """With a program for each tile. One warp needs no barriers, and is quickest."""
         tiling = self.table.fields, len(self.jobs), self.table.band
-        launch(function, (self.table.tiles,), *tiling, *arguments, **constants, num_warps=WARPS)
+        launch(function, (self.table.tiles,), *tiling, *arguments, **{"num_warps": 1} | constants)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)

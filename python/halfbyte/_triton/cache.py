@@ -1,7 +1,5 @@
 """A layer's cache whose appends and attention run in kernels. PyTorch does the rest."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -60,9 +58,9 @@ class FusedPages(TensorPages):
         change = self._due(length, self._expects_crops), first, self._has_sinks(view.length, length)
         grown_keys, settled_keys = sealing.append(view, view.keys, keys, *change)
         grown_values, settled_values = sealing.append(view, view.values, values, *change)
-        grown = replace(view, keys=grown_keys, values=grown_values, length=length)
-        self._view = replace(grown, keys=settled_keys, values=settled_values, first=first)
-        return grown
+        rest = length, view.padding, view.head_size, view.window
+        self._view = FusedView(settled_keys, settled_values, first, *rest)
+        return FusedView(grown_keys, grown_values, view.first, *rest)
 
 
 def _geometry(view: TensorView) -> Geometry | None:

@@ -1,20 +1,15 @@
 """Decodes a 4-bit matrix, or a stack of them, in one launch for the library's product."""
 
+import functools
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from halfbyte._triton import checks, weights
-from halfbyte._triton.launching import aligned, count_tiles, kernel, launch
+from halfbyte._triton.launching import Launcher, aligned, count_tiles, kernel
 from halfbyte._triton.primitives import narrow
-from halfbyte._triton.weights import (
-    CODES_PER_WORD,
-    SUPER_BLOCK,
-    UNIT,
-    factor_of,
-    load_scales,
-    words_of,
-)
+from halfbyte._triton.weights import CODES_PER_WORD, UNIT, read_words
 from halfbyte.nn import _layout
 from halfbyte.nn._spec import Spec
 
@@ -34,45 +29,49 @@ def decode_weights(
     word = tl.program_id(0).to(tl.int64) * TILE_WORDS + tl.arange(0, TILE_WORDS)[:, None]
     field = tl.arange(0, CODES_PER_WORD)[None, :]
     first = word * CODES_PER_WORD
-    codes = tl.load(words_of(storage) + word, first < count, 0) >> 4 * field & 15
-    # Usually the codes of a word share their block.
-    place = first if BLOCK % 8 == 0 else first + field
-    scales, offsets = load_scales(
-        storage, highs, lows, high_units, low_units, place // BLOCK, place // SUPER_BLOCK,
-        place < count, place < count, SCALING, SCALE_TYPE,
-    )  # fmt: skip
-    values = tl.load(levels + codes) * (scales * factor_of(storage)) + offsets
+    source = storage, highs, lows, high_units, low_units
+    values = read_words(source, levels, first, count, BLOCK, SCALING, SCALE_TYPE)
     values = narrow(tl.clamp(values, -limit, limit), output.dtype.element_ty)
     tl.store(output + matrix * count + first + field, values, first + field < count)
 
 
-def can_decode(spec: Spec, dtype: torch.dtype, device: torch.device) -> bool:
+def try_decoding(storage: Tensor, spec: Spec, dtype: torch.dtype) -> Tensor | None:
+    """Nothing, after a warning, if the kernel does not take the matrix or it does not fit."""
     format = spec.encoding.format
     if _layout.layout(spec).bits != 4:
         checks.decline("layers", f"takes only 4-bit formats, and not {format}")
-        return False
+        return None
     miniature = weights.arguments(spec).miniature
-    return checks.is_sound(f"decoding {format}", _trial, device, miniature, dtype)
+    if not checks.is_sound(f"decoding {format}", _trial, storage.device, miniature, dtype):
+        return None
+    try:
+        return decode(storage, spec, dtype)
+    except torch.OutOfMemoryError:
+        checks.decline("layers", "found no memory for a decoded matrix")
+        return None
 
 
 def decode(storage: Tensor, spec: Spec, dtype: torch.dtype) -> Tensor:
-    output = storage.new_empty(*storage.shape[:-1], spec.rows, spec.columns, dtype=dtype)
+    stack = storage.shape[:-1]
+    output = storage.new_empty((*stack, spec.rows, spec.columns), dtype=dtype)
+    launch, tiles, levels, numbers = _plan(spec, dtype, storage.device)
+    launch((tiles, stack.numel()), aligned(storage), levels, output, *numbers)
+    return output
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _plan(
+    spec: Spec, dtype: torch.dtype, device: torch.device
+) -> tuple[Launcher, int, Tensor, tuple[float, ...]]:
     offsets, constants, _ = weights.arguments(spec)
     count = spec.rows * spec.columns
-    tiles = count_tiles(count, TILE_WORDS.value * CODES_PER_WORD.value)
-    launch(
-        decode_weights,
-        (tiles, output.numel() // count),
-        aligned(storage),
-        _layout.levels(spec, storage.device),
-        output,
-        count,
-        torch.finfo(dtype).max,
-        *offsets,
-        **constants,
-        MULTIPLE=1 if count % CODES_PER_WORD.value else CODES_PER_WORD.value,
+    multiple = 1 if count % CODES_PER_WORD.value else CODES_PER_WORD.value
+    return (
+        Launcher(decode_weights, device, **constants, MULTIPLE=multiple),
+        count_tiles(count, TILE_WORDS.value * CODES_PER_WORD.value),
+        _layout.levels(spec, device),
+        (count, torch.finfo(dtype).max, *offsets),
     )
-    return output
 
 
 def _trial(device: torch.device, spec: Spec, dtype: torch.dtype) -> None:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halfbyte._triton.batch import Fused, is_usable
+from halfbyte._triton.batch import Fused
 from halfbyte._triton.launching import count_tiles, kernel, launch
 from halfbyte._triton.rounding import NEGLIGIBLE, nearest
 from halfbyte._triton.table import BUFFERS, COUNT, FIELDS, HEIGHT, pointer
@@ -67,13 +67,11 @@ def _load_normalized(values, sums, height, column, inside, width, FIELD: tl.cons
 
 
 @kernel()
-def write_factor(
-    table, rows: tl.int32, width: tl.int32, values, sums, totals, headroom, FIELD: tl.constexpr
-):
+def write_factor(table, rows: tl.int32, width: tl.int32, values, sums, is_due, FIELD: tl.constexpr):
     """Rounds `values` in place, and stores their codes. Each direction's size moves from the left
     factor to the right, and is its entry in `sums` over the matrix's height."""
     entry, number, matrix, member, row = _place(table, rows)
-    if not is_usable(totals, number, headroom):
+    if not tl.load(is_due + number):
         return
     height = tl.load(entry + HEIGHT).to(tl.float32)
     values += (matrix * rows + row) * width
@@ -127,8 +125,8 @@ class Factors:
             self.right.copy_(_orthonormal_rows(add_up(momenta.mT @ self.left).mT))
             torch.bmm(momenta, self.right.mT, out=self.left)
             sums = add_up(torch.linalg.vector_norm(self.left, 1, 1))
-            self._launch(write_factor, self.left, sums, batch.totals, batch.headroom, FIELD=LEFT)
-            self._launch(write_factor, self.right, sums, batch.totals, batch.headroom, FIELD=RIGHT)
+            self._launch(write_factor, self.left, sums, batch.is_due, FIELD=LEFT)
+            self._launch(write_factor, self.right, sums, batch.is_due, FIELD=RIGHT)
             momenta.baddbmm_(self.left, self.right, alpha=-1)
 
     def _launch(self, function: Any, factor: Tensor, *arguments: Any, **constants: Any) -> None:

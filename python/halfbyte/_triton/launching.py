@@ -1,14 +1,15 @@
 """Defines and launches kernels so that only types and constants decide which binary runs."""
 
-import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from halfbyte import _private
 
 # The bytes of the widest load.
 ALIGNMENT = 16
@@ -32,12 +33,47 @@ def kernel(*unaligned: str) -> Callable[[Any], Any]:
     return define
 
 
+class Launcher:
+    """Launches one binary, whose arguments must keep their types and alignment from call to call.
+
+    Triton's own launch looks the binary up each time, which takes longer than a small product.
+    """
+
+    def __init__(self, function: Any, device: torch.device, **constants: Any) -> None:
+        self.function = function
+        self.gpu = device.index if device.type == "cuda" else None
+        self.options = {"maxnreg": USUAL_REGISTERS, "enable_fp_fusion": True} | constants
+        # A kernel's constants follow its other arguments.
+        self.constants = [constants[name] for name in function.arg_names if name in constants]
+        self.binary: Any = None
+
+    def __call__(self, grid: tuple[int, ...], *arguments: Any) -> None:
+        if self.gpu is None:
+            self.function[grid](*arguments, **self.options)
+        elif self.gpu == _private.current_gpu():
+            if self.binary is None:
+                self.binary = self.function.warmup(*arguments, grid=grid, **self.options)
+            _private.run_binary(self.binary, grid, self.gpu, arguments, self.constants)
+        else:
+            with torch.cuda.device(self.gpu):
+                self(grid, *arguments)
+
+
+_LAUNCHERS: dict[Hashable, Launcher] = {}
+
+
 def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """Runs on the device of the first argument, where Triton would take the current one."""
     device = arguments[0].device
-    constants.setdefault("maxnreg", USUAL_REGISTERS)
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        function[grid](*arguments, **constants, enable_fp_fusion=True)
+    kinds = [
+        (value.dtype, value.data_ptr() % ALIGNMENT) if isinstance(value, Tensor) else type(value)
+        for value in arguments
+    ]
+    key = id(function), device, *kinds, *constants.items()
+    launcher = _LAUNCHERS.get(key)
+    if launcher is None:
+        launcher = _LAUNCHERS[key] = Launcher(function, device, **constants)
+    launcher(grid, *arguments)
 
 
 def aligned(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from halfbyte._triton import factors
-from halfbyte._triton.batch import Fused, Sides, flat_sides, judge, settings_of
+from halfbyte._triton.batch import Fused, Sides, flat_sides, settings_of
 from halfbyte._triton.launching import aligned, kernel
 from halfbyte._triton.primitives import narrow
 from halfbyte._triton.rounding import (
@@ -26,9 +26,10 @@ from halfbyte._triton.table import (
     FIRST_MATRIX,
     FIRST_VALUE,
     HEIGHT,
-    ROWS,
+    STAGES,
     STRIP,
     WEIGHTS,
+    WRITTEN_ROWS,
     locate,
     pointer,
     sides,
@@ -72,8 +73,9 @@ def find_directions(
         codes, scales = pointer(entry + CODES, tl.uint8), pointer(entry + SCALES, tl.float32)
         magnitudes = pointer(entry + UNITS, tl.float32) + matrix * width
         units = _units(tl.load(magnitudes + column, column < width, 0.0))
-    for top in range(band * band_rows, tl.minimum((band + 1) * band_rows, rows), ROWS):
-        row = top + tl.arange(0, ROWS)[:, None]
+    bottom = tl.minimum((band + 1) * band_rows, rows)
+    for top in tl.range(band * band_rows, bottom, WRITTEN_ROWS, num_stages=STAGES):
+        row = top + tl.arange(0, WRITTEN_ROWS)[:, None]
         starts = (matrix * rows + row) * width + left
         place = starts + tl.arange(0, STRIP)[None, :]
         inside = (row < rows) & (column < width)
@@ -93,13 +95,13 @@ def find_directions(
 
 @kernel()
 def apply_updates(
-    table, entries: tl.int32, band_rows: tl.int32, gradients, settings, totals, headroom, is_due,
-    residuals, column_sums, updates, rate, DTYPE: tl.constexpr, BITS: tl.constexpr,
+    table, entries: tl.int32, band_rows: tl.int32, gradients, settings, is_due, residuals,
+    column_sums, updates, rate, DTYPE: tl.constexpr, BITS: tl.constexpr,
 ):  # fmt: skip
     """Stores the momentum and moves the weights. Low-bit codes are those of `residuals`, in units
     of their columns' mean magnitudes."""
     entry, number, matrix, band, strip = locate(table, entries, band_rows)
-    if not judge(entry, number, totals, headroom, is_due):
+    if not tl.load(is_due + number):
         return
     rows, width = sides(entry)
     group = settings_of(entry, settings)
@@ -120,8 +122,9 @@ def apply_updates(
         stored = pointer(entry + UNITS, tl.float32) + matrix * width
         tl.store(stored + column, magnitudes, column < tl.where(band == 0, width, 0))
         inverses = 1 / _units(magnitudes)
-    for top in range(band * band_rows, tl.minimum((band + 1) * band_rows, rows), ROWS):
-        row = top + tl.arange(0, ROWS)[:, None]
+    bottom = tl.minimum((band + 1) * band_rows, rows)
+    for top in tl.range(band * band_rows, bottom, WRITTEN_ROWS, num_stages=STAGES):
+        row = top + tl.arange(0, WRITTEN_ROWS)[:, None]
         starts = (matrix * rows + row) * width + left
         place = starts + tl.arange(0, STRIP)[None, :]
         inside = (row < rows) & (column < width)
@@ -192,17 +195,9 @@ class FusedMuon(Fused):
             if has_factors:
                 vars(self).pop("factors").separate(residuals)
             column_sums = job.add_up(torch.linalg.vector_norm(residuals, 1, 1))
-        verdict = self.totals, self.headroom, self.is_due
-        step = residuals, column_sums, updates, iteration.rate(job.settings, *job.sides)
-        self.launch(
-            apply_updates,
-            self.gradients,
-            self.settings,
-            *verdict,
-            *step,
-            DTYPE=self.dtype,
-            BITS=bits,
-        )
+        rate = float(iteration.rate(job.settings, *job.sides))
+        buffers = self.gradients, self.settings, self.is_due, residuals, column_sums, updates
+        self.launch(apply_updates, *buffers, rate, DTYPE=self.dtype, BITS=bits)
         self.has_moved = True
 
 

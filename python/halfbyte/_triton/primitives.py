@@ -1,4 +1,4 @@
-"""The operations that Triton's interpreter lacks: bf16 arithmetic, and two PTX instructions.
+"""The operations that Triton's interpreter lacks: bf16 arithmetic, and PTX.
 
 Each has a form for the GPU and an equivalent for the interpreter. No other code differs.
 """
@@ -9,6 +9,13 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
+
+if INTERPRETED:
+    from halfbyte._triton import emulation as ptx
+else:
+    from halfbyte._triton import ptx  # type: ignore[no-redef]
+
+__all__ = ["dot", "narrow", "ptx"]
 
 
 @triton.jit
@@ -31,20 +38,6 @@ def _widen(values):
 
 
 @triton.jit
-def multiply_add(values, scales, offsets):
-    """In the values' type, with one rounding. `offsets` may be None."""
-    if INTERPRETED:
-        exact = _widen(values) * _widen(scales)
-        if offsets is not None:
-            exact += _widen(offsets)
-        return narrow(exact, values.dtype)
-    elif offsets is None:
-        return values * scales
-    else:
-        return values * scales + offsets
-
-
-@triton.jit
 def dot(left, right, sums):
     """Adds a product to f32 sums. Operands in f32 keep their digits, which TF32 would drop."""
     if INTERPRETED:
@@ -53,35 +46,3 @@ def dot(left, right, sums):
         return tl.dot(left, right, sums, input_precision="tf32x3")
     else:
         return tl.dot(left, right, sums)
-
-
-@triton.jit
-def permute_bytes(low, high, selectors):
-    """PTX's `prmt`: each of the four lowest nibbles picks a byte of two words. If the nibble's
-    top bit is set, the byte's own top bit fills it."""
-    if INTERPRETED:
-        source = low.to(tl.int64) & 0xFFFFFFFF | high.to(tl.int64) << 32
-        picked = source * 0
-        for place in tl.static_range(4):
-            nibble = (selectors + picked * 0) >> 4 * place
-            byte = source >> 8 * (nibble & 7) & 0xFF
-            picked |= tl.where(nibble & 8 != 0, (byte >> 7) * 0xFF, byte) << 8 * place
-        return picked.to(tl.int32)
-    else:
-        operands = [low, high, selectors]
-        instruction: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
-        return tl.inline_asm_elementwise(instruction, "=r,r,r,r", operands, tl.int32, True, 1)
-
-
-@triton.jit
-def split_halves(words, dtype: tl.constexpr):
-    """The two 16-bit floats of each word, along a new last axis. On a GPU this costs nothing."""
-    if INTERPRETED:
-        low = words.to(tl.int16)
-        high = (words >> 16).to(tl.int16)
-    else:
-        instruction: tl.constexpr = "mov.b32 {$0, $1}, $2;"
-        low, high = tl.inline_asm_elementwise(
-            instruction, "=h,=h,r", [words], (tl.int16, tl.int16), True, 1
-        )
-    return tl.join(low.to(dtype, bitcast=True), high.to(dtype, bitcast=True))

@@ -1,9 +1,9 @@
-"""The core's random numbers, stochastic rounding and momentum codes, on [ROWS, STRIP] values."""
+"""The core's random numbers, stochastic rounding and momentum codes, on rows of a strip."""
 
 import triton
 import triton.language as tl
 
-from halfbyte._triton.table import BLOCK, ORIGIN, ROWS, STEP, STRIP, pointer
+from halfbyte._triton.table import BLOCK, ORIGIN, STEP, STRIP, pointer
 from halfbyte.optim._tensor import job, rounding
 
 SPAN = tl.constexpr(job.SPAN_VALUES)
@@ -59,7 +59,7 @@ def noise(source, starts):
     place = (blocks & SPAN - 1).to(tl.int32)[:, :, None] + tl.arange(0, BLOCK)[None, None, :]
     offset = (draw & 0xFFFF).to(tl.int32)[:, :, None]
     stride = (draw >> 32 & 0xFFFF).to(tl.int32)[:, :, None]
-    return tl.reshape(offset + stride * place & 0xFFFF, (ROWS, STRIP))
+    return tl.reshape(offset + stride * place & 0xFFFF, (starts.shape[0], STRIP))
 
 
 @triton.jit
@@ -98,19 +98,21 @@ def read_codes(codes, scales, starts, has_row, left, width, BITS: tl.constexpr):
         pairs = tl.load(codes + place, inside, 0).to(tl.int32)
         levels = tl.join(pairs & 15, pairs >> 4) - 8
     block, has_block = _within(starts, has_row, left, width, BLOCK)
-    blocks = tl.reshape(levels, (ROWS, BLOCKS, BLOCK)).to(tl.float32)
-    return tl.reshape(blocks * tl.load(scales + block, has_block, 0.0)[:, :, None], (ROWS, STRIP))
+    blocks = tl.reshape(levels, (starts.shape[0], BLOCKS, BLOCK)).to(tl.float32)
+    return tl.reshape(
+        blocks * tl.load(scales + block, has_block, 0.0)[:, :, None], (starts.shape[0], STRIP)
+    )
 
 
 @triton.jit
 def write_codes(codes, scales, values, numbers, starts, has_row, left, width, BITS: tl.constexpr):
     """The inverse of `read_codes`. Without random `numbers`, it rounds to the nearest code."""
     TOP: tl.constexpr = (1 << BITS - 1) - 1
-    blocks = tl.reshape(values, (ROWS, BLOCKS, BLOCK))
+    blocks = tl.reshape(values, (starts.shape[0], BLOCKS, BLOCK))
     largest = tl.max(tl.abs(blocks), 2)
     matters = largest > NEGLIGIBLE
     inverse = tl.where(matters, TOP / tl.maximum(largest, NEGLIGIBLE), 0.0)
-    exact = tl.reshape(blocks * inverse[:, :, None], (ROWS, STRIP))
+    exact = tl.reshape(blocks * inverse[:, :, None], (starts.shape[0], STRIP))
     if numbers is None:
         levels = nearest(exact)
     else:
@@ -120,7 +122,7 @@ def write_codes(codes, scales, values, numbers, starts, has_row, left, width, BI
     if BITS == 8:
         tl.store(codes + place, levels.to(tl.uint8), inside)
     else:
-        low, high = tl.split(tl.reshape(levels + 8, (ROWS, STRIP // 2, 2)))
+        low, high = tl.split(tl.reshape(levels + 8, (starts.shape[0], STRIP // 2, 2)))
         tl.store(codes + place, (low | high << 4).to(tl.uint8), inside)
         largest = tl.where(matters, largest, 1e-12)
     block, has_block = _within(starts, has_row, left, width, BLOCK)

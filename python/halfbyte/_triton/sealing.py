@@ -3,6 +3,7 @@
 It writes only new tensors, as `kv._tensor_pages` does, whose layout and rounding it follows.
 """
 
+import functools
 from dataclasses import replace
 
 import torch
@@ -10,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halfbyte._triton.launching import aligned, count_tiles, kernel, launch
+from halfbyte._triton.launching import Launcher, aligned, count_tiles, kernel
 from halfbyte._triton.primitives import dot
 from halfbyte.kv import _tensor_codec, _tensor_view
 from halfbyte.kv._tensor_view import TensorView, Track
@@ -112,21 +113,23 @@ def _copy(source, target, COUNT: tl.constexpr):
         tl.store(target + index, tl.load(source + index, index < COUNT), index < COUNT)
 
 
-@kernel("new")
+@kernel("new", "paddings")
 def append_tokens(
     new, old, old_words, old_bounds, old_sinks, paddings, rotation,
     grown, trimmed, words, bounds, sinks,
     batch_stride: tl.int64, head_stride: tl.int64, token_stride: tl.int64, heads: tl.int32,
     old_count: tl.int32, count: tl.int32, position: tl.int32, kept: tl.int32,
     old_pages: tl.int32, due_pages: tl.int32, dropped_pages: tl.int32, writes_sinks: tl.int32,
+    programs: tl.int32,
     SIZE: tl.constexpr, WIDTH: tl.constexpr, BITS: tl.constexpr, IS_KEYS: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one head, and a page's worth of the unsealed tokens or else one old page.
+    """Each of a head's `programs` takes a page's worth of the unsealed tokens, or one old page.
 
     `grown` gets all `count` unsealed tokens, whose first is at `position`, and `trimmed` the last
     `kept` of them.
     """
-    head, piece = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    # A grid's second axis would end at four million tokens.
+    head, piece = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
     padding = tl.load(paddings + head // heads)
     new += head // heads * batch_stride + head % heads * head_stride
     source = old + head * old_count * SIZE, new, old_count, token_stride.to(tl.int64)
@@ -190,7 +193,8 @@ def append(
     codec = track.codec
     due_pages = 0 if codec is None else max(0, due - position) // PAGE.value
     sinks = torch.empty_like(track.sinks) if writes_sinks else track.sinks
-    grown = replace(track, exact=track.exact.new_empty(batch, heads, count, size), sinks=sinks)
+    exact = track.exact.new_empty((batch, heads, count, size))
+    grown = Track(codec, track.words, track.bounds, exact, sinks)
     settled, kept, copies = grown, 0, 0
     if due_pages or dropped_pages:
         kept = count - PAGE.value * (dropped_pages if codec is None else due_pages)
@@ -204,18 +208,23 @@ def append(
         settled = replace(settled, words=words, bounds=bounds)
         copies = max(0, old_pages - dropped_pages)
     new = new if new.stride(3) == 1 else new.contiguous()
-    launch(
-        append_tokens,
-        (batch * heads, count_tiles(count, PAGE.value) + copies),
+    programs = count_tiles(count, PAGE.value) + copies
+    is_keys = codec is not None and codec.is_keys
+    _launcher(new.device, new.dtype, size, track.bits, is_keys)(
+        (batch * heads * programs,),
         *(new, aligned(track.exact), old_words, old_bounds, track.sinks, view.padding),
         _tensor_codec.rotation(size, new.device),
         *(grown.exact, settled.exact, words, bounds, sinks),
         *(*new.stride()[:3], heads),
         *(old_count, count, position, kept),
-        *(old_pages, due_pages, dropped_pages, int(writes_sinks)),
-        SIZE=size,
-        WIDTH=1 << (size - 1).bit_length(),
-        BITS=track.bits,
-        IS_KEYS=codec is not None and codec.is_keys,
+        *(old_pages, due_pages, dropped_pages, int(writes_sinks), programs),
     )
     return grown, settled
+
+
+@functools.cache
+def _launcher(
+    device: torch.device, _: torch.dtype, size: int, bits: int, is_keys: bool
+) -> Launcher:
+    width = 1 << (size - 1).bit_length()
+    return Launcher(append_tokens, device, SIZE=size, WIDTH=width, BITS=bits, IS_KEYS=is_keys)

@@ -1,10 +1,11 @@
-"""The product of up to 16 tokens with 4-bit weights, which are decoded once, in registers.
+"""The product of a few tokens with 4-bit weights, in one launch.
 
-A program takes a band of rows, and each of its warps a part of the columns. With experts, it first
-finds its expert and its tokens.
+A program takes a band of rows and a tile of tokens. With experts, it first finds its expert.
 """
 
 import functools
+import math
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -12,97 +13,45 @@ import triton.language as tl
 from torch import Tensor
 
 from halfbyte._triton import checks, levels, weights
-from halfbyte._triton.launching import MAX_REGISTERS, aligned, count_tiles, kernel, launch
-from halfbyte._triton.levels import load_table, look_up
-from halfbyte._triton.primitives import dot, multiply_add, narrow
-from halfbyte._triton.weights import (
-    CODES_PER_WORD,
-    SUPER_BLOCK,
-    UNIT,
-    factor_of,
-    load,
-    load_scales,
-    section,
-    words_of,
+from halfbyte._triton.fragments import (
+    PART,
+    TILE_ROWS,
+    TILE_TOKENS,
+    WARP,
+    multiply_band,
+    places_of_sums,
 )
+from halfbyte._triton.launching import Launcher, aligned, count_tiles, kernel
+from halfbyte._triton.primitives import dot, narrow, ptx
+from halfbyte._triton.weights import CODES_PER_WORD, UNIT, factor_of, read_words
 from halfbyte.nn import _layout
-from halfbyte.nn._spec import Spec
+from halfbyte.nn._spec import Spec, parse
+
+
+class Tile(NamedTuple):
+    """A program's work, and the registers that each of its threads may have."""
+
+    tokens: int
+    rows: int
+    warps: int
+    parts: int
+    registers: int
+    ahead: int = 0
+    xpre: int = 0
+
 
 MAX_TOKENS = 16
-MAX_EXPERTS = tl.constexpr(1024)
-# The columns that a warp takes at once.
-PART = tl.constexpr(128)
-# By the tokens of a tile. More tokens cost more to read, so more rows share them.
-TILES = {8: {"ROWS": 32, "WARPS": 8}, 16: {"ROWS": 64, "WARPS": 4}}
-F32_TILE = {"ROWS": 16, "WARPS": 2}
+MAX_EXPERTS = 1024
+LEAST_ROWS = 64
+# More tokens cost more to read, so more rows share them.
+TILES = Tile(8, 16, 4, 2, 72), Tile(16, 32, 4, 1, 128)
+F32_TILE = Tile(16, 16, 4, 1, 255)
 
 
 @triton.jit
-def _reordered(values):
-    """Orders a part's columns so that each thread of the product has 32 neighbours, in the order of
-    its registers. A product is the same in any order that both sides share."""
-    split = tl.reshape(values, (values.shape[0], values.shape[1], 4, 2, 4, 2, 2))
-    moved = tl.permute(split, (0, 1, 3, 5, 2, 4, 6))
-    return tl.reshape(moved, (values.shape[0], values.shape[1], PART))
-
-
-@triton.jit
-def _places(row, step, width, WARPS: tl.constexpr, PER_ITEM: tl.constexpr, IS_LAST: tl.constexpr):
-    """Those of a step's items that each stand for so many columns, and their mask."""
-    if PER_ITEM <= PART:
-        item = tl.reshape(tl.arange(0, WARPS * PART // PER_ITEM), (WARPS, 1, PART // PER_ITEM))
-    else:
-        item = tl.arange(0, WARPS)[:, None, None] // (PER_ITEM // PART)
-    passed = step * (WARPS * PART // PER_ITEM)
-    places = row * (width // PER_ITEM) + item + passed
-    return places, item + passed < width // PER_ITEM if IS_LAST else None
-
-
-@triton.jit
-def _accumulate(
-    sums, input, storage, table, token, row, step, width, highs, lows, high_units, low_units,
-    BLOCK: tl.constexpr, SCALING: tl.constexpr, SCALE_TYPE: tl.constexpr,
-    LEVELS: tl.constexpr, SPACING: tl.constexpr, MIDDLE: tl.constexpr, IS_LAST: tl.constexpr,
-):  # fmt: skip
-    """Adds one step's columns. Tensors are [warp, row or token, column]."""
-    dtype: tl.constexpr = input.dtype.element_ty
-    WARPS: tl.constexpr = sums.shape[0]
-    ROWS: tl.constexpr = sums.shape[1]
-    BLOCKS: tl.constexpr = PART // BLOCK
-    word, has_word = _places(row, step, width, WARPS, CODES_PER_WORD, IS_LAST)
-    words = load(words_of(storage) + word, has_word)
-    if dtype == tl.float32:
-        values = tl.load(table + (words[:, :, :, None] >> 4 * tl.arange(0, CODES_PER_WORD) & 15))
-    else:
-        values = look_up(words, table, dtype, LEVELS)
-    values = tl.reshape(values, (WARPS, ROWS, BLOCKS, BLOCK))
-
-    block, has_block = _places(row, step, width, WARPS, BLOCK, IS_LAST)
-    if SCALING == "e4m3" and dtype != tl.float32:
-        codes = load(section(storage, highs, tl.uint8) + block, has_block).to(tl.int16)
-        scales = (codes << (4 if dtype == tl.bfloat16 else 7)).to(dtype, bitcast=True)
-    else:
-        super_block, has_super_block = _places(row, step, width, WARPS, SUPER_BLOCK, IS_LAST)
-        scales, offsets = load_scales(
-            storage, highs, lows, high_units, low_units, block, super_block,
-            has_block, has_super_block, SCALING, SCALE_TYPE,
-        )  # fmt: skip
-        offsets += scales * MIDDLE
-        scales = narrow(scales * SPACING, dtype)
-    if SCALING == "range" or SCALING == "affine" or SCALING == "nested range" or MIDDLE != 0:
-        values = multiply_add(values, scales[:, :, :, None], narrow(offsets, dtype)[:, :, :, None])
-    else:
-        values = multiply_add(values, scales[:, :, :, None], None)
-
-    column, has_column = _places(token, step, width, WARPS, 1, IS_LAST)
-    tokens = _reordered(load(input + column, has_column))
-    return dot(_reordered(values), tl.permute(tokens, (0, 2, 1)), sums)
-
-
-@triton.jit
-def _find_group(ends, experts, tokens, TOKENS: tl.constexpr):
+def _find_group(ends, experts, tokens, TOKENS: tl.constexpr, SLOTS: tl.constexpr):
     """The expert of this program's tile, and the range of its tokens. Spare tiles get none."""
-    expert = tl.arange(0, MAX_EXPERTS)
+    expert = tl.arange(0, SLOTS)
     starts = tl.load(ends + expert - 1, (expert > 0) & (expert < experts), 0)
     stops = tl.minimum(tl.load(ends + expert, expert < experts, 0), tokens)
     tiles = tl.cdiv(tl.maximum(stops - starts, 0), TOKENS)
@@ -112,97 +61,161 @@ def _find_group(ends, experts, tokens, TOKENS: tl.constexpr):
     return tl.sum(tl.where(is_mine, expert, 0)), first, tl.sum(tl.where(is_mine, stops, 0))
 
 
+@triton.jit
+def _multiply_in_f32(
+    input, matrix, table, row, token,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SCALING: tl.constexpr, SCALE_TYPE: tl.constexpr,
+):  # fmt: skip
+    sums = tl.zeros((row.shape[0], token.shape[0]), tl.float32)
+    for left in range(0, WIDTH, PART):
+        column = left + tl.arange(0, PART // CODES_PER_WORD)[None, :] * CODES_PER_WORD
+        first = tl.ravel(row[:, None] * WIDTH + column)
+        ends = tl.ravel(row[:, None] * WIDTH + WIDTH + 0 * column)
+        values = read_words(
+            matrix, table, first[:, None], ends[:, None], BLOCK, SCALING, SCALE_TYPE
+        )
+        channel = left + tl.arange(0, PART)[:, None]
+        tokens = tl.load(input + token[None, :] * WIDTH + channel, channel < WIDTH, 0.0)
+        sums = dot(tl.reshape(values, (row.shape[0], PART)), tokens, sums)
+    return sums
+
+
+@triton.jit
+def _store(sums, output, offsets, row, rows, token, mask):
+    tl.store(output + token * rows + row, narrow(sums + offsets, output.dtype.element_ty), mask)
+
+
+@triton.jit
+def _load_bias(bias, row):
+    if bias is None:
+        return 0.0
+    else:
+        return tl.load(bias + row).to(tl.float32)
+
+
 @kernel("bias", "ends")
 def product(
-    input, storage, table, bias, ends, output,
-    tokens: tl.int32, rows: tl.int32, experts: tl.int32,
+    input, storage, bias, ends, output, table, tokens: tl.int32, rows: tl.int32, experts: tl.int32,
     highs: tl.int64, lows: tl.int64, high_units: tl.int64, low_units: tl.int64, stride: tl.int64,
-    BLOCK: tl.constexpr, SCALING: tl.constexpr, SCALE_TYPE: tl.constexpr, WIDTH: tl.constexpr,
-    LEVELS: tl.constexpr, SPACING: tl.constexpr, MIDDLE: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, WARPS: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SCALING: tl.constexpr, SCALE_TYPE: tl.constexpr,
+    TABLE: tl.constexpr, LEVELS: tl.constexpr, SPACING: tl.constexpr, MIDDLE: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, WARPS: tl.constexpr, PARTS: tl.constexpr,
+    SLOTS: tl.constexpr, AHEAD: tl.constexpr, XPRE: tl.constexpr,
 ):  # fmt: skip
     """`bias` and `ends` may be None. A constant width spares the loop most of its addresses."""
-    first, end = 0, tokens
+    first, end = tl.program_id(1) * TOKENS, tokens
     if ends is not None:
-        expert, first, end = _find_group(ends, experts, tokens, TOKENS)
+        expert, first, end = _find_group(ends, experts, tokens, TOKENS, SLOTS)
         if first >= end:
             return
         storage += expert.to(tl.int64) * stride * UNIT
-    # The last band overlaps its neighbour, and spare tokens repeat the last: masks would cost more.
-    row = tl.minimum(tl.program_id(0) * ROWS, rows - ROWS).to(tl.int64) + tl.arange(0, ROWS)
-    token = (first + tl.arange(0, TOKENS)).to(tl.int64)
-    read_row = row[None, :, None]
-    read_token = tl.minimum(token, end - 1)[None, :, None]
-    if input.dtype.element_ty != tl.float32:
-        table = load_table(table, ROWS)
-
-    sums = tl.zeros((WARPS, ROWS, TOKENS), tl.float32)
-    STEPS: tl.constexpr = WIDTH // (WARPS * PART)
-    for step in range(STEPS):
-        sums = _accumulate(
-            sums, input, storage, table, read_token, read_row, step, WIDTH,
-            highs, lows, high_units, low_units,
-            BLOCK, SCALING, SCALE_TYPE, LEVELS, SPACING, MIDDLE, False,
+    matrix = storage, highs, lows, high_units, low_units
+    # The last band overlaps its neighbour.
+    top = tl.minimum(tl.program_id(0) * ROWS, rows - ROWS).to(tl.int64)
+    start = first.to(tl.int64)
+    if input.dtype.element_ty == tl.float32:
+        row, token = top + tl.arange(0, ROWS), start + tl.arange(0, TOKENS)
+        read = tl.minimum(token, end - 1)
+        sums = _multiply_in_f32(input, matrix, table, row, read, WIDTH, BLOCK, SCALING, SCALE_TYPE)
+        row, token = row[:, None], token[None, :]
+        _store(sums, output, _load_bias(bias, row), row, rows, token, token < end)
+    else:
+        thread = tl.arange(0, WARPS * WARP)
+        row, token = places_of_sums(thread % 128)
+        # Loaded after the loop, these would keep every thread waiting.
+        factor, biases = factor_of(storage) if SCALING == "e4m3" else 1.0, ()
+        for down in tl.static_range(0, ROWS, TILE_ROWS):
+            biases += (_load_bias(bias, top + down + row),)
+        tiles = multiply_band(
+            input, matrix, top, start, end - 1, WIDTH, BLOCK, SCALING, SCALE_TYPE,
+            TABLE, LEVELS, SPACING, MIDDLE, TOKENS, ROWS, WARPS, PARTS, AHEAD, XPRE,
         )  # fmt: skip
-    if STEPS * WARPS * PART < WIDTH:
-        sums = _accumulate(
-            sums, input, storage, table, read_token, read_row, STEPS, WIDTH,
-            highs, lows, high_units, low_units,
-            BLOCK, SCALING, SCALE_TYPE, LEVELS, SPACING, MIDDLE, True,
-        )  # fmt: skip
-
-    result = tl.sum(sums, 0) * factor_of(storage)
-    if bias is not None:
-        result += tl.load(bias + row).to(tl.float32)[:, None]
-    result = narrow(result, output.dtype.element_ty)
-    tl.store(output + token[None, :] * rows + row[:, None], result, (token < end)[None, :])
+        for down in tl.static_range(ROWS // TILE_ROWS):
+            for across in tl.static_range(TOKENS // TILE_TOKENS):
+                sums = ptx.add_warps(tiles[down][across], thread, WARPS) * factor
+                at_row, at_token = (
+                    top + down * TILE_ROWS + row,
+                    start + across * TILE_TOKENS + token,
+                )
+                mask = (thread < 128) & (at_token < end)
+                _store(sums, output, biases[down], at_row, rows, at_token, mask)
 
 
-def can_multiply(spec: Spec, input: Tensor, bias: Tensor | None, ends: Tensor | None) -> bool:
+class Variant(NamedTuple):
+    """What selects the binary, beside the matrix's format and width."""
+
+    tile: Tile
+    dtype: torch.dtype
+    bias_type: torch.dtype | None
+    # A power of two that covers the experts, or zero for a plain layer.
+    slots: int
+
+
+class Product:
+    """The launch for inputs of one shape, with all that is the same for each of them worked out."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        variant: Variant,
+        device: torch.device,
+        shape: tuple[int, ...],
+        experts: int,
+    ) -> None:
+        offsets, constants, miniature = weights.arguments(spec)
+        count, tile = math.prod(shape[:-1]), variant.tile
+        # Each expert that has tokens may leave one tile partly empty.
+        busy = min(max(experts, 1), count)
+        self.grid = count_tiles(spec.rows, tile.rows), busy + (count - busy) // tile.tokens
+        self.shape = *shape[:-1], spec.rows
+        table = _layout.levels(spec, device) if variant.dtype is torch.float32 else None
+        self.arguments = table, count, spec.rows, experts, *offsets
+        self.launch = _launcher(miniature, variant, device)
+        self.check = f"{spec.encoding.format} layers", _trial, device, miniature, variant
+        self.is_checked = False
+
+    def __call__(
+        self, storage: Tensor, input: Tensor, bias: Tensor | None, ends: Tensor | None
+    ) -> Tensor:
+        output = input.new_empty(self.shape)
+        bias = None if bias is None else bias.contiguous()
+        ends = None if ends is None else ends.contiguous()
+        self.launch(
+            self.grid, aligned(input), aligned(storage), bias, ends, output, *self.arguments
+        )
+        return output
+
+
+def find(spec: Spec, input: Tensor, bias: Tensor | None, experts: int = 0) -> Product | None:
     """What this kernel leaves is decoded by another, so it warns of nothing."""
-    experts = 1 if ends is None else len(ends)
-    if len(input) > MAX_TOKENS * experts or experts > MAX_EXPERTS.value or not _takes(spec):
-        return False
-    miniature = weights.arguments(spec).miniature
     bias_type = None if bias is None else bias.dtype
-    case = miniature, input.dtype, _tile_tokens(input, ends), bias_type, ends is not None
-    return checks.is_sound(f"{spec.encoding.format} layers", _trial, input.device, *case)
-
-
-def multiply(
-    storage: Tensor, spec: Spec, input: Tensor, bias: Tensor | None, ends: Tensor | None
-) -> Tensor:
-    count, tokens = len(input), _tile_tokens(input, ends)
-    experts = 1 if ends is None else len(ends)
-    tile = F32_TILE if input.dtype is torch.float32 else TILES[tokens]
-    # Each expert that has tokens may leave one tile partly empty.
-    token_tiles = min(experts, count) + (count - min(experts, count)) // tokens
-    output = input.new_empty(count, spec.rows)
-    offsets, constants, _ = weights.arguments(spec)
-    table, level_constants = levels.describe(spec, input.dtype, input.device)
-    launch(
-        product,
-        (count_tiles(spec.rows, tile["ROWS"]), token_tiles),
-        aligned(input),
-        aligned(storage),
-        table,
-        None if bias is None else bias.contiguous(),
-        None if ends is None else ends.contiguous(),
-        output,
-        *(count, spec.rows, experts),
-        *offsets,
-        **constants,
-        **level_constants,
-        **tile,
-        WIDTH=spec.columns,
-        TOKENS=tokens,
-        num_warps=tile["WARPS"],
-        maxnreg=MAX_REGISTERS,
-    )
-    return output
+    found = plan(spec.text, input.shape, input.dtype, input.device, bias_type, experts)
+    if found is None or found.is_checked:
+        return found
+    found.is_checked = checks.is_sound(*found.check)
+    return found if found.is_checked else None
 
 
 @functools.lru_cache(maxsize=1 << 12)
+def plan(
+    spec_text: str,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    bias_type: torch.dtype | None,
+    experts: int,
+) -> Product | None:
+    spec, count = parse(spec_text), math.prod(shape[:-1])
+    if count > MAX_TOKENS * max(experts, 1) or experts > MAX_EXPERTS or not _takes(spec):
+        return None
+    # Half a tile leaves room for experts that get more than their share.
+    wanted = 2 * count / experts if experts else count
+    tile = next((tile for tile in TILES if tile.tokens >= wanted), TILES[-1])
+    slots = experts and max(32, 1 << (experts - 1).bit_length())
+    variant = Variant(F32_TILE if dtype is torch.float32 else tile, dtype, bias_type, slots)
+    return Product(spec, variant, device, shape, experts)
+
+
 def _takes(spec: Spec) -> bool:
     """At least a band of rows, whose whole blocks load in pieces of 16 bytes."""
     layout = _layout.layout(spec)
@@ -210,33 +223,46 @@ def _takes(spec: Spec) -> bool:
         layout.bits == 4
         and layout.block in (16, 32, 64, 128)
         and spec.columns % max(layout.block, 32) == 0
-        and spec.rows >= TILES[MAX_TOKENS]["ROWS"]
+        and spec.rows >= LEAST_ROWS
     )
 
 
-def _tile_tokens(input: Tensor, ends: Tensor | None) -> int:
-    """Half a tile leaves room for experts that get more than their share."""
-    most = 8 if ends is None else 4 * len(ends)
-    return 8 if len(input) <= most else 16
+@functools.cache
+def _launcher(spec: Spec, variant: Variant, device: torch.device) -> Launcher:
+    tile = variant.tile
+    lookup: dict[str, Any] = dict.fromkeys(["TABLE", "LEVELS", "SPACING", "MIDDLE"])
+    if variant.dtype is not torch.float32:
+        lookup = levels.describe(spec, variant.dtype)
+    return Launcher(
+        product,
+        device,
+        WIDTH=spec.columns,
+        **weights.arguments(spec).constants,
+        **lookup,
+        TOKENS=tile.tokens,
+        ROWS=tile.rows,
+        WARPS=tile.warps,
+        PARTS=tile.parts,
+        SLOTS=variant.slots,
+        AHEAD=tile.ahead,
+        XPRE=tile.xpre,
+        num_warps=tile.warps,
+        maxnreg=tile.registers,
+    )
 
 
-def _trial(
-    device: torch.device,
-    spec: Spec,
-    dtype: torch.dtype,
-    tokens: int,
-    bias_type: torch.dtype | None,
-    is_grouped: bool,
-) -> None:
-    counts = [tokens - 3, 0, 4] if is_grouped else [tokens - 1]
+def _trial(device: torch.device, spec: Spec, variant: Variant) -> None:
+    tile, dtype, bias_type, slots = variant
+    counts = [tile.tokens - 3, 0, 4] if slots else [tile.tokens - 1]
     experts = [weights.sample(spec, device, seed) for seed in range(len(counts))]
     input = checks.sample(device, sum(counts), spec.columns).to(dtype)
     bias = None if bias_type is None else 30 * checks.sample(device, spec.rows).to(bias_type)
-    ends = torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32) if is_grouped else None
+    ends = torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32) if slots else None
     storage = torch.stack([storage for storage, _ in experts])
     # Unlike a product, these sums are not narrowed to TF32.
     parts = zip(torch.split(input, counts), experts, strict=True)
     expected = torch.cat([(rows[:, None] * decoded).sum(-1) for rows, (_, decoded) in parts])
     expected += 0 if bias is None else bias
+    multiply = Product(spec, variant, device, input.shape, len(counts) if slots else 0)
     tolerance = max(2 * torch.finfo(dtype).eps, 1e-5)
-    checks.check_close(multiply(storage, spec, input, bias, ends), expected, tolerance)
+    checks.check_close(multiply(storage, input, bias, ends), expected, tolerance)

@@ -16,8 +16,11 @@ from torch import Tensor
 from halfbyte._triton.launching import ALIGNMENT, count_tiles
 
 MAX_ENTRIES = tl.constexpr(512)
-# A program goes down its band so many rows at a time.
-ROWS, STRIP = tl.constexpr(8), tl.constexpr(256)
+STRIP = tl.constexpr(256)
+# A program goes down its band so many rows at a time. Passes that write need more registers a row.
+READ_ROWS, WRITTEN_ROWS = tl.constexpr(4), tl.constexpr(1)
+# The steps down a band whose loads are under way at once.
+STAGES = tl.constexpr(3)
 # The values of momentum that share a scale. Widths divide by it.
 BLOCK = tl.constexpr(32)
 POINTER_ALIGNMENT = tl.constexpr(ALIGNMENT)
@@ -50,7 +53,7 @@ class Table(NamedTuple):
 def build(entries: tuple[Entry, ...], device: torch.device) -> Table:
     values = sum(count * rows * width for count, rows, width, *_ in entries)
     band = min(values // (WANTED_TILES * STRIP.value), TALLEST_BAND)
-    band = max(1, band // ROWS.value) * ROWS.value
+    band = max(1, band // READ_ROWS.value) * READ_ROWS.value
     fields, starts = [], []
     tiles = matrices = lines = parts = 0
     for entry in entries:

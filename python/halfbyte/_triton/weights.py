@@ -78,29 +78,20 @@ def factor_of(storage):
 
 
 @triton.jit
-def load(pointers, mask):
-    """Zeros outside the mask, which may be None."""
-    if mask is None:
-        return tl.load(pointers)
-    else:
-        return tl.load(pointers, mask, 0)
-
-
-@triton.jit
 def _load_unit(storage, offset, index, mask):
     """A half, by way of its word: Triton loads nothing narrower ahead of its use."""
-    word = load(section(storage, offset, tl.int32) + (index >> 1), mask)
+    word = tl.load(section(storage, offset, tl.int32) + (index >> 1), mask, 0)
     half = (word >> 16 * (index & 1).to(tl.int32)).to(tl.int16)
     return half.to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
 def load_scales(
-    storage, highs, lows, high_units, low_units, block, super_block, has_block, has_super_block,
+    storage, highs, lows, high_units, low_units, block, super_block, mask,
     SCALING: tl.constexpr, SCALE_TYPE: tl.constexpr,
 ):  # fmt: skip
     """The scales and the offsets of these blocks in f32, without NVFP4's global scale."""
-    high = load(section(storage, highs, SCALE_TYPE) + block, has_block)
+    high = tl.load(section(storage, highs, SCALE_TYPE) + block, mask, 0)
     if SCALING == "e4m3":
         # Shifted into a half, the byte reads as a 256th of its value. sm_80 has no E4M3.
         scales = (high.to(tl.int16) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 256
@@ -110,11 +101,28 @@ def load_scales(
         scales = high.to(tl.float32)
     offsets = tl.zeros_like(scales)
     if SCALING == "range" or SCALING == "affine" or SCALING == "nested range":
-        offsets = load(section(storage, lows, SCALE_TYPE) + block, has_block).to(tl.float32)
+        offsets = tl.load(section(storage, lows, SCALE_TYPE) + block, mask, 0).to(tl.float32)
     if SCALING == "range":
         scales -= offsets
     if SCALING == "nested" or SCALING == "nested range":
-        scales *= _load_unit(storage, high_units, super_block, has_super_block)
+        scales *= _load_unit(storage, high_units, super_block, mask)
     if SCALING == "nested range":
-        offsets *= -_load_unit(storage, low_units, super_block, has_super_block)
+        offsets *= -_load_unit(storage, low_units, super_block, mask)
     return scales, offsets
+
+
+@triton.jit
+def read_words(
+    matrix, levels, first, end, BLOCK: tl.constexpr, SCALING: tl.constexpr, SCALE_TYPE: tl.constexpr
+):
+    """The eight weights from each place in the column `first`, in f32. From `end` on they are 0."""
+    storage, highs, lows, high_units, low_units = matrix
+    field = tl.arange(0, CODES_PER_WORD)[None, :]
+    codes = tl.load(words_of(storage) + first // CODES_PER_WORD, first < end, 0) >> 4 * field & 15
+    # Usually the codes of a word share their block.
+    place = first if BLOCK % 8 == 0 else first + field
+    scales, offsets = load_scales(
+        storage, highs, lows, high_units, low_units, place // BLOCK, place // SUPER_BLOCK,
+        place < end, SCALING, SCALE_TYPE,
+    )  # fmt: skip
+    return tl.load(levels + codes) * (scales * factor_of(storage)) + offsets

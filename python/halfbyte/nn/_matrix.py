@@ -18,8 +18,6 @@ from halfbyte.nn._tensor_matrix import TensorMatrix
 
 CPU = torch.device("cpu")
 HUGE_PAGE = 2 << 20
-# The weights that a backward pass decodes at once.
-SLAB_VALUES = 1 << 19
 
 
 class Matrix(NamedTuple):
@@ -122,18 +120,12 @@ class Matrix(NamedTuple):
 
     def multiply_transposed(self, input: Tensor, dtype: torch.dtype) -> Tensor:
         """`input @ weights` as `dtype`, which is the gradient of a layer's input."""
-        height, width = self.spec.rows, self.spec.columns
-        rows = input.reshape(-1, height)
-        if self.spec.is_tiled:
-            rows = rows.float()
-            output = rows.new_zeros(len(rows), width)
-            step = 16 * max(1, SLAB_VALUES // 16 // width)
-            for start in range(0, height, step):
-                end = min(start + step, height)
-                output.addmm_(rows[:, start:end], self.read(start, end))
-        else:
-            output = _products.multiply_transposed(self.storage, self.spec, rows)
-        return output.view(*input.shape[:-1], width).to(dtype)
+        if not self.spec.is_tiled:
+            return _products.multiply_transposed(self.storage, self.spec, input).to(dtype)
+        output = _tensors.empty(*input.shape[:-1], self.spec.columns)
+        tensors = self._lent_bytes(), _tensors.lend_floats(input), lend(output)
+        self.spec.blueprint.multiply_transposed(_cpu.current(), *tensors)
+        return output.to(dtype)
 
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
         # Tiles are no stored format.
@@ -176,12 +168,13 @@ def multiply(
 
 def linear(matrix: Matrix, input: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """A layer's output as `dtype`, without a gradient."""
-    spec, shape = matrix.spec, input.shape
+    spec = matrix.spec
     if not spec.is_tiled:
         _check_input(matrix, input)
-        rows = _products.prepare_input(input.reshape(-1, spec.columns), spec, dtype)
-        output = _products.multiply(matrix.storage, spec, rows, bias)
-        return output.view(*shape[:-1], spec.rows).to(dtype)
+        prepared = _products.prepare_input(input, spec, dtype)
+        output = _products.multiply(matrix.storage, spec, prepared, bias)
+        return output if output.dtype is dtype else output.to(dtype)
+    shape = input.shape
     if input.dtype is torch.float32 and input.is_cpu and shape[-1:] == (spec.columns,):
         # In a small model, each call that this spares costs as much as a product.
         output = input.new_empty(shape[:-1] + (spec.rows,))

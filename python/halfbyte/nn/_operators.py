@@ -23,8 +23,10 @@ def linear(
         return output.to(_tensors.product_type(output) if is_cast else torch.bfloat16)
     dtype = _tensors.product_type(input)
     is_trained = input.requires_grad or bias is not None and bias.requires_grad
-    if is_traced() or is_trained and torch.is_grad_enabled():
-        recorded: Tensor = product(input, storage, spec, bias, dtype)
+    if (traces := is_traced()) or is_trained and torch.is_grad_enabled():
+        recorded: Tensor = (product if traces else _Product.apply)(
+            input, storage, spec, bias, dtype
+        )
         return recorded
     return _matrix.linear(Matrix(storage, parse(spec)), input, bias, dtype)
 
@@ -108,14 +110,32 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(storage)
 
 
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, gradient: Tensor, is_eager: bool = False) -> tuple[Tensor | None, ...]:
     [storage] = ctx.saved_tensors
     of_input = of_bias = None
-    if ctx.needs_input_grad[0]:
+    if ctx.needs_input_grad[0] and is_eager:
+        of_input = Matrix(storage, parse(ctx.spec)).multiply_transposed(gradient, ctx.input_type)
+    elif ctx.needs_input_grad[0]:
         of_input = transposed_product(gradient, storage, ctx.spec, ctx.input_type)
     if ctx.needs_input_grad[3]:
         of_bias = gradient.float().sum_to_size(ctx.bias_shape)
     return of_input, None, None, of_bias, None
+
+
+class _Product(torch.autograd.Function):
+    """`product` outside a graph, where an operator's dispatch takes as long as a GPU's work."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        input, storage, spec, bias, dtype = inputs
+        output = _matrix.linear(Matrix(storage, parse(spec)), input, bias, dtype).detach()
+        _remember(ctx, inputs, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        # The operator refuses a second derivative, which the kernels would take for zero.
+        return _backward(ctx, gradient, not is_traced() and not torch.is_grad_enabled())
 
 
 def _remember_groups(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

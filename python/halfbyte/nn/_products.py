@@ -1,5 +1,9 @@
 """Products with untiled matrices: by Triton's kernels where they apply, and else slab by slab."""
 
+import functools
+import importlib
+from types import ModuleType
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -10,47 +14,45 @@ from halfbyte.nn._tensor_matrix import TensorMatrix, round_to_nvfp4
 
 
 def prepare_input(input: Tensor, spec: Spec, dtype: torch.dtype) -> Tensor:
-    """Rows in the type of their product. Only W4A4 rounds them further."""
+    """The input in the type of its product. Only W4A4 rounds it further."""
     dtype = dtype if dtype.itemsize <= 4 else torch.float32
     if spec.input_scale is None:
-        return input.to(dtype)
-    if _uses_triton(input):
-        from halfbyte._triton import activations
-
-        if activations.can_round(input, dtype):
-            return activations.round_to_nvfp4(input, spec.input_scale, dtype)
+        return input if input.dtype is dtype else input.to(dtype)
+    if _uses_triton(input) and _kernels("activations").can_round(input, dtype):
+        rounded: Tensor = _kernels("activations").round_to_nvfp4(input, spec.input_scale, dtype)
+        return rounded
     return round_to_nvfp4(input, spec.input_scale).to(dtype)
 
 
 def multiply(storage: Tensor, spec: Spec, input: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`input @ weights.T + bias` for [tokens, columns], in the input's type."""
+    """`input @ weights.T + bias`, in the input's type."""
     if bias is not None and (bias.shape, bias.device) != ((spec.rows,), input.device):
         return multiply(storage, spec, input) + bias
-    if _uses_triton(input):
-        from halfbyte._triton import small_batch
-
-        if small_batch.can_multiply(spec, input, bias, None):
-            return small_batch.multiply(storage, spec, input, bias, None)
+    if _uses_triton(input) and (product := _kernels("small_batch").find(spec, input, bias)):
+        output: Tensor = product(storage, input, bias, None)
+        return output
     bias = None if bias is None else bias.to(input.dtype)
     if (weights := _decoded_at_once(storage, spec, input)) is not None:
         return linear(input, weights, bias)
     matrix = TensorMatrix(spec, storage)
-    output = input.new_empty(len(input), spec.rows)
+    output = input.new_empty(*input.shape[:-1], spec.rows)
     for start, end in matrix.slabs():
         slab = _tensors.narrow(matrix.read(start, end), input.dtype)
-        output[:, start:end] = linear(input, slab, None if bias is None else bias[start:end])
+        output[..., start:end] = linear(input, slab, None if bias is None else bias[start:end])
     return output
 
 
 def multiply_transposed(storage: Tensor, spec: Spec, gradient: Tensor) -> Tensor:
-    """`gradient @ weights` for [tokens, rows]."""
+    """`gradient @ weights`."""
     gradient = gradient if gradient.dtype.itemsize <= 4 else gradient.float()
     if (weights := _decoded_at_once(storage, spec, gradient)) is not None:
         return gradient @ weights
     matrix = TensorMatrix(spec, storage)
-    output = gradient.new_zeros(len(gradient), spec.columns, dtype=torch.float32)
+    output = gradient.new_zeros(*gradient.shape[:-1], spec.columns, dtype=torch.float32)
     for start, end in matrix.slabs():
-        output += gradient[:, start:end] @ _tensors.narrow(matrix.read(start, end), gradient.dtype)
+        output += gradient[..., start:end] @ _tensors.narrow(
+            matrix.read(start, end), gradient.dtype
+        )
     return output
 
 
@@ -65,11 +67,11 @@ def multiply_grouped(
         raise ValueError(f"the experts are on {storage.device}, but not all their input; move it")
     if not is_backward:
         input = prepare_input(input, spec, input.dtype)
-    if not is_backward and _uses_triton(input):
-        from halfbyte._triton import small_batch
-
-        if small_batch.can_multiply(spec, input, None, ends):
-            return small_batch.multiply(storage, spec, input, None, ends)
+        if _uses_triton(input) and (
+            fused := _kernels("small_batch").find(spec, input, None, len(ends))
+        ):
+            output: Tensor = fused(storage, input, None, ends)
+            return output
     if (weights := _decoded_at_once(storage, spec, input)) is not None:
         weights = weights if is_backward else weights.mT
         return torch.nn.functional.grouped_mm(input.contiguous(), weights, offs=ends)
@@ -82,20 +84,19 @@ def multiply_grouped(
     return output
 
 
+@functools.cache
+def _kernels(name: str) -> ModuleType:
+    """Triton may be absent, and an import statement in each call would slow a small product."""
+    return importlib.import_module(f"halfbyte._triton.{name}")
+
+
 def _uses_triton(input: Tensor) -> bool:
-    return len(input) > 0 and _backend.of(input.device) == "triton"
+    return input.numel() > 0 and _backend.of(input.device) == "triton"
 
 
 def _decoded_at_once(storage: Tensor, spec: Spec, input: Tensor) -> Tensor | None:
     """All weights in the input's type, if a kernel decodes them and they fit."""
     if not _uses_triton(input):
         return None
-    from halfbyte._triton import checks, decoding
-
-    if not decoding.can_decode(spec, input.dtype, input.device):
-        return None
-    try:
-        return decoding.decode(storage, spec, input.dtype)
-    except torch.OutOfMemoryError:
-        checks.decline("layers", "found no memory for a decoded matrix")
-        return None
+    weights: Tensor | None = _kernels("decoding").try_decoding(storage, spec, input.dtype)
+    return weights

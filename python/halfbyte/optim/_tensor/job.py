@@ -31,6 +31,8 @@ class Batch:
     jobs: Sequence["Job"]
     # Whether each job's gradient is usable on every rank.
     is_due: Tensor
+    # A copy of `is_due` on its way to the host, and the event of its arrival.
+    early_verdicts: tuple[Tensor, torch.cuda.Event] | None = None
     has_moved = False
     # Whether `apply` itself adds one to the steps of the states.
     counts_steps = False

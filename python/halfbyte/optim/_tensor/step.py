@@ -89,7 +89,7 @@ def take(jobs: list[Job], batches: list[Batch], replicas: Any) -> None:
 
 
 def count(batches: list[Batch]) -> list[bool]:
-    """Counts the steps that were due, and says which were. This waits for each device, once."""
+    """Counts the steps that were due, and says which were."""
     by_device = defaultdict(list)
     for batch in batches:
         by_device[batch.is_due.device].append(batch)
@@ -99,8 +99,18 @@ def count(batches: list[Batch]) -> list[bool]:
             steps = [job.state["step"] for batch in uncounted for job in batch.jobs]
             torch._foreach_add_(steps, _flags(uncounted).long().unbind())
         jobs = [job for batch in members for job in batch.jobs]
-        verdicts.update(zip(jobs, _flags(members).tolist(), strict=True))
+        verdicts.update(zip(jobs, _verdicts(members), strict=True))
     return [verdicts[job] for batch in batches for job in batch.jobs]
+
+
+def _verdicts(batches: list[Batch]) -> list[bool]:
+    """Waits for their device, but not for the updates if every verdict was sent before them."""
+    copies = [batch.early_verdicts for batch in batches if batch.early_verdicts]
+    if len(copies) < len(batches):
+        return _flags(batches).tolist()
+    for _, arrival in copies:
+        arrival.synchronize()
+    return [verdict for flags, _ in copies for verdict in flags.tolist()]
 
 
 def _flags(batches: list[Batch]) -> Tensor:
