@@ -104,9 +104,9 @@ def rows(options: argparse.Namespace) -> Iterator[list[str]]:
     tokenizer, len_ = AutoTokenizer.from_pretrained(options.model), options.windows * CONTEXT
     texts = [options.test.read_text(), Path(argparse.__file__).read_text(), chats()]
     tokens = (tokenizer(text[: 16 * len_], add_special_tokens=False).input_ids for text in texts)
-    windows = [torch.tensor(own[:len_]).view(options.windows, 1, CONTEXT) for own in tokens]
+    windows = [torch.tensor(ids[:len_]).view(options.windows, 1, CONTEXT) for ids in tokens]
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    references = [[model(window).logits.log_softmax(-1) for window in own] for own in windows]
+    references = [[model(window).logits.log_softmax(-1) for window in text] for text in windows]
     sample = options.calibration.resolve()
     if options.peer:
         sample = shared_sample(tokenizer, sample)
@@ -114,8 +114,8 @@ def rows(options: argparse.Namespace) -> Iterator[list[str]]:
         folder = WORK / f"{Path(options.model).name}-{name}"
         spent = quantize(options, name, sample, folder)
         model, figures = load(name, folder), []
-        for own, expected in zip(windows, references, strict=True):
-            found = (model(window).logits.float().log_softmax(-1) for window in own)
+        for text, expected in zip(windows, references, strict=True):
+            found = (model(window).logits.float().log_softmax(-1) for window in text)
             total = sum((p.exp() * (p - q)).sum() for p, q in zip(expected, found, strict=True))
             figures.append(f"{total / len_:.4f}")
         yield [name, *figures, *spent]

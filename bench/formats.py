@@ -54,7 +54,9 @@ def error_rows(model: str) -> Iterator[list[str]]:
     }
 
     def error(format: str, **options: Any) -> str:
-        misses = (halfbyte.quantize(one, format, **options).dequantize() - one for one in weights)
+        misses = (
+            halfbyte.quantize(matrix, format, **options).dequantize() - matrix for matrix in weights
+        )
         return f"{(sum(miss.square().sum().item() for miss in misses) / total) ** 0.5:.3f}"
 
     for label, rule in rules.items():

@@ -86,13 +86,13 @@ def layers(side: int) -> Iterator[list[Case]]:
     copies = [[copy.deepcopy(layer) for _ in range(COPIES)] for _, layer, _ in kinds]
     for rows in [1, 16, 64]:
         x = torch.randn(rows, side, dtype=torch.bfloat16)
-        cases: list[Case] = []
-        for (name, _, size), own in zip(kinds, copies, strict=True):
-            call = partial(apply_each, own, x)
-            cases.append((f"{name}, {rows} rows", call, COPIES * size))
-            if x.is_cuda and rows == 1:
-                cases.append(("The same in a CUDA graph", captured(call), COPIES * size))
+        cases: list[Case] = [
+            (f"{name}, {rows} rows", partial(apply_each, same, x), COPIES * size)
+            for (name, _, size), same in zip(kinds, copies, strict=True)
+        ]
         yield cases
+        if x.is_cuda:
+            yield in_graphs(cases)
     x = torch.randn(side // 2, side, dtype=torch.bfloat16, requires_grad=True)
     adapter = torch.nn.Sequential(torch.nn.Linear(side, 16), torch.nn.Linear(16, 4 * side))
     steps = [(name, partial(train, layer, adapter.bfloat16(), x)) for name, layer, _ in kinds[1:]]
@@ -117,6 +117,10 @@ def captured(call: Callable[[], object]) -> Callable[[], object]:
     return graph.replay
 
 
+def in_graphs(cases: Iterable[Case]) -> list[Case]:
+    return [(f"{name}, in a CUDA graph", captured(call), size) for name, call, size in cases]
+
+
 def attentions(side: int) -> Iterator[Case]:
     keys, values = torch.randn(2, 8, 8, 4 * side, 128, dtype=torch.bfloat16)
     query = torch.randn(8, 32, 1, 128, dtype=torch.bfloat16)
@@ -137,7 +141,9 @@ def groups(side: int) -> Iterator[Iterable[Case]]:
     """The first of each is the peer."""
     yield from [optimizers(side, torch.float32), optimizers(side, torch.bfloat16), muons(side)]
     yield from layers(side)
-    yield attentions(side)
+    yield (cases := list(attentions(side)))
+    if torch.get_default_device().type == "cuda":
+        yield in_graphs(cases)
 
 
 def rows(side: int, device: torch.device) -> Iterator[list[str]]:
@@ -153,10 +159,10 @@ def rows(side: int, device: torch.device) -> Iterator[list[str]]:
             return
         peer = None
         for name, call, size in cases:
-            own = seconds(call, device)
-            peer = peer or own
-            share = "" if size is None else f"{size / own / bandwidth:.0%}"
-            yield [name, f"{1e3 * own:.3f}", f"{peer / own:.2f}", share]
+            taken = seconds(call, device)
+            peer = peer or taken
+            share = "" if size is None else f"{size / taken / bandwidth:.0%}"
+            yield [name, f"{1e3 * taken:.3f}", f"{peer / taken:.2f}", share]
 
 
 def main() -> None:

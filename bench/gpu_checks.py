@@ -156,7 +156,7 @@ def run(name: str, device: torch.device) -> list[str]:
             return [name, "", f"FAILED: {failure!r}"]
     pairs = zip(found, expected, strict=True)
     error = torch.stack([(ours - core).norm() / core.float().norm() for ours, core in pairs]).max()
-    faults = [str(one.message) for one in caught if "Triton kernel" in str(one.message)]
+    faults = [str(warning.message) for warning in caught if "Triton kernel" in str(warning.message)]
     faults += [f"{kernel} never ran" for kernel in check.kernels.split() if kernel not in launched]
     faults += [] if error <= check.tolerance else [f"the limit is {check.tolerance}"]
     return [name, f"{error:.1e}", f"FAILED: {faults[0]}" if faults else "ok"]

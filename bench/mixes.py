@@ -106,10 +106,10 @@ def draw(points: list[Point], path: Path) -> None:
     figure = Figure(figsize=(8, 3.4), layout="constrained")
     for axes, text in zip(figure.subplots(1, 2, sharey=True), ["prose", "code"], strict=True):
         for maker in ["llama.cpp", "halfbyte"]:
-            own = sorted((p for p in points if p.maker == maker), key=lambda p: p.megabytes)
-            sizes, losses = [p.megabytes for p in own], [getattr(p, text) for p in own]
+            curve = sorted((p for p in points if p.maker == maker), key=lambda p: p.megabytes)
+            sizes, losses = [p.megabytes for p in curve], [getattr(p, text) for p in curve]
             axes.semilogy(sizes, losses, "o-", label=maker)
-            for point, size, loss in zip(own, sizes, losses, strict=True):
+            for point, size, loss in zip(curve, sizes, losses, strict=True):
                 if maker == "llama.cpp":
                     axes.annotate(f"  {point.mix}", (size, loss), fontsize=7)
         axes.set(title="WikiText" if text == "prose" else "Code", xlabel="MB")

@@ -40,7 +40,7 @@ def state_of(model: Any, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 
 def resume(model: Any, optimizer: torch.optim.Optimizer, folder: Path) -> int:
     """The steps taken so far. A checkpoint gets its metadata last, so a torn one is passed over."""
-    step = max((int(one.parent.name) for one in folder.glob("[0-9]*/.metadata")), default=0)
+    step = max((int(file.parent.name) for file in folder.glob("[0-9]*/.metadata")), default=0)
     if step:
         load(state := state_of(model, optimizer), checkpoint_id=folder / str(step))
         set_state_dict(

@@ -50,8 +50,10 @@ class Model(torch.nn.Module):
             self.register_parameter(name, torch.nn.Parameter(normal(shape, seed)))
 
     def forward(self, step):
-        pairs = enumerate(own for name, own in self.named_parameters() if name != "unused")
-        return sum((own * normal(own.shape, 100 * step + i)).sin().sum() for i, own in pairs)
+        pairs = enumerate(weights for name, weights in self.named_parameters() if name != "unused")
+        return sum(
+            (weights * normal(weights.shape, 100 * step + i)).sin().sum() for i, weights in pairs
+        )
 
 
 def build(name, mesh):
@@ -112,7 +114,7 @@ def sharded(name, mesh, folder):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             optimizer.step()
-        assert [str(one.message).split(": ")[-1] for one in caught] == ["uneven"]
+        assert [str(warning.message).split(": ")[-1] for warning in caught] == ["uneven"]
         found["after a NaN"] = whole(model)
     return found
 

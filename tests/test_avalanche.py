@@ -207,9 +207,9 @@ def test_state_size_on_a_real_model():
     ids=str,
 )
 def test_every_setting_works_per_group(setting):
-    def second(own, shared):
+    def second(of_group, shared):
         first, second = parameters([(9, 40), (9, 40)])
-        train(Avalanche4Bit([{"params": [first]}, {"params": [second], **own}], **shared), 4)
+        train(Avalanche4Bit([{"params": [first]}, {"params": [second], **of_group}], **shared), 4)
         return second
 
     assert torch.equal(second(setting, {}), second({}, setting))

@@ -28,16 +28,22 @@ from halfbyte.optim._tensor import iteration, job, step
 
 SHAPES = [(22, 96), (130, 70), (3, 20, 64), (3, 7, 5), (4, 3, 2, 2), (64,), (45,), (), (0, 4)]
 OPTIMIZERS = {
-    "avalanche": lambda own: Avalanche4Bit(own, 0.01),
-    "lossless": lambda own: Avalanche4Bit(own, 0.01, lossless=True, block_size=6, eps=1e-2),
-    "nearest": lambda own: Avalanche4Bit(own, 0.01, stochastic_rounding=False, betas=(0.5, 0.3)),
-    "original": lambda own: Avalanche4Bit(own, 0.01, rule="original"),
-    "no momentum": lambda own: Avalanche4Bit(own, 0.01, betas=(0.0, 0.9)),
-    "muon": lambda own: Muon(own, adam_lr=0.01, weight_decay=0.1, coefficients="polar_express"),
-    "muon 8": lambda own: Muon(own, momentum_bits=8, nesterov=False, adjust_lr="match_rms_adamw"),
-    "muon 4": lambda own: Muon(own, momentum_bits=4, aux="avalanche", adam_lr=0.01),
-    "split": lambda own: Muon(
-        [{"params": [("qkv", own[0])], "kind": "transposed"}], split_qkv={"qkv": [64, 32]}
+    "avalanche": lambda tensors: Avalanche4Bit(tensors, 0.01),
+    "lossless": lambda tensors: Avalanche4Bit(tensors, 0.01, lossless=True, block_size=6, eps=1e-2),
+    "nearest": lambda tensors: Avalanche4Bit(
+        tensors, 0.01, stochastic_rounding=False, betas=(0.5, 0.3)
+    ),
+    "original": lambda tensors: Avalanche4Bit(tensors, 0.01, rule="original"),
+    "no momentum": lambda tensors: Avalanche4Bit(tensors, 0.01, betas=(0.0, 0.9)),
+    "muon": lambda tensors: Muon(
+        tensors, adam_lr=0.01, weight_decay=0.1, coefficients="polar_express"
+    ),
+    "muon 8": lambda tensors: Muon(
+        tensors, momentum_bits=8, nesterov=False, adjust_lr="match_rms_adamw"
+    ),
+    "muon 4": lambda tensors: Muon(tensors, momentum_bits=4, aux="avalanche", adam_lr=0.01),
+    "split": lambda tensors: Muon(
+        [{"params": [("qkv", tensors[0])], "kind": "transposed"}], split_qkv={"qkv": [64, 32]}
     ),
 }
 pytestmark = interpreter_warnings
@@ -61,8 +67,8 @@ def assert_same_steps(found, expected, dtype=torch.float32, tolerance=0.01):
 )
 def test_steps_and_state_follow_the_core(use, launches, backend, name, dtype):
     runs = []
-    for own in ["native", backend]:
-        use(own)
+    for side in ["native", backend]:
+        use(side)
         tensors = parameters(SHAPES, dtype)
         tensors[4].data = tensors[4].contiguous(memory_format=torch.channels_last)
         runs.append((tensors, train(OPTIMIZERS[name](tensors), 4, size=8.0, scale=8.0)))
@@ -131,7 +137,9 @@ def test_no_path_waits_for_a_gpu_or_mixes_devices(use, monkeypatch):
             for tensor in tensors:
                 tensor.grad = torch.empty_like(tensor)
             (optimizer := OPTIMIZERS[name](tensors)).step()
-            assert all(one.is_cuda for own in optimizer.state.values() for one in own.values())
+            assert all(
+                buffer.is_cuda for state in optimizer.state.values() for buffer in state.values()
+            )
         for tokens in [100, 1]:
             new = torch.empty(2, 2, tokens, 48, device="cuda")
             view = cache.layers[0].append(new, new).view
@@ -157,13 +165,17 @@ def test_layers_follow_the_core(use, launches, backend, format, options):
     use(backend)
     layer = pickle.loads(pickle.dumps(core))
     assert_identical(
-        *({k: v.view(torch.uint8) for k, v in one.state_dict().items()} for one in [layer, core])
+        *(
+            {k: v.view(torch.uint8) for k, v in module.state_dict().items()}
+            for module in [layer, core]
+        )
     )
     for shape in [(1,), (3,), (2, 9), (0,)]:
         x = normal((*shape, dense.in_features), 1).requires_grad_()
         with torch.enable_grad():
             results = [
-                (y := one(x), *torch.autograd.grad(y.square().sum(), x)) for one in [layer, core]
+                (y := module(x), *torch.autograd.grad(y.square().sum(), x))
+                for module in [layer, core]
             ]
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
     with torch.enable_grad():
@@ -207,14 +219,18 @@ def test_caches_follow_the_core(use, launches, backend, size, window, options):
 
     def feed(cache, start, end):
         pair = cache.update(keys[:, :, start:end], values[:, :, start:end], 0)
-        held, own = torch.arange(end - pair[0].shape[2], end), torch.arange(start, end)[:, None]
-        mask = (held <= own) & (held > own - (window or end)) & (held >= padding.view(2, 1, 1, 1))
+        held, queried = torch.arange(end - pair[0].shape[2], end), torch.arange(start, end)[:, None]
+        mask = (
+            (held <= queried)
+            & (held > queried - (window or end))
+            & (held >= padding.view(2, 1, 1, 1))
+        )
         extras = {"softcap": 3.0, "s_aux": torch.arange(4.0)} if window else {}
         module = type("Attention", (), {"num_key_value_groups": 2})
         return attend(module, query[:, :, start:end], *pair, mask, **extras)[0]
 
-    for own in ["native", backend]:
-        use(own)
+    for side in ["native", backend]:
+        use(side)
         feed(cache := KVCache(config, **options), 0, 200)
         feed(cache, 200, 351)
         found = [feed(cache, 351, 352), feed(copy.deepcopy(cache), 352, 353), *cache.read(0)]
@@ -251,7 +267,7 @@ def test_a_model_generates_alike(use, tmp_path):
         config = halfbyte.HalfbyteConfig("int4", compute="float")
         model = load(folder, quantization_config=config, attn_implementation="halfbyte").cpu()
         model(tokens[None, :90], cache=(cache := KVCache(model.config)))
-        steps = [model(one[None], cache=cache).logits[0] for one in tokens[90:].split(1)]
+        steps = [model(token[None], cache=cache).logits[0] for token in tokens[90:].split(1)]
         runs.append(torch.cat(steps))
         model.generate(tokens[None], cache=KVCache(model.config), num_beams=2, max_new_tokens=3)
     assert kl(*runs).mean() < 1e-4

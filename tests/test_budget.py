@@ -41,7 +41,7 @@ def test_the_output_fills_its_size(layout, model, tmp_path):
     out, size = tmp_path / LAYOUTS[layout], 1_500_000 if layout[0] == "c" else 1_000_000
     [report] = results("quantize", model, "-o", out, "--layout", layout, "--size", size, *SAMPLE)
     assert 0.985 * size <= size_on_disk(out) == report["file_bytes"] <= size
-    affordable = [one for one in report["skipped"] if "leaves room" in one["reason"]]
+    affordable = [skipped for skipped in report["skipped"] if "leaves room" in skipped["reason"]]
     assert len(report["formats"]) > 1 or affordable
     assert report["estimated_kl"] <= report["uniform"]["estimated_kl"]
 

@@ -43,16 +43,16 @@ def damage(dense, model):
 )
 def test_calibration_lowers_the_damage(tmp_path, kind, flags, calibration):
     dense, losses = save_model(tmp_path / "dense", kind), []
-    for name, own in [("plain", []), ("calibrated", calibration)]:
-        halfbyte("quantize", dense, "-o", tmp_path / name, "--layout", "dense", *flags, *own)
+    for name, sample in [("plain", []), ("calibrated", calibration)]:
+        halfbyte("quantize", dense, "-o", tmp_path / name, "--layout", "dense", *flags, *sample)
         losses.append(damage(dense, load(tmp_path / name)))
     assert losses[1] < 0.85 * losses[0]
 
 
 def test_the_seed_decides_the_result_and_the_threads_do_not(llama, tmp_path):
     def written(name, *flags):
-        own = ["--self-calibrate", "--calibration-windows", 2, *flags]
-        halfbyte("quantize", llama, "-o", tmp_path / name, *own)
+        sample = ["--self-calibrate", "--calibration-windows", 2, *flags]
+        halfbyte("quantize", llama, "-o", tmp_path / name, *sample)
         return contents(tmp_path / name)
 
     assert written("a", "--threads", 1) == written("b", "--threads", 3) != written("c", "--seed", 1)

@@ -87,8 +87,8 @@ def test_all_else_stays_as_it_was(llama):
     plain, model = load(llama), chunk_loss(chunk_loss(load(llama)))
     assert inspect.signature(model.forward) == inspect.signature(plain.forward)
     assert type(model(TOKENS).logits) is torch.Tensor
-    assert_identical(*(one.generate(TOKENS, max_new_tokens=3) for one in [model, plain]))
-    torch.testing.assert_close(*(one(TOKENS, labels=LABELS).loss for one in [model, plain]))
+    assert_identical(*(side.generate(TOKENS, max_new_tokens=3) for side in [model, plain]))
+    torch.testing.assert_close(*(side(TOKENS, labels=LABELS).loss for side in [model, plain]))
     output, gradients, _ = run(model, torch.full_like(TOKENS, -100))
     assert output.loss.isnan()
     assert not gradients.any()

@@ -124,6 +124,8 @@ def test_a_file_mixes_with_the_models_own_text(llama, tmp_path):
         halfbyte("quantize", llama, "-o", tmp_path / name, "--calibration-windows", 2, *flags)
         return (tmp_path / name / "model.safetensors").read_bytes()
 
-    file, own = ["--calibrate", ENGLISH], ["--self-calibrate"]
-    assert len({written("a", *file), written("b", *own), written("c", *file, *own)}) == 3
+    file, generated = ["--calibrate", ENGLISH], ["--self-calibrate"]
+    assert (
+        len({written("a", *file), written("b", *generated), written("c", *file, *generated)}) == 3
+    )
     assert "--calibrate FILE --self-calibrate" in (tmp_path / "c" / "README.md").read_text()

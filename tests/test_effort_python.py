@@ -14,7 +14,9 @@ from halfbyte.nn import _blocks, _calibration, _original, _watcher
 
 def damage(model, batches, unseen, format="nvfp4", **options):
     quantize_model(quantized := copy.deepcopy(model), format, calibration=batches, **options)
-    return sum(kl(their_logits(model, own), their_logits(quantized, own)).mean() for own in unseen)
+    return sum(
+        kl(their_logits(model, batch), their_logits(quantized, batch)).mean() for batch in unseen
+    )
 
 
 def sample(folder):
@@ -40,7 +42,7 @@ def test_it_loses_a_share_of_what_fast_does(name, options, share, tmp_path):
     def total_damage(effort):
         # A last bit that differs between processors changes one rounding's loss by 3%.
         orders = [batches[first:] + batches[:first] for first in range(3)]
-        return sum(damage(model, own, unseen, effort=effort, **options) for own in orders)
+        return sum(damage(model, order, unseen, effort=effort, **options) for order in orders)
 
     assert total_damage("high") < share * total_damage("fast")
 
@@ -49,7 +51,7 @@ def test_redone_blocks_have_the_whole_models_gradients(tmp_path):
     model = load(dense := save_model(tmp_path / "dense", "gpt2"))
     batches = sample(dense)[0][:2]
     weights = [block.mlp.c_proj.weight.detach().mT for block in model.transformer.h]
-    layers = [_watcher.Layer("layer", own, None, 0.0, False) for own in weights]
+    layers = [_watcher.Layer("layer", matrix, None, 0.0, False) for matrix in weights]
     with _watcher.observable(model), torch.no_grad():
         blocks = _blocks.Blocks.find(model, lambda: model(batches[0]))
         original = _original.Original(model, batches, blocks, tmp_path)
@@ -91,8 +93,10 @@ def test_any_module_is_fitted_to_its_own_output():
     *batches, unseen = torch.randn(9, 500, 64)
     errors = {}
     for effort in ["fast", "high"]:
-        quantize_model(own := copy.deepcopy(model), "int3", calibration=batches, effort=effort)
-        errors[effort] = (own(unseen) - model(unseen)).square().mean()
+        quantize_model(
+            quantized := copy.deepcopy(model), "int3", calibration=batches, effort=effort
+        )
+        errors[effort] = (quantized(unseen) - model(unseen)).square().mean()
     assert errors["high"] < 0.9 * errors["fast"]
 
 

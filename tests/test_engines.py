@@ -77,12 +77,12 @@ def test_mamba_is_listed_under_vllms_name_too(layout, tmp_path, out):
 
 
 def test_blooms_attention_inputs_stay_unquantized_for_vllm(tmp_path, out):
-    model, own = save_model(tmp_path / "model", "bloom"), tmp_path / "own"
+    model, native = save_model(tmp_path / "model", "bloom"), tmp_path / "own"
     [report] = results("quantize", model, "-o", out)
     assert sum("vLLM" in skipped["reason"] for skipped in report["skipped"]) == 2
-    assert results("quantize", model, "-o", own, "--layout", "halfbyte")[0]["layers"] == 8
+    assert results("quantize", model, "-o", native, "--layout", "halfbyte")[0]["layers"] == 8
     flags = ["--layout", "modelopt", "--force"]
-    assert "vLLM" in halfbyte("convert", own, "-o", out, *flags, code=1).stderr
+    assert "vLLM" in halfbyte("convert", native, "-o", out, *flags, code=1).stderr
 
     edit_json(model / "config.json", model_type="a_fork")
     halfbyte("quantize", model, "-o", out, "--force")

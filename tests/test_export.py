@@ -114,8 +114,8 @@ def test_an_adapter_that_does_not_fit_is_refused_before_any_work(llama, tmp_path
 def test_export_merges_into_the_original_and_leaves_the_model(is_packed, config, llama, out):
     options = {"quantization_config": HalfbyteConfig("int3")} if is_packed else {}
     model, on_original = adapt(load(llama, **options), config()), adapt(load(llama), config())
-    for one in [model, on_original]:
-        one.model.model.norm.weight.requires_grad_().mul_(1.5)
+    for tuned in [model, on_original]:
+        tuned.model.model.norm.weight.requires_grad_().mul_(1.5)
     before = logits(model)
     report = export(model, out, format="int8")
     assert (report["format"], [path.name for path in out.parent.iterdir()]) == ("int8", ["out"])
@@ -126,14 +126,14 @@ def test_export_merges_into_the_original_and_leaves_the_model(is_packed, config,
 def test_export_takes_an_adapter_that_transformers_added_and_another_tokenizer(llama, out):
     model = load(llama, quantization_config=HalfbyteConfig())
     on_original = load(llama)
-    for one in [model, on_original]:
+    for tuned in [model, on_original]:
         torch.manual_seed(0)
-        one.add_adapter(peft.LoraConfig(init_lora_weights=False, **ALL))
+        tuned.add_adapter(peft.LoraConfig(init_lora_weights=False, **ALL))
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
     tokenizer.chat_template = "{{ messages[0].content }}!"
     before = contents(llama)
-    for one in [model, on_original]:
-        export(one, out, tokenizer=tokenizer, format="int8", force=True)
+    for tuned in [model, on_original]:
+        export(tuned, out, tokenizer=tokenizer, format="int8", force=True)
         assert_holds(out, logits(on_original), logits(load(llama)))
         assert transformers.AutoTokenizer.from_pretrained(out).chat_template.endswith("!")
     assert contents(llama) == before

@@ -55,9 +55,9 @@ def test_the_decoding_vectors_match(case):
         halfbyte.quantize(expected["output"], "int4", block_size=size, scale="max")
     )
     stored = halfbyte.pack(expected["codes"].flatten()), expected["minima"], expected["maxima"]
-    own = layer.state_dict()
+    state = layer.state_dict()
     pairs = zip(["weight_packed", "weight_min", "weight_max"], stored, strict=True)
-    layer.load_state_dict({key: part.reshape(own[key].shape) for key, part in pairs})
+    layer.load_state_dict({key: part.reshape(state[key].shape) for key, part in pairs})
     torch.testing.assert_close(layer.weight.clone(), expected["output"], rtol=1e-6, atol=1e-6)
 
 

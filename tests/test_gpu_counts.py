@@ -43,7 +43,9 @@ def test_a_layer_call(format, input_scale, tokens):
 
 def test_avalanche_takes_no_launch_for_a_parameter_or_a_group():
     def in_groups(tensors):
-        return Avalanche4Bit([{"params": [one], "lr": 1 / n} for n, one in enumerate(tensors, 1)])
+        return Avalanche4Bit(
+            [{"params": [tensor], "lr": 1 / n} for n, tensor in enumerate(tensors, 1)]
+        )
 
     shapes = [(64, 32), (32, 96), (4, 8, 32), (32,)]
     assert launches(in_groups, shapes * 10) == launches(Avalanche4Bit, shapes) <= 13

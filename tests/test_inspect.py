@@ -33,8 +33,8 @@ def scale_byte(value):
 
 def in_config(**changes):
     def change(folder):
-        own = json.loads((folder / "config.json").read_text())["quantization_config"]
-        edit_json(folder / "config.json", quantization_config=own | changes)
+        written = json.loads((folder / "config.json").read_text())["quantization_config"]
+        edit_json(folder / "config.json", quantization_config=written | changes)
 
     return change
 
@@ -70,10 +70,10 @@ def test_errors_and_memory_are_those_of_the_real_things(pristine_llama, w4a4, ou
     [found], model = results("inspect", w4a4, *flags), load(pristine_llama)
     halfbyte("convert", w4a4, "-o", out, "--layout", "dense")
     weights, ours = model.get_parameter(f"{UP}.weight"), load(out).get_parameter(f"{UP}.weight")
-    [error] = [one["error"] for one in found["errors"] if one["name"] == UP]
+    [error] = [layer["error"] for layer in found["errors"] if layer["name"] == UP]
     assert error == pytest.approx(float((ours - weights).norm() / weights.norm()), rel=0.01)
     memory, stored = found["memory"], load_file(w4a4 / "model.safetensors")
-    assert memory["weights"] == found["bytes"] == sum(one.nbytes for one in stored.values())
+    assert memory["weights"] == found["bytes"] == sum(tensor.nbytes for tensor in stored.values())
     assert memory["cache"]["4"] == kv.estimate(model.config, 300, batch=2)["nbytes"]
     optimizers = {"avalanche": optim.Avalanche4Bit(model), "muon": optim.Muon(model)}
     for parameter in model.parameters():
@@ -161,7 +161,9 @@ def test_mixtures_of_experts(tmp_path, out):
         (["--layout", "modelopt"], in_config(ignore=["*mlp*", "lm_head"]), "ignore list"),
         (
             ["--layout", "modelopt"],
-            lambda own: edit_json(own / "hf_quant_config.json", quantization={"quant_algo": "FP8"}),
+            lambda folder: edit_json(
+                folder / "hf_quant_config.json", quantization={"quant_algo": "FP8"}
+            ),
             "FP8",
         ),
     ],

@@ -38,7 +38,7 @@ def kernel_warnings(work):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         work()
-    return [str(one.message) for one in caught if "Triton" in str(one.message)]
+    return [str(warning.message) for warning in caught if "Triton" in str(warning.message)]
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_a_model_generates_alike(use, tmp_path):
         model = load(folder, attn_implementation="halfbyte")
         model(tokens[None, :94], cache=(cache := KVCache(model.config)))
         runs.append(
-            torch.cat([model(one[None], cache=cache).logits[0] for one in tokens[94:].split(1)])
+            torch.cat([model(token[None], cache=cache).logits[0] for token in tokens[94:].split(1)])
         )
     assert kl(*runs).mean() < 1e-4
 
@@ -162,7 +162,7 @@ def test_pages_are_those_of_pytorch_after_every_append(use, window, bits):
     start = 0
     for count in [5, 75, 15, 1, 1, 200, 1, 102]:
         new = keys[:, :, start : start + count], values[:, :, start : start + count]
-        expected, found = ([*one.update(*new, 0), *one.read(0)] for one in caches.values())
+        expected, found = ([*cache.update(*new, 0), *cache.read(0)] for cache in caches.values())
         for ours, theirs in zip(found, expected, strict=True):
             assert relative_error(ours + 1e-9, theirs + 1e-9) < 1e-3
         assert caches["triton"].nbytes == caches["torch"].nbytes

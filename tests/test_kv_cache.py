@@ -276,7 +276,7 @@ def test_keys_with_a_large_bias_are_kept_wider_and_reported(tmp_path):
     cache, narrow = KVCache(model.config), KVCache(model.config, widen_keys=False)
     expected = model(tokens).logits
     wide_error, narrow_error = (
-        relative_error(model(tokens, cache=one).logits, expected) for one in [cache, narrow]
+        relative_error(model(tokens, cache=pages).logits, expected) for pages in [cache, narrow]
     )
     assert wide_error < narrow_error
     usage = cache.memory_usage()

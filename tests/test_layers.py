@@ -56,8 +56,8 @@ def test_copies_and_state_dicts_give_the_same_output(dense, options):
     pickled, state = torch.load(file, weights_only=False)
     other = copy.deepcopy(Linear.from_float(nn.Linear(96, 50), **options))
     other.load_state_dict(state)
-    for one in [pickled, other, copy.deepcopy(layer)]:
-        assert_identical(one(x), layer(x))
+    for restored in [pickled, other, copy.deepcopy(layer)]:
+        assert_identical(restored(x), layer(x))
 
 
 def test_a_state_dict_of_another_format_is_refused(dense):

@@ -96,7 +96,7 @@ def test_we_run_what_compressed_tensors_wrote(llama, out, strategy):
     groups = {"all": {"targets": ["Linear"], "weights": weights}}
     model = load(llama, dtype=torch.bfloat16)
     apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
-    for layer in (one for one in model.modules() if hasattr(one, "weight_scale")):
+    for layer in (module for module in model.modules() if hasattr(module, "weight_scale")):
         blocks, shared = layer.weight.view(*layer.weight_scale.shape, -1), None
         if strategy == "tensor_group":
             shared = layer.weight_global_scale.copy_(generate_gparam(blocks.min(), blocks.max()))
@@ -172,8 +172,8 @@ def test_modelopt_has_both_configs_and_either_serves(llama, out):
         "kv_cache_quant_algo": None,
         "exclude_modules": ["lm_head"],
     }
-    own = {name.removeprefix(UP): one for name, one in tensors(out).items() if UP in name}
-    assert {name: (one.dtype, list(one.shape)) for name, one in own.items()} == {
+    parts = {name.removeprefix(UP): tensor for name, tensor in tensors(out).items() if UP in name}
+    assert {name: (tensor.dtype, list(tensor.shape)) for name, tensor in parts.items()} == {
         ".weight": (torch.uint8, [96, 32]),
         ".weight_scale": (torch.float8_e4m3fn, [96, 4]),
         ".weight_scale_2": (torch.float32, []),
@@ -192,7 +192,7 @@ def test_transformers_loads_gguf(tmp_path, kind):
     halfbyte("quantize", dense, "-o", file, *flags)
     halfbyte("quantize", dense, "-o", tmp_path / "folder", *flags)
     halfbyte("convert", tmp_path / "folder", "-o", tmp_path / "converted.gguf")
-    ours, again = (gguf.GGUFReader(one) for one in [file, tmp_path / "converted.gguf"])
+    ours, again = (gguf.GGUFReader(path) for path in [file, tmp_path / "converted.gguf"])
     assert {t.name: t.data.tobytes() for t in ours.tensors} == {
         t.name: t.data.tobytes() for t in again.tensors
     }
@@ -205,7 +205,7 @@ def test_transformers_loads_gguf(tmp_path, kind):
         transformers.AutoTokenizer.from_pretrained(dense),
         transformers.AutoTokenizer.from_pretrained(tmp_path, gguf_file=file.name),
     ]
-    assert len({tuple(one(text).input_ids) for one in tokenizers}) == 1
+    assert len({tuple(tokenizer(text).input_ids) for tokenizer in tokenizers}) == 1
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "q8_0"])
@@ -213,7 +213,7 @@ def test_gguf_decodes_the_other_types(llama, tmp_path, format):
     halfbyte("quantize", llama, "-o", tmp_path / "dense", "--format", format, "--layout", "dense")
     notes = halfbyte("quantize", llama, "-o", tmp_path / "a.gguf", "--format", format).stderr
     assert ("96 does not divide by 64" in notes) == (format == "nvfp4")
-    stored = {one.name: one for one in gguf.GGUFReader(tmp_path / "a.gguf").tensors}
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "a.gguf").tensors}
     up, scale = stored["blk.1.ffn_up.weight"], stored.get("blk.1.ffn_up.scale")
     values = gguf.dequantize(up.data, up.tensor_type) * (scale.data if scale else 1)
     assert up.tensor_type.name.lower() == format

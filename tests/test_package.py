@@ -100,7 +100,7 @@ def test_the_commands_in_the_readme_run(tmp_path):
 def test_every_link_in_the_docs_leads_somewhere():
     def anchors(page):
         headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
-        return [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
+        return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):

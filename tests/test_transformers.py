@@ -73,9 +73,9 @@ def test_models_quantize_save_and_reload_with_identical_logits(kind, format, tmp
         patch.setattr(PackedWeight, "decode", lambda *_: pytest.fail("weights were decoded"))
         logits = model(**inputs).logits
     loaded = load(tmp_path / "dense", auto, quantization_config=HalfbyteConfig(format))
-    for name, one in [("in-place", model), ("while-loading", loaded)]:
-        one.save_pretrained(tmp_path / name)
-        assert_identical(one(**inputs).logits, logits)
+    for name, packed in [("in-place", model), ("while-loading", loaded)]:
+        packed.save_pretrained(tmp_path / name)
+        assert_identical(packed(**inputs).logits, logits)
         assert_identical(load(tmp_path / name, auto)(**inputs).logits, logits)
     plain = load(
         tmp_path / "dense", auto, quantization_config=HalfbyteConfig(format, compute="float")
@@ -129,8 +129,8 @@ def test_experts_that_the_command_line_wrote_one_by_one_are_stacked(format, tmp_
 
 def test_the_footprint_counts_packed_weights_and_autocast_narrows(llama):
     report = quantize_model(model := load(llama))
-    for one in [copy.deepcopy(model), load(llama, quantization_config=HalfbyteConfig())]:
-        assert one.get_memory_footprint(return_buffers=False) == report.nbytes_after
+    for packed in [copy.deepcopy(model), load(llama, quantization_config=HalfbyteConfig())]:
+        assert packed.get_memory_footprint(return_buffers=False) == report.nbytes_after
     with torch.autocast("cpu"):
         assert model.model.layers[0].mlp.up_proj(torch.ones(64)).dtype == torch.bfloat16
 
@@ -176,8 +176,8 @@ def test_adapters_train_save_load_and_merge(llama, out, safe_merge):
         merged = again.merge_and_unload(safe_merge=safe_merge)
     assert isinstance(merged.model.layers[0].mlp.up_proj, nn.Linear)
     nn.dequantize_model(model)
-    for one in [merged, model.merge_and_unload()]:
-        assert relative_error(one(tokens).logits, after) < 0.06
+    for result in [merged, model.merge_and_unload()]:
+        assert relative_error(result(tokens).logits, after) < 0.06
 
 
 @pytest.mark.parametrize("adapter_first", [False, True])

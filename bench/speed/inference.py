@@ -34,7 +34,9 @@ def machine(setup: Setup) -> Rows:
 
 def work_per_token(folder: Path) -> tuple[float, float]:
     """The operations of prefill, and the bytes that decoding reads. The head is tied and narrow."""
-    sizes = {name: one.numel() for name, one in load_file(folder / "model.safetensors").items()}
+    sizes = {
+        name: tensor.numel() for name, tensor in load_file(folder / "model.safetensors").items()
+    }
     weights = 2 * sum(size for name, size in sizes.items() if name.endswith("_packed"))
     return 2 * weights, 4.5 * (weights + sizes["model.embed_tokens.weight"]) / 8
 

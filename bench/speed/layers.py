@@ -52,7 +52,7 @@ def layers(setup: Setup) -> Rows:
             calls["torch bf16"] = partial(copy.deepcopy(dense).bfloat16(), x.bfloat16())
         columns.append(median_seconds(calls, setup.rounds * max(3, 13 // rows)))
     for label in columns[0]:
-        yield [label, *(f"{1e3 * one[label]:.2f}" if label in one else "" for one in columns)]
+        yield [label, *(f"{1e3 * times[label]:.2f}" if label in times else "" for times in columns)]
 
 
 def generation(setup: Setup) -> Rows:

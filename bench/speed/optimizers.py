@@ -64,15 +64,21 @@ def avalanche(setup: Setup) -> Rows:
         times: dict[str, float] = {}
         for builders, rounds in [(FAST, 7 * setup.rounds), (slow, 1)]:
             optimizers = {label: build(tensors) for label, build in builders.items()}
-            times |= median_seconds({label: one.step for label, one in optimizers.items()}, rounds)
-            for label, one in optimizers.items():
-                state = sum(stored_bytes(t) for own in one.state.values() for t in own.values())
+            times |= median_seconds(
+                {label: optimizer.step for label, optimizer in optimizers.items()}, rounds
+            )
+            for label, optimizer in optimizers.items():
+                state = sum(
+                    stored_bytes(t)
+                    for buffers in optimizer.state.values()
+                    for t in buffers.values()
+                )
                 yield [
                     f"{label}, {name}",
                     f"{times[label] * 1e3:.0f} ms",
                     ratio(times["`AdamW(fused=True)`"] / times[label], label == "`Avalanche4Bit`"),
                     f"{state / count:.3f}",
-                    f"{growth_during(one.step) / (count * dtype.itemsize):.2%}",
+                    f"{growth_during(optimizer.step) / (count * dtype.itemsize):.2%}",
                 ]
 
 

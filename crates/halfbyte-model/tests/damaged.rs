@@ -36,7 +36,7 @@ fn damage(rng: &mut Rng, file: &[u8]) -> (Vec<u8>, String) {
         2 => tensors[&name]["data_offsets"][rng.usize(..2)] = json!(huge),
         3 => tensors[&name]["dtype"] = json!(["C64", "F4", "Q"][rng.usize(..3)]),
         4 => drop(tensors.remove(&name)),
-        5 => drop(tensors.remove(&name).map(|own| tensors.insert(format!("{name}x"), own))),
+        5 => drop(tensors.remove(&name).map(|tensor| tensors.insert(format!("{name}x"), tensor))),
         6 => data.truncate(rng.usize(..data.len())),
         // Some layouts keep a shape among the data.
         7 if name.ends_with("shape") || name.ends_with("nf4") => {

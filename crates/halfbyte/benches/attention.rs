@@ -40,7 +40,7 @@ fn main() -> Result<()> {
                 let decode = best_seconds(|| {
                     layers
                         .iter()
-                        .try_for_each(|one| attend(one.view(), &mut output[..group * width]))
+                        .try_for_each(|cache| attend(cache.view(), &mut output[..group * width]))
                 })? / layers.len() as f64;
                 let prefill = best_seconds(|| attend(layers[0].view(), &mut output))?;
                 println!(

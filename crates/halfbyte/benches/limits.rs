@@ -13,7 +13,7 @@ fn best_rate(threads: usize, work: impl Fn(usize) -> usize + Sync) -> f64 {
     let once = |_| {
         let (start, work) = (Instant::now(), &work);
         let amount: usize = std::thread::scope(|scope| {
-            let all = Vec::from_iter((0..threads).map(|own| scope.spawn(move || work(own))));
+            let all = Vec::from_iter((0..threads).map(|thread| scope.spawn(move || work(thread))));
             all.into_iter().flat_map(|thread| thread.join()).sum()
         });
         amount as f64 / start.elapsed().as_secs_f64()
@@ -71,8 +71,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     #[cfg(target_os = "linux")]
     let _ = memory.advise(memmap2::Advice::HugePage);
     memory.fill(1);
-    let share = |own: usize| &memory[own * (BYTES / threads)..][..BYTES / threads];
-    let rates = [1, 2, 4, 8].map(|streams| best_rate(threads, |own| read(share(own), streams)));
+    let share = |thread: usize| &memory[thread * (BYTES / threads)..][..BYTES / threads];
+    let rates =
+        [1, 2, 4, 8].map(|streams| best_rate(threads, |thread| read(share(thread), streams)));
     let bytes = rates.into_iter().fold(0.0, f64::max);
     let (flops, kernels) = (best_rate(threads, |_| widest_multiply_add()), cpu.kernels().name());
     println!(r#"{{"kernels":"{kernels}","bytes_per_s":{bytes:.0},"flops":{flops:.0}}}"#);

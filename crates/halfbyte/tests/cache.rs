@@ -125,10 +125,10 @@ fn overwriting_changes_only_its_own_pages() {
         for (before, after) in before.iter().zip(read_all(&cpu, cache.view())) {
             assert!(relative_error(&tokens_of(&after, 2, len, start..start + 20), &new) < 0.1);
             for position in (0..300).filter(|position| !(start..start + 20).contains(position)) {
-                let one = position..position + 1;
+                let token = position..position + 1;
                 let moved = relative_error(
-                    &tokens_of(&after, 2, len, one.clone()),
-                    &tokens_of(before, 2, 300, one),
+                    &tokens_of(&after, 2, len, token.clone()),
+                    &tokens_of(before, 2, 300, token),
                 );
                 let shares_a_page = (start / 64..=(start + 19) / 64).contains(&(position / 64));
                 assert!(moved <= if shares_a_page { 0.15 } else { 0.0 }, "{position} from {start}");

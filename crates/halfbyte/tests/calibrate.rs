@@ -25,10 +25,10 @@ fn encodings(cpu: &Cpu, matrix: Matrix) -> Vec<(Packed, Option<usize>)> {
         (blockwise(Levels::Q4_0, |_| ()), Some(32)),
         (blockwise(Levels::Nf4, |_| ()), Some(64)),
         (blockwise(Levels::Int(3), |_| ()), Some(64)),
-        (blockwise(Levels::Int(4), |own| own.range = Range::Absmax), Some(64)),
-        (blockwise(Levels::Int(5), |own| own.size = BlockSize::Values(4)), Some(4)),
-        (blockwise(Levels::Int(4), |own| own.size = BlockSize::Values(50)), None),
-        (blockwise(Levels::Int(6), |own| own.size = BlockSize::Tensor), None),
+        (blockwise(Levels::Int(4), |blocks| blocks.range = Range::Absmax), Some(64)),
+        (blockwise(Levels::Int(5), |blocks| blocks.size = BlockSize::Values(4)), Some(4)),
+        (blockwise(Levels::Int(4), |blocks| blocks.size = BlockSize::Values(50)), None),
+        (blockwise(Levels::Int(6), |blocks| blocks.size = BlockSize::Tensor), None),
     ];
     all.into_iter().filter_map(|(packed, block)| Some((packed.ok()?, block))).collect()
 }
@@ -77,8 +77,8 @@ fn the_error_on_new_inputs_falls_and_the_bytes_are_the_same_everywhere() {
             };
             let (better, unsearched) =
                 (refine(fast, ScaleRule::Search), refine(fast, ScaleRule::Max));
-            let [before, after, between] =
-                [&plain, &better, &unsearched].map(|one| output_error(fast, &weights, one, unseen));
+            let [before, after, between] = [&plain, &better, &unsearched]
+                .map(|packed| output_error(fast, &weights, packed, unseen));
             assert!(after < 0.6 * before, "case {case}: {after} after {before}");
             assert!(after <= between, "case {case}: the search gives {after}, not {between}");
             assert_eq!(better.bytes(), plain.bytes());
@@ -220,11 +220,12 @@ fn feedback_between_rows_lowers_the_loss_that_gradients_see() {
         };
         let matrix = Matrix::new(&weights[..], rows, columns).unwrap();
         for (plain, block) in encodings(cpu, matrix) {
-            let own = feedback(cpu, &inputs, columns, block);
-            let refine =
-                |cpu| own.refine_coupled(cpu, matrix, &plain, ScaleRule::Search, &across).unwrap();
+            let by_column = feedback(cpu, &inputs, columns, block);
+            let refine = |cpu| {
+                by_column.refine_coupled(cpu, matrix, &plain, ScaleRule::Search, &across).unwrap()
+            };
             let (apart, coupled) =
-                (own.refine(cpu, matrix, &plain, ScaleRule::Search).unwrap(), refine(cpu));
+                (by_column.refine(cpu, matrix, &plain, ScaleRule::Search).unwrap(), refine(cpu));
             assert!(loss(&coupled) < 0.7 * loss(&apart), "{rows} rows in blocks of {block:?}");
             assert_eq!(coupled, refine(&all_cpus[0]));
         }

@@ -89,8 +89,8 @@ pub fn random_options(rng: &mut Rng, head_size: usize, case: usize) -> Options {
 /// Some positions of `[sequence][token][…]`.
 pub fn tokens_of(data: &[f32], batch: usize, len: usize, positions: Range<usize>) -> Vec<f32> {
     let width = data.len() / batch / len;
-    let own = positions.start * width..positions.end * width;
-    data.chunks(len * width).flat_map(|sequence| &sequence[own.clone()]).copied().collect()
+    let wanted = positions.start * width..positions.end * width;
+    data.chunks(len * width).flat_map(|sequence| &sequence[wanted.clone()]).copied().collect()
 }
 
 /// The keys and the values.
