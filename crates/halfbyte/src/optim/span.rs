@@ -12,7 +12,7 @@ const SPANS_PER_TASK: usize = 16;
 /// numbers follow the cuts.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Cuts {
-    len: usize,
+    pub(super) len: usize,
     block: usize,
     pub(super) span: usize,
     pub(super) task: usize,
@@ -42,7 +42,8 @@ impl Cuts {
 /// Cuts `range` wherever an index divides by `period`.
 #[inline(always)]
 pub(super) fn pieces(range: Range<usize>, period: usize) -> impl Iterator<Item = Range<usize>> {
-    let (mut start, mut edge) = (range.start, range.start - range.start % period);
+    let mut start = range.start;
+    let mut edge = range.start - range.start % period;
     std::iter::from_fn(move || {
         edge += period;
         let piece = start..edge.min(range.end);

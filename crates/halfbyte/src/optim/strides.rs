@@ -47,10 +47,17 @@ impl Strides {
         Err(Error::Shape(format!("the strides of {name} reach beyond its {available} values")))
     }
 
+    /// Whether the axes have room for `len` values.
+    pub(super) fn holds(&self, len: usize) -> bool {
+        let Self::Axes(axes) = self else { return true };
+        len <= axes.iter().map(|&(size, _)| size).product()
+    }
+
     /// Whether two indices may name one place.
     pub(super) fn repeats(&self) -> bool {
         let Self::Axes(axes) = self else { return false };
-        let (mut axes, mut last) = (axes.clone(), 0);
+        let mut axes = axes.clone();
+        let mut last = 0;
         axes.sort_by_key(|&(_, stride)| stride);
         axes.into_iter().any(|(size, stride)| {
             let inner = last;
@@ -75,7 +82,8 @@ impl Strides {
         let mut next = range.start;
         std::iter::from_fn(move || {
             let left = range.end.checked_sub(next).filter(|&left| left > 0)?;
-            let (mut rest, within) = (next / size, next % size);
+            let mut rest = next / size;
+            let within = next % size;
             let mut place = within * stride;
             for &(size, stride) in outer.iter().rev() {
                 place += rest % size * stride;

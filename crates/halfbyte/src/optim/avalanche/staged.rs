@@ -8,13 +8,13 @@ use crate::cpu::aligned::Aligned;
 use crate::cpu::dispatch;
 use crate::format::{Floats, FloatsMut};
 use crate::optim::momentum::Momentum;
-use crate::optim::transpose::{SLACK, gather, scatter};
+use crate::optim::transpose::{SLACK, Share, gather};
 use crate::optim::weights::Weight;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
-/// So many rows of a transposed matrix fill whole cache lines, and their copy stays in L2.
-const ROWS: usize = 32;
+/// So many rows of a transposed matrix fill whole cache lines, and their copy stays in the caches.
+const ROWS: usize = 64;
 
 type Part<'a> = (Range<usize>, Momentum<'a>);
 
@@ -80,44 +80,42 @@ struct Stage<'a, 'b> {
 
 impl Stage<'_, '_> {
     fn apply<T: Weight>(&self, gradient: &[T], momentum: &mut Momentum) {
-        let Step { cpu, cuts, .. } = *self.step;
+        let Step { cpu, cuts, ref weights, .. } = *self.step;
         let tasks = (ROWS * self.factors.width).div_ceil(cuts.task);
+        let len = cuts.len.min(tasks * cuts.task);
         let mut parts: Vec<Part> = cuts.tasks().zip(momentum.split(cuts)).collect();
+        let mut strided = (!weights.is_contiguous()).then(|| weights.lock(0));
+        let mut shares = strided
+            .iter_mut()
+            .flat_map(|values| Share::split(T::of(values), weights.strides(), cuts.len, len));
+        let groups = parts.chunks_mut(tasks).map(|group| (group, shares.next()));
         let spare = Mutex::new(Vec::new());
         let spare = || spare.lock().unwrap_or_else(PoisonError::into_inner);
-        let len = parts.iter().take(tasks).map(|(task, _)| task.len()).sum::<usize>();
-        cpu.pool.map(parts.chunks_mut(tasks), |group| {
+        cpu.pool.map(groups, |(group, share)| {
             let reused = spare().pop();
             let mut copies =
                 reused.unwrap_or_else(|| [(); 2].map(|()| Aligned::zeroed(len + SLACK)));
-            self.apply_group(gradient, group, &mut copies);
+            self.apply_group(gradient, group, share, &mut copies);
             spare().push(copies);
         });
     }
 
+    /// Only strided weights have a share.
     fn apply_group<T: Weight>(
         &self,
         gradient: &[T],
         group: &mut [Part],
+        share: Option<Share<T>>,
         copies: &mut [Aligned<T>; 2],
     ) {
         let Self { step, factors, rates } = *self;
         let [packed_gradient, packed_weights] = copies;
         let range = group[0].0.start..group[group.len() - 1].0.end;
-        let strides = step.weights.strides();
         dispatch!(step.cpu.kernels(), |simd| {
             gather(simd, &step.gradient.strides, range.clone(), gradient, packed_gradient);
         });
-        if !step.weights.is_contiguous() {
-            let mut weights = step.weights.lock(0);
-            let weights = T::of(&mut weights);
-            dispatch!(step.cpu.kernels(), |simd| gather(
-                simd,
-                strides,
-                range.clone(),
-                weights,
-                packed_weights
-            ));
+        if let Some(share) = &share {
+            dispatch!(step.cpu.kernels(), |simd| share.gather(simd, packed_weights));
         }
         for (task, momentum) in group {
             let within = task.start - range.start..task.end - range.start;
@@ -128,16 +126,8 @@ impl Stage<'_, '_> {
                 None => task.apply(momentum, &mut packed_weights[within], gradient),
             }
         }
-        if !step.weights.is_contiguous() {
-            let mut weights = step.weights.lock(0);
-            let weights = T::of(&mut weights);
-            dispatch!(step.cpu.kernels(), |simd| scatter(
-                simd,
-                strides,
-                range,
-                packed_weights,
-                weights
-            ));
+        if let Some(mut share) = share {
+            dispatch!(step.cpu.kernels(), |simd| share.scatter(simd, packed_weights));
         }
     }
 }
