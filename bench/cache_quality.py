@@ -15,10 +15,8 @@ WINDOWS, CONTEXT = 4, 1024
 
 def quality_rows(name: str, text: Path) -> Iterator[list[str]]:
     ids = AutoTokenizer.from_pretrained(name)(text.read_text()[:40000], add_special_tokens=False)
-    model, tokens = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
-        torch.tensor(ids.input_ids),
-    )
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokens = torch.tensor(ids.input_ids)
     windows = tokens[: WINDOWS * CONTEXT].view(WINDOWS, 1, CONTEXT)
     references = [model(window).logits.log_softmax(-1) for window in windows]
     model.set_attn_implementation("halfbyte")

@@ -27,9 +27,11 @@ solving 3x + 7 = 22; choosing a laptop; the rules of chess; running a marathon; 
 
 
 def chats() -> str:
-    cached, tokenizer = WORK / "chats.txt", AutoTokenizer.from_pretrained(WRITER)
+    cached = WORK / "chats.txt"
+    tokenizer = AutoTokenizer.from_pretrained(WRITER)
     if not cached.exists():
-        texts, options = [], ["--format", "int6", "--temperature", 0.8, "--max-tokens", 260]
+        texts = []
+        options = ["--format", "int6", "--temperature", 0.8, "--max-tokens", 260]
         for subject in " ".join(SUBJECTS.split()).split("; "):
             question = f"Could you help me with {subject}? Please go into detail."
             answer = halfbyte("run", WRITER, question, "--seed", 0, *options)["text"]
@@ -101,7 +103,8 @@ def load(name: str, folder: Path) -> Any:
 
 
 def rows(options: argparse.Namespace) -> Iterator[list[str]]:
-    tokenizer, len_ = AutoTokenizer.from_pretrained(options.model), options.windows * CONTEXT
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    len_ = options.windows * CONTEXT
     texts = [options.test.read_text(), Path(argparse.__file__).read_text(), chats()]
     tokens = (tokenizer(text[: 16 * len_], add_special_tokens=False).input_ids for text in texts)
     windows = [torch.tensor(ids[:len_]).view(options.windows, 1, CONTEXT) for ids in tokens]
@@ -113,7 +116,8 @@ def rows(options: argparse.Namespace) -> Iterator[list[str]]:
     for name in options.recipes:
         folder = WORK / f"{Path(options.model).name}-{name}"
         spent = quantize(options, name, sample, folder)
-        model, figures = load(name, folder), []
+        model = load(name, folder)
+        figures = []
         for text, expected in zip(windows, references, strict=True):
             found = (model(window).logits.float().log_softmax(-1) for window in text)
             total = sum((p.exp() * (p - q)).sum() for p, q in zip(expected, found, strict=True))

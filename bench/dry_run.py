@@ -122,7 +122,8 @@ def as_on_a_gpu(on_launch: Callable[..., None], backend: str = "triton") -> Iter
 @contextlib.contextmanager
 def counting(backend: str = "triton") -> Iterator[Count]:
     """A call into a library, such as a product or a factorization, counts as one launch."""
-    count, upload = Count(), table.upload
+    count = Count()
+    upload = table.upload
 
     def counted_upload(*arguments: Any) -> Tensor:
         count.add("upload", ())

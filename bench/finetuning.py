@@ -126,7 +126,8 @@ def exports(options: argparse.Namespace) -> Rows:
     tokens = AutoTokenizer.from_pretrained(options.model)(options.text.read_text(), verbose=False)
     windows = torch.tensor(tokens.input_ids).unfold(0, 256, 256)[:, None]
     torch.manual_seed(0)
-    training, held_out = windows[torch.randperm(len(windows) // 2)[:30]], windows[-16:]
+    training = windows[torch.randperm(len(windows) // 2)[:30]]
+    held_out = windows[-16:]
     model, optimizer = qlora(options.model, halfbyte.HalfbyteConfig("nvfp4"))
     before = loss(model)
     for batch in training:

@@ -69,7 +69,8 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default=SMALL)
     options = parser.parse_args()
-    model, text = options.model, options.text.resolve()
+    model = options.model
+    text = options.text.resolve()
     print_table(["Format", "Bits", "KL"], format_rows(model, text))
     print_table(["KL", "int3", "int4", "int5, one range per tensor"], rule_rows(model, text))
     print_table(["Error", "int2", "int4", "int4, one range per tensor"], error_rows(model))

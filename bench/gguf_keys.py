@@ -141,7 +141,8 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="families of tests/families.py, or real models")
     parser.add_argument("--program", type=Path, help="a halfbyte to use, not the release build")
     options = parser.parse_args()
-    llama, halfbyte = options.llama.resolve(), (options.program or program()).resolve()
+    llama = options.llama.resolve()
+    halfbyte = (options.program or program()).resolve()
     sys.path[:0] = [str(llama), str(llama / "gguf-py")]
     dense = [name for name, family in fixtures.FAMILIES.items() if not family.quantizer]
     # The converter expects a draft layer, which these lack.

@@ -31,7 +31,8 @@ COPIES = 16
 def seconds(call: Callable[[], object], device: torch.device) -> float:
     """The median of five runs, each of enough calls to keep the device's queue full."""
     wait = torch.get_device_module(device).synchronize
-    times, calls = [], 10 if device.type == "cuda" else 1
+    times = []
+    calls = 10 if device.type == "cuda" else 1
     for _ in range(6):
         wait()
         start = time.perf_counter()

@@ -146,7 +146,8 @@ def optimizers() -> Rows:
 
 def cache_counts(config: Any, prompt: int, tokens: int) -> list[Count]:
     """Those of one layer, for each token after a prompt."""
-    cache, module = halfbyte.KVCache(config, widen_keys=False), torch.nn.Module()
+    cache = halfbyte.KVCache(config, widen_keys=False)
+    module = torch.nn.Module()
     shape = 1, config.num_key_value_heads, prompt, config.head_dim
     keys = torch.zeros(shape, dtype=torch.bfloat16)
     query = keys.new_zeros(1, config.num_attention_heads, 1, config.head_dim)

@@ -58,7 +58,8 @@ class Bench:
         return float(re.findall(r"Mean +KLD: +([\d.]+)", report)[0])
 
     def theirs(self, mix: str) -> Path:
-        matrix, file = self.path("imatrix.gguf"), self.path(f"{mix}.gguf")
+        matrix = self.path("imatrix.gguf")
+        file = self.path(f"{mix}.gguf")
         if not matrix.exists():
             sample = ["-f", self.calibration, "-c", CONTEXT, "--chunks", CALIBRATION_WINDOWS]
             output(self.tools / "llama-imatrix", "-m", self.reference, *sample, "-o", matrix)
@@ -72,7 +73,8 @@ class Bench:
         return Point(mix, maker, size, prose, code, round(seconds))
 
     def compare(self, mix: str) -> Iterator[Point]:
-        theirs, ours = self.theirs(mix), self.path(f"ours-{mix}.gguf")
+        theirs = self.theirs(mix)
+        ours = self.path(f"ours-{mix}.gguf")
         yield self.judge(mix, "llama.cpp", theirs, 0)
         flags = ["--size", theirs.stat().st_size, "--self-calibrate", "--effort", self.effort]
         start = time.monotonic()
@@ -81,7 +83,8 @@ class Bench:
 
     def read(self, mix: str) -> list[object]:
         """Our KL for llama.cpp's file counts every position, and its own only the later half."""
-        file, text = self.theirs(mix), ["--text", self.prose, "--windows", WINDOWS, "--json"]
+        file = self.theirs(mix)
+        text = ["--text", self.prose, "--windows", WINDOWS, "--json"]
         [found] = records(self.halfbyte, "eval", file, "--against", self.model, *text)
         return [mix, f"{found['kl']:.4f}", f"{self.kl(file, self.prose):.4f}", *self.rates(file)]
 
@@ -107,7 +110,8 @@ def draw(points: list[Point], path: Path) -> None:
     for axes, text in zip(figure.subplots(1, 2, sharey=True), ["prose", "code"], strict=True):
         for maker in ["llama.cpp", "halfbyte"]:
             curve = sorted((p for p in points if p.maker == maker), key=lambda p: p.megabytes)
-            sizes, losses = [p.megabytes for p in curve], [getattr(p, text) for p in curve]
+            sizes = [p.megabytes for p in curve]
+            losses = [getattr(p, text) for p in curve]
             axes.semilogy(sizes, losses, "o-", label=maker)
             for point, size, loss in zip(curve, sizes, losses, strict=True):
                 if maker == "llama.cpp":

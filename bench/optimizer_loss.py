@@ -115,10 +115,8 @@ def build_model(task: Task) -> Any:
 def train(task: Task, texts: list[Path], run: Run) -> Result:
     torch.set_num_threads(1)
     training, held_out = (read_tokens(task, path) for path in texts)
-    sequences, order = (
-        training[:-1].unfold(0, task.context, 1),
-        torch.Generator().manual_seed(run.seed),
-    )
+    sequences = training[:-1].unfold(0, task.context, 1)
+    order = torch.Generator().manual_seed(run.seed)
     torch.manual_seed(run.seed)
     model = build_model(task)
     optimizer = OPTIMIZERS[run.optimizer](model, run.lr)
@@ -174,7 +172,8 @@ def main() -> None:
         outcomes = pool.map(functools.partial(train, task, options.texts), runs, chunksize=1)
     results = dict(zip(runs, outcomes, strict=True))
 
-    rows, best = [], {}
+    rows = []
+    best = {}
     for name, rates in task.rates.items():
         by_rate = {lr: [results[Run(name, lr, seed)] for seed in task.seeds] for lr in rates}
         means = {lr: statistics.fmean(r.validation for r in by_rate[lr]) for lr in rates}

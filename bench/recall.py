@@ -39,13 +39,15 @@ def make_facts(words: list[str], count: int, rng: random.Random) -> list[Trial]:
         key = rng.randrange(10_000, 100_000)
         facts.append(Trial("Pass keys", f"\nThe pass key of the {name} is", f" {key}"))
         chosen = rng.sample(words, 3 + COPIED_WORDS)
-        opening, rest = " ".join(chosen[:3]), " ".join(chosen[3:])
+        opening = " ".join(chosen[:3])
+        rest = " ".join(chosen[3:])
         facts.append(Trial("Copying", f"\nThe list: {opening}", f" {rest}"))
     return facts
 
 
 def make_trials(options: argparse.Namespace, length: int) -> list[Trial]:
-    tokenizer, rng = AutoTokenizer.from_pretrained(options.model), random.Random(length)
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    rng = random.Random(length)
     text = options.text.read_text()
     words = sorted(set(re.findall(r" ([a-z]{4,8}) ", text)))
     trials = []

@@ -22,7 +22,9 @@ from transformers import AutoModelForCausalLM, TokenizersBackend
 sys.path.insert(0, str(ROOT / "tests"))
 import support
 
-GPT2, PROMPT, CONTEXT = "openai-community/gpt2", "The capital of France is", 512
+GPT2 = "openai-community/gpt2"
+PROMPT = "The capital of France is"
+CONTEXT = 512
 # The positions whose predictions llama-perplexity saves.
 SCORED = slice(CONTEXT // 2, -1)
 AWKWARD = "It's  1234.5 naïve 🦀\n\n\tdef f(x):\n    return  42 <|endoftext|> 北京"
@@ -79,7 +81,8 @@ def log_probabilities(tools: Path, file: Path) -> tuple[torch.Tensor, torch.Tens
 
 def real_models(tools: Path, text: Path) -> Iterator[list[object]]:
     for model, format in [(SMALL, "q4_0"), (SMALL, "q8_0"), (SMALL, "nvfp4"), (GPT2, "q8_0")]:
-        file, name = gguf(model, format), f"{Path(model).name} {format}"
+        file = gguf(model, format)
+        name = f"{Path(model).name} {format}"
         yield check(
             f"{name}: ids", same_tokens(tools, file, model, text.read_text()[:3000] + AWKWARD), ""
         )
@@ -95,7 +98,8 @@ def random_models(tools: Path) -> Iterator[list[object]]:
     for name, (kind, settings) in FAMILIES.items():
         widths = {} if kind == "gpt2" else {"intermediate_size": 128}
         folder = support.save_model(WORK / f"random-{kind}", kind, **widths, **settings)
-        format, dense = "nvfp4", WORK / "dense"
+        format = "nvfp4"
+        dense = WORK / "dense"
         halfbyte(
             "quantize", folder, "-o", dense, "--force", "--format", format, "--layout", "dense"
         )
@@ -141,7 +145,8 @@ def main() -> None:
     for name in ["tools", "test", "calibration"]:
         parser.add_argument(name, type=lambda path: Path(path).resolve())
     parser.add_argument("--reference", type=Path, help=f"{SMALL} as an F16 GGUF, to measure KL")
-    options, header = parser.parse_args(), ["Check", "Found", "Verdict"]
+    options = parser.parse_args()
+    header = ["Check", "Found", "Verdict"]
     torch.set_grad_enabled(False)
     print_table(header, random_models(options.tools))
     print_table(header, real_models(options.tools, options.test))

@@ -11,7 +11,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from halfbyte.optim import Avalanche4Bit
 
 STEPS, CONTEXT = 30, 128
-BETA1, BETA2, EPS = 0.9, 0.999, 1e-30
+BETA1 = 0.9
+BETA2 = 0.999
+EPS = 1e-30
 
 
 class Exact:
@@ -19,7 +21,8 @@ class Exact:
 
     def __init__(self, like: torch.Tensor) -> None:
         self.momentum = torch.zeros_like(like)
-        self.rows, self.columns = torch.zeros(len(like)), torch.zeros(like.shape[1])
+        self.rows = torch.zeros(len(like))
+        self.columns = torch.zeros(like.shape[1])
 
     def observe(self, gradient: torch.Tensor) -> None:
         squares = gradient.square()

@@ -50,7 +50,8 @@ KNOWN = [
 ]
 # vLLM reads these, though transformers does not.
 PUBLISHED_KEYS = {"lfm2": {"conv_dim": 256, "block_dim": 256}}
-COMPRESSED, MODELOPT = ["--layout", "compressed-tensors"], ["--layout", "modelopt"]
+COMPRESSED = ["--layout", "compressed-tensors"]
+MODELOPT = ["--layout", "modelopt"]
 INT4 = ["--range", "absmax", *COMPRESSED]
 RECIPES = {
     "nvfp4": COMPRESSED,
@@ -126,7 +127,8 @@ def describe(error: Exception) -> str:
 
 def check(programs: Programs, source: Path, recipe: str) -> list[object]:
     """What vLLM does, what `inspect` says, and the verdict."""
-    folder, copy = source.with_name(recipe), source.with_name(f"{recipe}-decoded")
+    folder = source.with_name(recipe)
+    copy = source.with_name(f"{recipe}-decoded")
     result = attempt(programs.writer, "quantize", source, "-o", folder, "--force", *RECIPES[recipe])
     if result.returncode in (1, 2):
         return ["", "", f"not written: {result.stderr.splitlines()[-1]}"]

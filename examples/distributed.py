@@ -50,7 +50,8 @@ def resume(model: Any, optimizer: torch.optim.Optimizer, folder: Path) -> int:
 
 
 def main() -> None:
-    options, has_gpu = parse_arguments(), torch.cuda.is_available()
+    options = parse_arguments()
+    has_gpu = torch.cuda.is_available()
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if has_gpu else torch.device("cpu")
     if has_gpu:
         torch.cuda.set_device(device)

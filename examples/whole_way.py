@@ -16,7 +16,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import halfbyte
 
-BATCH, CONTEXT, HELD_OUT, CALIBRATION, NEW_TOKENS = 2, 128, 4, 32, 160
+BATCH = 2
+CONTEXT = 128
+HELD_OUT = 4
+CALIBRATION = 32
+NEW_TOKENS = 160
 MUON_SHARE = 0.75
 
 

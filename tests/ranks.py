@@ -26,7 +26,7 @@ SHAPES = {
     "uneven": (130, 70),
     "even": (48, 64),
     "row": (1, 50),
-    "narrow": (5, 3),
+    "thin": (5, 3),
     "stack": (4, 9, 10),
     "kernel": (7, 3, 2, 2),
     "vector": (45,),

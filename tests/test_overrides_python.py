@@ -263,9 +263,9 @@ def test_draft_layers_that_the_command_line_quantized_are_passed_over(tmp_path, 
 
 def test_an_override_that_cannot_hold_is_reported(llama):
     overrides = {"down_proj": "mxfp4"}
-    narrow = save_model(llama.with_name("narrow"), intermediate_size=48)
+    ragged = save_model(llama.with_name("ragged"), intermediate_size=48)
     with pytest.warns(UserWarning, match="2 weights.*down_proj.*48 does not divide by 32"):
-        load(narrow, quantization_config=HalfbyteConfig(overrides=overrides))
+        load(ragged, quantization_config=HalfbyteConfig(overrides=overrides))
     table = torch.nn.Embedding(4, 32, max_norm=1.0)
     model = torch.nn.ModuleDict({"table": table, "layer": torch.nn.Linear(32, 4)})
     assert "max_norm" in quantize_model(model, overrides={"*": "int8"}).skipped["table.weight"]

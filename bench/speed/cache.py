@@ -24,7 +24,8 @@ def cache_memory(_: Setup) -> Rows:
         # Both runs have the working memory of a full batch, and one keeps nothing in its cache.
         growth = cost(program(), *deep)[1] - cost(program(), *command)[1]
         result = halfbyte(*deep)
-        used, ratio = result["kv_bytes"] / 1e6, result["kv_fp16_bytes"] / result["kv_bytes"]
+        used = result["kv_bytes"] / 1e6
+        ratio = result["kv_fp16_bytes"] / result["kv_bytes"]
         yield [str(bits), f"{used:.1f} MB", f"{ratio:.2f}", f"{growth:.1f} MB"]
 
 

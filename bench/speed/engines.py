@@ -109,7 +109,8 @@ def their_rate(setup: Setup, peer: Peer, work: Work) -> float:
 
 def compare(setup: Setup, name: str, works: list[Work]) -> Rows:
     """One try of each candidate picks the peer, which then takes turns with us."""
-    model, is_deep = MODELS[name], works[0].prompt_tokens == DEPTH
+    model = MODELS[name]
+    is_deep = works[0].prompt_tokens == DEPTH
     tries = {}
     for peer in candidates(setup, model, is_deep):
         # With a depth, llama.cpp would put its prefill after it too.

@@ -70,7 +70,8 @@ def random_qwen() -> Path:
 
 def write_random(shapes: dict[str, torch.Size], path: Path) -> None:
     """Writes a safetensors file in bf16, with one tensor in memory at a time."""
-    header, start = {}, 0
+    header = {}
+    start = 0
     for name, shape in shapes.items():
         end = start + 2 * math.prod(shape)
         header[name] = {"dtype": "BF16", "shape": list(shape), "data_offsets": [start, end]}
@@ -106,7 +107,8 @@ def families(setup: Setup) -> Rows:
         }
         rates = medians(measures, setup.rounds)
         for phase in ["prefill", "decode"]:
-            ours, theirs = rates[phase], rates[f"their {phase}"]
+            ours = rates[phase]
+            theirs = rates[f"their {phase}"]
             yield [f"{label} {phase}", f"{ours:.1f}", f"{theirs:.1f}", ratio(ours / theirs)]
 
 

@@ -69,7 +69,8 @@ def speed(setup: Setup) -> Rows:
             ("prefill", operations * rates["prefill"], "GOP/s", setup.limits()["flops"], "f32's"),
             ("decode", size * rates["decode"], "GB/s", rates["bandwidth"], "memory's"),
         ]:
-            ours, theirs = rates[phase], rates[f"their {phase}"]
+            ours = rates[phase]
+            theirs = rates[f"their {phase}"]
             share = f"{rate / 1e9:.0f} {unit}, {rate / limit:.0%} of {name} {limit / 1e9:.0f}"
             yield [
                 f"{short(model)} {phase}",

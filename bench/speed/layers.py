@@ -13,7 +13,9 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 import halfbyte
 from speed.setup import Rows, Setup, median_seconds, ratio
 
-SIDE, ROWS, NEW_TOKENS = 4096, [1, 64, 512], 32
+SIDE = 4096
+ROWS = [1, 64, 512]
+NEW_TOKENS = 32
 FORMATS = ["nvfp4", "nf4", "int4", "q4_0", "nf3", "int2", "int3", "int5", "int6", "int7", "int8"]
 
 
@@ -63,7 +65,8 @@ def generation(setup: Setup) -> Rows:
         "`generate` with nvfp4": halfbyte.HalfbyteConfig("nvfp4"),
         "`generate` with nf4": halfbyte.HalfbyteConfig("nf4"),
     }
-    calls, lengths = {}, {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    calls = {}
+    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
     for label, config in configs.items():
         model = AutoModelForCausalLM.from_pretrained(
             SMALL, dtype=torch.float32, quantization_config=config, device_map="cpu"

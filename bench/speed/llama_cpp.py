@@ -13,7 +13,8 @@ from speed.setup import Setup
 
 def q4_0(model: str, tools: Path) -> Path:
     """A GGUF file that is good for timing only: it has no tokenizer, and heads are not permuted."""
-    target, wide = WORK / f"{Path(model).name}-q4_0.gguf", WORK / "wide.gguf"
+    target = WORK / f"{Path(model).name}-q4_0.gguf"
+    wide = WORK / "wide.gguf"
     if target.exists():
         return target
     config = json.loads(Path(hf_hub_download(model, "config.json")).read_text())
@@ -49,7 +50,8 @@ def q4_0(model: str, tools: Path) -> Path:
 
 def requantized(model: str, tools: Path) -> Path:
     """llama-quantize's Q4_0 of our q8_0 file, for timing. It picks each tensor's type as usual."""
-    target, source = WORK / f"{Path(model).name}-q4_0.gguf", WORK / "q8_0.gguf"
+    target = WORK / f"{Path(model).name}-q4_0.gguf"
+    source = WORK / "q8_0.gguf"
     if target.exists():
         return target
     halfbyte("quantize", model, "--format", "q8_0", "-o", source, "--force")

@@ -116,7 +116,8 @@ def torch_iteration(gradients: list[torch.Tensor]) -> None:
 
 def muon(setup: Setup) -> Rows:
     yield ["Optimizer", "Step", "Ratio"]
-    hidden, peer = Muon(with_gradients()).param_groups[0]["params"], "The iteration in f32 torch"
+    hidden = Muon(with_gradients()).param_groups[0]["params"]
+    peer = "The iteration in f32 torch"
     steps: dict[str, Callable[[], object]] = {
         peer: partial(torch_iteration, [tensor.grad for tensor in hidden]),
         "`Muon`": Muon(hidden).step,

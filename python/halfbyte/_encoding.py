@@ -89,7 +89,8 @@ class Encoding:
         """Encodes for the inputs, the original's inputs and its gradients. Also returns the input
         scale, and any remark."""
         rows, columns = matrix.shape
-        values, lent = _lend_weights(matrix), list(map(_tensors.lend_floats, observed))
+        values = _lend_weights(matrix)
+        lent = list(map(_tensors.lend_floats, observed))
         return _native.calibrate(
             _cpu.current(), self._native, (values, (rows, columns), group_max), lent, rounds_inputs
         )

@@ -43,7 +43,8 @@ def export(
             needed unless `from_pretrained` quantized the model as it loaded it.
         options: The flags of `halfbyte quantize`, as in ``format="q4_k", self_calibrate=True``.
     """
-    base, output = _transformers_model(model), Path(output)
+    base = _transformers_model(model)
+    output = Path(output)
     if output.exists() and not options.get("force"):
         raise FileExistsError(f"{output} exists; pass force=True to replace it")
     adapter = _active_adapter(base)

@@ -21,7 +21,10 @@ class QuantizedTensor:
         outliers: int = 0,
     ) -> None:
         self._encoding, self._packed = encoding, packed
-        self.format, self.shape, self.dtype, self.outliers = encoding.format, shape, dtype, outliers
+        self.format = encoding.format
+        self.shape = shape
+        self.dtype = dtype
+        self.outliers = outliers
 
     @property
     def nbytes(self) -> int:

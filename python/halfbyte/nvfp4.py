@@ -29,7 +29,8 @@ __all__ = [
 
 def from_parts(codes: torch.Tensor, scales: torch.Tensor, global_scale: float) -> QuantizedTensor:
     """Takes uint8 codes [..., K/2], unswizzled E4M3 scales [..., K/16], and the factor on both."""
-    encoding, shape = Encoding(), torch.Size([*codes.shape[:-1], 2 * codes.shape[-1]])
+    encoding = Encoding()
+    shape = torch.Size([*codes.shape[:-1], 2 * codes.shape[-1]])
     packed = as_matrix(codes)
     parts = {
         "packed": packed,
@@ -44,7 +45,8 @@ def encode_input(activations: torch.Tensor, input_scale: float) -> QuantizedTens
     """Encodes activations as a W4A4 layer does. `input_scale` is their largest magnitude / 2688."""
     _tensors.check_floats("the activations", activations)
     rows, columns = as_matrix(activations).shape
-    values, scale = _tensors.lend_floats(activations), number("input_scale", input_scale)
+    values = _tensors.lend_floats(activations)
+    scale = number("input_scale", input_scale)
     packed = _native.Packed.encode_input(_cpu.current(), values, (rows, columns), scale)
     return QuantizedTensor(Encoding(), packed, activations.shape, activations.dtype)
 
@@ -67,10 +69,12 @@ class FusedLinear(torch.nn.Module):
         compute: str = "int8",
     ) -> None:
         super().__init__()
-        self.in_features, self.widths = in_features, [whole("a width", width) for width in widths]
+        self.in_features = in_features
+        self.widths = [whole("a width", width) for width in widths]
         if not widths or swiglu and (len(widths) != 2 or widths[0] != widths[1]):
             raise ValueError(f"widths is {widths}; give at least one, or for swiglu two equal ones")
-        self.swiglu, self.compute = swiglu, check_compute(compute)
+        self.swiglu = swiglu
+        self.compute = check_compute(compute)
         self._shards: dict[int, Matrix] = {}
         self._input_scales: dict[int, float | None] = {}
 

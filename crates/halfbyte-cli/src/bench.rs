@@ -59,8 +59,11 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
     let decode = timer.decode(&texts, depth, tokens)?;
 
     report_widening(console, timer.batch.widened_layers());
-    let (memory, kernels, threads) = (timer.batch.kv_memory(), cpu.kernels().name(), cpu.threads());
-    let (format, kv) = (model.format().name(), cache_name(&cache));
+    let memory = timer.batch.kv_memory();
+    let kernels = cpu.kernels().name();
+    let threads = cpu.threads();
+    let format = model.format().name();
+    let kv = cache_name(&cache);
     if arguments.common.json {
         return print_line(json!({
             "format": format,

@@ -83,7 +83,8 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
         None => Some(load_unquantized(&cpu, &source)?),
     };
     if windows.count() < arguments.windows {
-        let (count, asked) = (windows.count(), arguments.windows);
+        let count = windows.count();
+        let asked = arguments.windows;
         console.notice(&format!("the text fills only {count} of the {asked} windows"));
     }
     let (models, reference): (Vec<_>, _) =
@@ -141,7 +142,8 @@ fn load_unquantized(cpu: &Cpu, source: &Source) -> halfbyte_model::Result<Model>
 
 fn report(model: &Model, kv: &str, quality: Quality, json: bool) -> anyhow::Result<()> {
     let Quality { tokens, perplexity, kl, top1, .. } = quality;
-    let (format, bits) = (model.format().name(), model.bits_per_weight());
+    let format = model.format().name();
+    let bits = model.bits_per_weight();
     if json {
         return print_line(json!({
             "format": format,

@@ -59,8 +59,8 @@ fn to_json(found: &Inspection, memory: Option<&MemoryNeeds>) -> Value {
         json!({"kind": group.kind, "format": group.format, "weights": group.weights, "bytes": group.bytes, "modules": group.names})
     });
     let errors = found.errors.iter().map(|(name, error)| json!({"name": name, "error": error}));
-    let (groups, quantized) =
-        (found.quantized.iter().chain(&found.unquantized), found.quantized.as_ref());
+    let groups = found.quantized.iter().chain(&found.unquantized);
+    let quantized = found.quantized.as_ref();
     json!({
         "layout": found.layout.name(),
         "format": found.format.name(),
@@ -91,7 +91,9 @@ fn to_lines(found: &Inspection, memory: Option<&MemoryNeeds>) -> Vec<String> {
     ];
     for group in found.formats.iter().chain(&found.unquantized) {
         let Group { kind, format, names, weights, bytes, .. } = group;
-        let (count, bytes, bits) = (names.len(), size(*bytes), bits(group));
+        let count = names.len();
+        let bytes = size(*bytes);
+        let bits = bits(group);
         lines.push(format!(
             "{kind:9}  {format:7}  {count:5}  {weights:12}  {bytes:>10}  {bits:5.2}"
         ));
@@ -143,7 +145,8 @@ fn error_lines(errors: &[(String, f64)]) -> Vec<String> {
         lines.push(format!("  {name:width$}  {:6.2}%  {bar}", 100.0 * error));
     }
     if let Some((_, least)) = hidden.last() {
-        let (count, percent) = (hidden.len(), 100.0 * least);
+        let count = hidden.len();
+        let percent = 100.0 * least;
         lines.push(format!("  and {count} more, down to {percent:.2}%, which --json lists"));
     }
     lines

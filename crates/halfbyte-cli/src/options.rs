@@ -89,8 +89,8 @@ impl Method {
 
     /// For a command that has its own use for the seed.
     pub(crate) fn recipe_beside_sampling(&self, format: Option<Format>) -> Recipe {
-        let (mut recipe, mut calibration) =
-            (Recipe::default(), Calibration::new(self.calibrate.clone()));
+        let mut recipe = Recipe::default();
+        let mut calibration = Calibration::new(self.calibrate.clone());
         calibration.windows = self.calibration_windows.unwrap_or(calibration.windows);
         calibration.seed = self.seed.unwrap_or(calibration.seed);
         calibration.effort = self.effort.unwrap_or_default();

@@ -21,12 +21,16 @@ pub(crate) fn draw(points: &[Point], loss_name: &str) -> Result<String, std::fmt
             .fold((f64::MAX, f64::MIN), |(low, high), value| (low.min(value), high.max(value)));
         ((low - 0.01).floor() as i32, (high + 0.01).ceil() as i32)
     };
-    let (bits, decades) = (limits(|point| point.bits), limits(|point| point.loss.log10()));
+    let bits = limits(|point| point.bits);
+    let decades = limits(|point| point.loss.log10());
     let share =
         |value: f64, (low, high): (i32, i32)| (value - f64::from(low)) / f64::from(high - low);
     let x = |value: f64| MARGIN + share(value, bits) * (WIDTH - 2.0 * MARGIN);
     let y = |decade: f64| HEIGHT - MARGIN - share(decade, decades) * (HEIGHT - 1.5 * MARGIN);
-    let (left, right, top, bottom) = (MARGIN, WIDTH - MARGIN, MARGIN / 2.0, HEIGHT - MARGIN);
+    let left = MARGIN;
+    let right = WIDTH - MARGIN;
+    let top = MARGIN / 2.0;
+    let bottom = HEIGHT - MARGIN;
 
     let mut svg = format!(
         r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="12">

@@ -106,8 +106,9 @@ pub(crate) fn execute(arguments: &Arguments, console: &Arc<Console>) -> anyhow::
 }
 
 pub(crate) fn print_report(report: &Report, output: &Output, json: bool) -> anyhow::Result<()> {
-    let (path, format, layout) =
-        (output.path.display(), report.format.name(), report.layout.name());
+    let path = output.path.display();
+    let format = report.format.name();
+    let layout = report.layout.name();
     if json {
         let skipped = report.skipped.iter().map(|(name, why)| json!({"name": name, "reason": why}));
         return print_line(json!({

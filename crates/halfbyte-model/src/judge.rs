@@ -16,7 +16,8 @@ impl Judge {
     /// Reads the text, so that a fault in it shows before the long work.
     pub(crate) fn new(source: &Source, text: &Path) -> Result<Self> {
         let spec = Spec::require(&source.config, "--evaluate takes", "drop it")?;
-        let (tokenizer, len) = (Tokenizer::load(source)?, WINDOW_TOKENS.min(spec.context));
+        let tokenizer = Tokenizer::load(source)?;
+        let len = WINDOW_TOKENS.min(spec.context);
         let start = Windows::read_start(text, &tokenizer, len * WINDOWS, &*source.observer)?;
         let windows = Windows::new(&tokenizer, &start, len, WINDOWS).map_err(|_| {
             Error::Input(format!(
@@ -33,7 +34,8 @@ impl Judge {
         let as_stored = if output.is_quantized() { &Recipe::default() } else { &unquantized };
         let model = Model::load(cpu, &output, as_stored)?;
         let reference = Model::load(cpu, &original.silenced(), &unquantized)?;
-        let (cache, observer) = (kv::Options::new(16, 16), &*original.observer);
+        let cache = kv::Options::new(16, 16);
+        let observer = &*original.observer;
         Ok(evaluate(cpu, &[&model], &cache, Some(&reference), &self.0, observer)?[0])
     }
 }

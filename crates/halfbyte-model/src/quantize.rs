@@ -136,7 +136,8 @@ impl Job<'_> {
         sample: Sample,
     ) -> Result<Report> {
         let &Self { cpu, source, recipe, output, .. } = self;
-        let (model, observer) = (source.name(), &*source.observer);
+        let model = source.name();
+        let observer = &*source.observer;
         let allocator = Allocator::new(source, inventory, recipe, output, budget)?;
         if output.dry_run {
             observer
@@ -144,8 +145,8 @@ impl Job<'_> {
             let plan = allocator.guess(cpu)?;
             return self.write_uniform(&plan, plan.main_scheme(model)?, Some(sample));
         }
-        let (loader, work) =
-            (self.loader(allocator.template()), self.open_work(inventory, &sample)?);
+        let loader = self.loader(allocator.template());
+        let work = self.open_work(inventory, &sample)?;
         let calibrator =
             Calibrator::new(loader, sample.windows(loader, &work)?, recipe.effort(), &work)?;
         let calibrates = recipe.calibration.is_some();
@@ -191,8 +192,8 @@ impl Job<'_> {
         calibrator: Option<&Calibrator>,
     ) -> Result<Report> {
         let (&Self { cpu, source, .. }, observer) = (self, &*self.source.observer);
-        let (mut pending, mut input_scales) =
-            (BTreeSet::from_iter(plan.quantized()), BTreeMap::new());
+        let mut pending = BTreeSet::from_iter(plan.quantized());
+        let mut input_scales = BTreeMap::new();
         if let Some(calibrator) = calibrator {
             let consumer = &mut |matrix: MatrixRef, quantized: &Quantized| {
                 pending.remove(&matrix.weight);

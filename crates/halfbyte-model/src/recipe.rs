@@ -231,8 +231,8 @@ impl Recipe {
 
     /// The same, with the main format for the tables among `weights` too.
     pub(crate) fn for_tables_too<'a>(mut self, weights: impl Iterator<Item = &'a Weight>) -> Self {
-        let (format, tables) =
-            (self.format.unwrap_or_default(), weights.filter(|weight| weight.is_table()));
+        let format = self.format.unwrap_or_default();
+        let tables = weights.filter(|weight| weight.is_table());
         self.overrides
             .splice(..0, tables.map(|table| (glob::Pattern::escape(&table.name), format)));
         self
@@ -240,11 +240,11 @@ impl Recipe {
 
     /// The first option that is given and that describes one format.
     pub(crate) fn flag_of_one_format(&self) -> Option<&'static str> {
-        let is_narrow =
+        let is_particular =
             |setting: &&Setting| (setting.is_given)(self) && !(setting.suits)(Format::Q8_0);
         self.format
             .map(|_| "--format")
-            .or(SETTINGS.iter().find(is_narrow).map(|setting| setting.flag))
+            .or(SETTINGS.iter().find(is_particular).map(|setting| setting.flag))
     }
 
     pub(crate) fn effort(&self) -> Effort {

@@ -90,7 +90,8 @@ impl Settings {
     }
 
     pub(crate) fn section(&self, key: &str) -> Result<Option<Self>> {
-        let (path, prefix) = (self.path.clone(), format!("{}{key}.", self.prefix));
+        let path = self.path.clone();
+        let prefix = format!("{}{key}.", self.prefix);
         Ok(self.get(key)?.map(|values| Self { path, prefix, values }))
     }
 
@@ -110,7 +111,8 @@ impl Settings {
     }
 
     pub(crate) fn unsupported(&self, key: &str, remedy: impl Display) -> Error {
-        let (path, setting) = (self.path.display(), self.quote(key));
+        let path = self.path.display();
+        let setting = self.quote(key);
         Error::Unsupported(format!("{path}: {setting}, but {remedy}"))
     }
 
@@ -129,7 +131,9 @@ impl Settings {
 
 /// Python writes `Infinity` and `NaN` bare, which is not JSON. transformers 5 reads this form too.
 fn tag_special_floats(text: &str) -> String {
-    let (mut tagged, mut rest, mut in_string) = (String::new(), text, false);
+    let mut tagged = String::new();
+    let mut rest = text;
+    let mut in_string = false;
     while let Some(character) = rest.chars().next() {
         let special =
             ["Infinity", "-Infinity", "NaN"].into_iter().find(|word| rest.starts_with(word));

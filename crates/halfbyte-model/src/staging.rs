@@ -70,7 +70,9 @@ impl Staging {
 
     /// Moves the output into place. Whatever stood there is kept unless that succeeds.
     pub(crate) fn commit(self) -> Result<()> {
-        let (new, old, target) = (self.path(), self.folder.join("old"), &self.target);
+        let new = self.path();
+        let old = self.folder.join("old");
+        let target = &self.target;
         let _no_discarding = unfinished();
         fs::create_dir_all(target.parent().unwrap_or(target)).writing(target)?;
         // A rename replaces a file with a file in one step, but nothing else.

@@ -36,11 +36,13 @@ impl Work {
     pub(crate) fn resume(output: &Path, job: &[u8], observer: &dyn Observer) -> Result<Self> {
         let folder = lasting_folder(output);
         fs::create_dir_all(&folder).writing(&folder)?;
-        let (work, shown) = (Self::Lasting(folder.clone()), folder.display());
+        let work = Self::Lasting(folder.clone());
+        let shown = folder.display();
         let paths = fs::read_dir(&folder).reading(&folder)?.flatten().map(|entry| entry.path());
         let (entries, unfinished): (Vec<_>, Vec<_>) =
             paths.partition(|path| path.extension() == Some(EXTENSION.as_ref()));
-        let (known, has_work) = (work.get(JOB).ok().flatten(), entries.len() > 1);
+        let known = work.get(JOB).ok().flatten();
+        let has_work = entries.len() > 1;
         if has_work && known.as_ref().is_some_and(|known| *known != [job]) {
             return Err(work.for_another_job());
         }
@@ -83,8 +85,8 @@ impl Work {
     pub(crate) fn put(&self, name: &str, parts: &[&[u8]]) -> Result<()> {
         let path = self.path(name)?;
         let unfinished = path.with_extension(std::process::id().to_string());
-        let (mut file, mut checksum) =
-            (fs::File::create(&unfinished).writing(&path)?, start_checksum(&path));
+        let mut file = fs::File::create(&unfinished).writing(&path)?;
+        let mut checksum = start_checksum(&path);
         for part in parts {
             for bytes in [&(part.len() as u64).to_le_bytes(), *part] {
                 checksum.update(bytes);

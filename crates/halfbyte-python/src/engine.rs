@@ -250,7 +250,8 @@ struct Signals(Arc<Mutex<Option<PyErr>>>);
 
 impl Signals {
     fn interrupt(&self) -> Interrupt {
-        let (raised, last_asked) = (self.0.clone(), Mutex::new(Instant::now()));
+        let raised = self.0.clone();
+        let last_asked = Mutex::new(Instant::now());
         Arc::new(move || {
             let (Ok(mut raised), Ok(mut last_asked)) = (raised.lock(), last_asked.lock()) else {
                 return true;

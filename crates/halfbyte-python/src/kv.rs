@@ -10,9 +10,9 @@ use pyo3::prelude::*;
 
 /// Bits, grouping, symmetry, and any fixed scales and zero points.
 #[derive(FromPyObject)]
-struct Scheme(u32, String, bool, Option<Vec<f32>>, Option<Vec<f32>>);
+struct SchemeArguments(u32, String, bool, Option<Vec<f32>>, Option<Vec<f32>>);
 
-impl Scheme {
+impl SchemeArguments {
     fn build(self) -> PyResult<kv::Scheme> {
         let Self(bits, per, symmetric, scales, zero_points) = self;
         let per = match per.as_str() {
@@ -49,7 +49,7 @@ impl Quantized {
         values: Capsule,
         rows: usize,
         columns: usize,
-        scheme: Scheme,
+        scheme: SchemeArguments,
     ) -> PyResult<Self> {
         let matrix = Matrix::new(Borrows::default().input::<f32>(&values)?, rows, columns);
         let scheme = scheme.build()?;
@@ -85,8 +85,8 @@ pub(crate) struct CacheOptions(kv::Options);
 impl CacheOptions {
     #[new]
     fn new(
-        keys: Scheme,
-        values: Scheme,
+        keys: SchemeArguments,
+        values: SchemeArguments,
         widen_keys: bool,
         window: Option<usize>,
         capacity: Option<usize>,

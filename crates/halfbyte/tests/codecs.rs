@@ -150,8 +150,8 @@ fn bad_input_is_refused() {
             assert_eq!(Nvfp4::encode(&cpu, matrix, ScaleRule::Max).unwrap_err(), place);
             assert_eq!(Q8_0::encode(&cpu, matrix).unwrap_err(), place);
         }
-        let narrow = Matrix::new(&[0f32; 24][..], 1, 24).unwrap();
-        assert!(matches!(Nvfp4::encode(&cpu, narrow, ScaleRule::Max), Err(Error::Shape(_))));
+        let ragged = Matrix::new(&[0f32; 24][..], 1, 24).unwrap();
+        assert!(matches!(Nvfp4::encode(&cpu, ragged, ScaleRule::Max), Err(Error::Shape(_))));
         assert!(Q8_0::encode(&cpu, Matrix::new(&[1e10f32; 32][..], 1, 32).unwrap()).is_err());
     }
     let parts = |scale, global| Nvfp4::from_parts(1, 16, vec![0; 8], vec![scale], global);

@@ -50,7 +50,8 @@ def step_adamw(
     weights, gradient = pointer(entry + WEIGHTS, DTYPE), pointer(gradients + number, DTYPE)
     momentum = pointer(entry + BUFFERS, tl.float32)
     variance = pointer(entry + BUFFERS + 1, tl.float32)
-    source, first = noise_source(entry, FOR_WEIGHTS), tl.load(entry + FIRST_VALUE)
+    source = noise_source(entry, FOR_WEIGHTS)
+    first = tl.load(entry + FIRST_VALUE)
     column = tl.arange(0, STRIP)[None, :]
     bottom = tl.minimum((band + 1) * band_rows, rows)
     for top in tl.range(band * band_rows, bottom, WRITTEN_ROWS, num_stages=STAGES):

@@ -55,7 +55,8 @@ def _total(values):
 @triton.jit
 def _load_queries(query, is_member, quarter, SIZE: tl.constexpr):
     """Four pairs for each stripe, and the power of two by which they were divided to fit."""
-    values, largest = (), tl.full(quarter.shape, 1e-30, tl.float32)
+    values = ()
+    largest = tl.full(quarter.shape, 1e-30, tl.float32)
     for first in tl.static_range(0, SIZE, STRIPE):
         channel = first + 8 * quarter
         for i in tl.static_range(8):
@@ -64,7 +65,8 @@ def _load_queries(query, is_member, quarter, SIZE: tl.constexpr):
             values += (value,)
     unit = (_highest(largest).to(tl.int32, bitcast=True) & 0xFF << 23).to(tl.float32, bitcast=True)
     # The largest becomes less than one.
-    inverse, stripes = 0.5 / unit, ()
+    inverse = 0.5 / unit
+    stripes = ()
     for start in tl.static_range(0, len(values), 8):
         pairs = ()
         for place in tl.static_range(start, start + 8, 2):
@@ -89,7 +91,8 @@ def _seen(mask, position, start, lowest, end):
 def _weigh(scores, scale, seen, peak, total, cap, CAPPED: tl.constexpr):
     """A step of the online softmax: the weights, the factor on earlier sums, and the new peak and
     total. Each thread has a part of its query's total."""
-    higher, scaled = peak, ()
+    higher = peak
+    scaled = ()
     for token in tl.static_range(8):
         score = scores[token] * scale
         if CAPPED:
@@ -97,7 +100,8 @@ def _weigh(scores, scale, seen, peak, total, cap, CAPPED: tl.constexpr):
         scaled += (tl.where(seen[token], score, -float("inf")),)
         higher = tl.maximum(higher, scaled[token])
     higher = _highest(higher)
-    fade, weights = tl.exp(peak - higher), ()
+    fade = tl.exp(peak - higher)
+    weights = ()
     total *= fade
     for token in tl.static_range(8):
         weights += (tl.exp(scaled[token] - higher),)
@@ -116,16 +120,19 @@ def attend_in_spans(
     """A program is one warp. `page_fragments` says what each of its threads holds."""
     SLICES: tl.constexpr = (CHANNELS - 1 + SIZE) // CHANNELS
     STRIPES: tl.constexpr = (STRIPE * SLICES - 1 + SIZE) // (STRIPE * SLICES)
-    head, span = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    head = tl.program_id(0).to(tl.int64)
+    span = tl.program_id(1)
     left = tl.program_id(2) % SLICES * (STRIPES * STRIPE)
-    line, quarter = tl.arange(0, 32) // 4, tl.arange(0, 32) % 4
+    line = tl.arange(0, 32) // 4
+    quarter = tl.arange(0, 32) % 4
     member = tl.program_id(2) // SLICES * QUERIES + line
     number = head * group + member
     queries, unit = _load_queries(query + number * SIZE, member < group, quarter, SIZE)
     # The assembler would load a constant again for each use, so it must not know this zero.
     zero = (number >> 48).to(tl.int32)
 
-    padding, sealed = tl.load(paddings + head // heads).to(tl.int32), first + pages * PAGE
+    padding = tl.load(paddings + head // heads).to(tl.int32)
+    sealed = first + pages * PAGE
     if mask is not None:
         mask += head // heads * mask_stride
     # These point to where position 0 would be.
@@ -135,7 +142,9 @@ def attend_in_spans(
     values += (head * (length - first_value) - first_value) * SIZE
 
     total = tl.zeros(line.shape, tl.float32)
-    peak, middles, sums = total + LOWEST_SCORE, (total, total), ()
+    peak = total + LOWEST_SCORE
+    middles = (total, total)
+    sums = ()
     for _ in tl.static_range(4 * STRIPES):
         sums += ((total, total, total, total),)
     low = (start - first) // RUN + span * span_runs
@@ -143,7 +152,9 @@ def attend_in_spans(
     sealed_runs = pages * (PAGE // RUN)
 
     for run in tl.range(low, tl.minimum(high, sealed_runs), num_stages=1):
-        page, half, position = head * pages + (run >> 1), run & 1, first + run * RUN
+        page = head * pages + (run >> 1)
+        half = run & 1
+        position = first + run * RUN
         if KEY_BITS < 16:
             key_page = key_words + page * (SIZE * PAGE * KEY_BITS // 32)
             key_codes = load_key_codes(key_page, half, line, quarter, SIZE, KEY_BITS)
@@ -162,7 +173,8 @@ def attend_in_spans(
             )
         weights, fade, peak, total = _weigh(scores, unit * scale, seen, peak, total, cap, CAPPED)
         if VALUE_BITS < 16:
-            bounds, slot = value_bounds + page * (2 * PAGE + 1), half * RUN + 8 * quarter
+            bounds = value_bounds + page * (2 * PAGE + 1)
+            slot = half * RUN + 8 * quarter
             sums, middles = add_packed_values(
                 sums, middles, fade, weights, codes, bounds, slot, zero, VALUE_BITS
             )
@@ -178,7 +190,8 @@ def attend_in_spans(
         token = tl.where(are_sinks, padding, first + run * RUN)
         end = tl.where(are_sinks, tl.minimum(sealed, padding + SINKS), length)
         counts = _seen(mask, token + 8 * quarter, start, padding, end)
-        place, sink = token.to(tl.int64) * SIZE, head * SINKS * SIZE
+        place = token.to(tl.int64) * SIZE
+        sink = head * SINKS * SIZE
         run_keys = tl.where(are_sinks, key_sinks + sink, keys + place)
         run_values = tl.where(are_sinks, value_sinks + sink, values + place)
         products = exact_scores(queries, run_keys, end - token, line, quarter, SIZE)
@@ -212,7 +225,8 @@ def join_spans(
     """A program for each stripe of a query. `sink_scores` may be None."""
     query = tl.program_id(0).to(tl.int64)
     results += query * spans * (2 * SIZE + FIGURES)
-    channel, inner = tl.program_id(1) * STRIPE + tl.arange(0, STRIPE), tl.arange(0, WIDTH)
+    channel = tl.program_id(1) * STRIPE + tl.arange(0, STRIPE)
+    inner = tl.arange(0, WIDTH)
     inside = (inner < SIZE)[:, None] & (channel < SIZE)[None, :]
     block = tl.load(rotation + inner[:, None] * SIZE + channel[None, :], inside, 0.0)
     # Each row of these keeps its own peak until the end.
@@ -222,10 +236,13 @@ def join_spans(
     rotated = tl.zeros((JOINED_SPANS, WIDTH), tl.float32)
     for first in range(0, spans, JOINED_SPANS):
         span = first + tl.arange(0, JOINED_SPANS)[:, None]
-        row, exists = results + span * (2 * SIZE + FIGURES), span < spans
+        row = results + span * (2 * SIZE + FIGURES)
+        exists = span < spans
         found = tl.load(row + 2 * SIZE, exists, LOWEST_SCORE)
         higher = tl.maximum(peaks, found)
-        fade, share, peaks = tl.exp(peaks - higher), tl.exp(found - higher), higher
+        fade = tl.exp(peaks - higher)
+        share = tl.exp(found - higher)
+        peaks = higher
         totals = totals * fade + tl.load(row + 2 * SIZE + 1, exists, 0.0) * share
         more = tl.load(row + channel[None, :], exists & (channel < SIZE)[None, :], 0.0)
         plain = plain * fade + more * share

@@ -41,7 +41,8 @@ class FusedPages(TensorPages):
     VIEW = FusedView
 
     def append(self, keys: Tensor, values: Tensor) -> TensorView:
-        view, geometry = self._view, _geometry(self._view)
+        view = self._view
+        geometry = _geometry(self._view)
         length = view.length + keys.shape[2]
         # Judging the keys takes the host, once.
         is_usual = geometry and keys.numel() and not self._judges_keys(length, self._expects_crops)
@@ -105,7 +106,8 @@ def _try_attention(
     is_capped: bool,
     sink_type: torch.dtype | None,
 ) -> None:
-    pages, size = _empty_pages(TensorPages, device, geometry), geometry[2]
+    pages = _empty_pages(TensorPages, device, geometry)
+    size = geometry[2]
     pages.append(*checks.sample(device, 2, 1, 1, 170, size) ** 3)
     query = checks.sample(device, 1, 2, 1, size, seed=1).to(dtype)
     seen = checks.sample(device, 1, 1, 170, seed=2) > 0 if is_masked else None

@@ -15,7 +15,8 @@ from halfbyte.optim._tensor.iteration import without_autocast
 
 KEYS = ("left_codes", "left_scales", "right_codes", "right_scales")
 # The fields of each factor's codes. Its scales have the next.
-LEFT, RIGHT = BUFFERS, BUFFERS + 2
+LEFT = BUFFERS
+RIGHT = BUFFERS + 2
 ROWS, COLUMNS = tl.constexpr(8), tl.constexpr(128)
 # Added to the Gram matrix's diagonal, in proportion and outright, so that it is never singular.
 RIDGE, FLOOR = 1e-10, 1e-200

@@ -64,11 +64,13 @@ def _load_step(
     """Each part's runs, and their first column."""
     parts = ()
     for part in tl.static_range(PARTS):
-        column, is_real = (left + part * PART).to(tl.uint32), tl.full(row.shape, True, tl.int1)
+        column = (left + part * PART).to(tl.uint32)
+        is_real = tl.full(row.shape, True, tl.int1)
         if IS_RAGGED:
             # Past the end, a thread takes the last run with a scale of zero.
             column, is_real = tl.minimum(column, WIDTH - RUN), column < WIDTH
-        column, runs = column.to(tl.int64), ()
+        column = column.to(tl.int64)
+        runs = ()
         for below in tl.static_range(0, ROWS, 8):
             run = _load_run(
                 matrix, row + below, column, is_real, dtype,
@@ -102,7 +104,8 @@ def _decode(run, WORD: tl.constexpr, table, dtype: tl.constexpr, LEVELS: tl.cons
     """The weights of a run's word, as four pairs."""
     words, blocks = run
     scale, offset = blocks[WORD * len(blocks) // 4]
-    levels, pairs = look_up(words[WORD], table, LEVELS, dtype), ()
+    levels = look_up(words[WORD], table, LEVELS, dtype)
+    pairs = ()
     for index in tl.static_range(4):
         pairs += (ptx.multiply_add(levels[index], scale, offset, dtype),)
     return pairs
@@ -152,10 +155,13 @@ def multiply_band(
     row = first_row + line
     left = thread // WARP * (PARTS * PART) + thread % 4 * RUN
     # The assembler would load a constant again for each use, so it must not know this zero.
-    zero, table = (row >> 32).to(tl.int32), ()
+    zero = (row >> 32).to(tl.int32)
+    table = ()
     for index in tl.static_range(len(TABLE)):
         table += (zero + TABLE[index],)
-    tokens, across, sums = (), (), ()
+    tokens = ()
+    across = ()
+    sums = ()
     zeros = tl.zeros(thread.shape, tl.float32)
     for start in tl.static_range(0, TOKENS, TILE_TOKENS):
         # Spare tokens repeat the last: masks would cost more.

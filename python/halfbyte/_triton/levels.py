@@ -27,7 +27,8 @@ def look_up(words, table, LEVELS: tl.constexpr, dtype: tl.constexpr):
     pairs = ()
     for half in tl.static_range(2):
         if LEVELS == "even":
-            evens, odds = words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F
+            evens = words & 0x0F0F0F0F
+            odds = words >> 4 & 0x0F0F0F0F
             codes = ptx.permute_bytes(evens, odds, 0x5140 + 0x2222 * half)
             for pair in tl.static_range(2):
                 counted = ptx.permute_bytes(codes, table[0], 0x5150 + 0x0202 * pair)

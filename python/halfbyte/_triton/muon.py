@@ -107,7 +107,8 @@ def apply_updates(
     group = settings_of(entry, settings)
     keep, gain, decay = tl.load(group + KEEP), tl.load(group + GAIN), tl.load(group + DECAY)
     weights = pointer(entry + WEIGHTS, DTYPE)
-    source, first = noise_source(entry, FOR_WEIGHTS), tl.load(entry + FIRST_VALUE)
+    source = noise_source(entry, FOR_WEIGHTS)
+    first = tl.load(entry + FIRST_VALUE)
     first_matrix = tl.load(entry + FIRST_MATRIX)
     offset = first_matrix * rows * width
     left = strip * STRIP

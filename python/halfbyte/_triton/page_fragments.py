@@ -41,7 +41,8 @@ def _load_codes(words, eighth, column, COLUMNS: tl.constexpr, BITS: tl.constexpr
 @triton.jit
 def _decode(codes, COLUMN: tl.constexpr, zero):
     """A column's codes, counted from the middle one. Pair i has the rows i and i + 4."""
-    base, pairs = zero + BASE, ()
+    base = zero + BASE
+    pairs = ()
     if len(codes) == 1:
         for shift in tl.static_range(0, 16, 8):
             word = codes[0][COLUMN] >> shift
@@ -106,11 +107,15 @@ def load_value_codes(
 @triton.jit
 def packed_scores(queries, codes, bounds, quarter, zero, SIZE: tl.constexpr, BITS: tl.constexpr):
     TOP: tl.constexpr = (1 << BITS) - 1
-    unused, nothing = _four(quarter * 0), _four(tl.zeros(quarter.shape, tl.float32))
-    sums, at_highs, at_lows = _four(nothing), nothing, nothing
+    unused = _four(quarter * 0)
+    nothing = _four(tl.zeros(quarter.shape, tl.float32))
+    sums = _four(nothing)
+    at_highs = nothing
+    at_lows = nothing
     for stripe in tl.static_range(len(queries)):
         channel = tl.minimum(stripe * STRIPE + 8 * quarter, SIZE - 8)
-        highs, lows = ptx.load_words(bounds + channel), ptx.load_words(bounds + SIZE + channel)
+        highs = ptx.load_words(bounds + channel)
+        lows = ptx.load_words(bounds + SIZE + channel)
         at_highs = ptx.multiply_fragments(queries[stripe], unused, highs, at_highs, HALF)
         at_lows = ptx.multiply_fragments(queries[stripe], unused, lows, at_lows, HALF)
         scaled = ()
@@ -119,7 +124,8 @@ def packed_scores(queries, codes, bounds, quarter, zero, SIZE: tl.constexpr, BIT
             radius = ptx.multiply_add(lows[i], MINUS_ONE_HALF, 0, HALF)
             radius = ptx.multiply_add(highs[i], ONE_HALF, radius, HALF)
             scaled += (ptx.multiply_add(queries[stripe][i], radius, 0, HALF),)
-        scaled, added = _zip((scaled[0], scaled[1]), (scaled[2], scaled[3])), ()
+        scaled = _zip((scaled[0], scaled[1]), (scaled[2], scaled[3]))
+        added = ()
         for i in tl.static_range(4):
             keys = _decode(codes[stripe], i, zero)
             added += (ptx.multiply_fragments(scaled, unused, keys, sums[i], HALF),)
@@ -134,12 +140,15 @@ def packed_scores(queries, codes, bounds, quarter, zero, SIZE: tl.constexpr, BIT
 @triton.jit
 def exact_scores(queries, keys, count, line, quarter, SIZE: tl.constexpr):
     """Only the first `count` tokens are read."""
-    unused, sums = _four(quarter * 0), ()
+    unused = _four(quarter * 0)
+    sums = ()
     for i in tl.static_range(4):
-        token, total = 4 * line + i, _four(tl.zeros(quarter.shape, tl.float32))
+        token = 4 * line + i
+        total = _four(tl.zeros(quarter.shape, tl.float32))
         for stripe in tl.static_range(len(queries)):
             channel = stripe * STRIPE + 8 * quarter
-            first, inside = keys + token * SIZE + channel, (token < count) & (channel < SIZE)
+            first = keys + token * SIZE + channel
+            inside = (token < count) & (channel < SIZE)
             pairs = _load_pairs(first, inside) + _load_pairs(first + 4, inside)
             total = ptx.multiply_fragments(queries[stripe], unused, pairs, total, HALF)
         sums += (total,)
@@ -159,13 +168,15 @@ def add_packed_values(sums, middles, fade, weights, codes, bounds, first, zero, 
     """Plain pages go to the product's upper rows, and rotated ones to the lower. `middles` are the
     sums of the middle code's values for each kind, and `first` is this thread's first slot."""
     is_rotated = tl.load(bounds + 2 * PAGE) != 0
-    stepped, middle = (), tl.zeros_like(fade)
+    stepped = ()
+    middle = tl.zeros_like(fade)
     for token in tl.static_range(8):
         low = tl.load(bounds + PAGE + first + token).to(tl.float32)
         step = (tl.load(bounds + first + token).to(tl.float32) - low) * (1 / ((1 << BITS) - 1))
         stepped += (weights[token] * step,)
         middle += weights[token] * (low + step * (1 << BITS - 1))
-    plain, rotated = (), ()
+    plain = ()
+    rotated = ()
     for i in tl.static_range(4):
         pair = ptx.pair_of(stepped[i], stepped[i + 4], HALF)
         plain += (tl.where(is_rotated, 0, pair),)
@@ -180,17 +191,21 @@ def add_packed_values(sums, middles, fade, weights, codes, bounds, first, zero, 
 
 @triton.jit
 def add_exact_values(sums, fade, weights, seen, values, line, quarter, left, SIZE: tl.constexpr):
-    plain, added = (), ()
+    plain = ()
+    added = ()
     for i in tl.static_range(4):
         plain += (ptx.pair_of(weights[i], weights[i + 4], HALF),)
     for stripe in tl.static_range(len(sums) // 4):
-        channel, rows = left + stripe * STRIPE + 4 * line, ()
-        first, inside = values + 8 * quarter * SIZE + channel, channel < SIZE
+        channel = left + stripe * STRIPE + 4 * line
+        rows = ()
+        first = values + 8 * quarter * SIZE + channel
+        inside = channel < SIZE
         for i in tl.static_range(4):
             early = _load_pairs(first + i * SIZE, seen[i] & inside)
             rows += (_zip(early, _load_pairs(first + (i + 4) * SIZE, seen[i + 4] & inside)),)
         for i in tl.static_range(4):
-            column, old = (rows[0][i], rows[1][i], rows[2][i], rows[3][i]), sums[4 * stripe + i]
+            column = (rows[0][i], rows[1][i], rows[2][i], rows[3][i])
+            old = sums[4 * stripe + i]
             added += (
                 ptx.multiply_fragments(plain, _four(line * 0), column, _faded(old, fade), HALF),
             )

@@ -129,7 +129,8 @@ def append_tokens(
     `kept` of them.
     """
     # A grid's second axis would end at four million tokens.
-    head, piece = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
+    head = (tl.program_id(0) // programs).to(tl.int64)
+    piece = tl.program_id(0) % programs
     padding = tl.load(paddings + head // heads)
     new += head // heads * batch_stride + head % heads * head_stride
     source = old + head * old_count * SIZE, new, old_count, token_stride.to(tl.int64)

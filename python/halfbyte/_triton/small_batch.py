@@ -103,7 +103,8 @@ def product(
     SLOTS: tl.constexpr, AHEAD: tl.constexpr, XPRE: tl.constexpr,
 ):  # fmt: skip
     """`bias` and `ends` may be None. A constant width spares the loop most of its addresses."""
-    first, end = tl.program_id(1) * TOKENS, tokens
+    first = tl.program_id(1) * TOKENS
+    end = tokens
     if ends is not None:
         expert, first, end = _find_group(ends, experts, tokens, TOKENS, SLOTS)
         if first >= end:
@@ -117,13 +118,15 @@ def product(
         row, token = top + tl.arange(0, ROWS), start + tl.arange(0, TOKENS)
         read = tl.minimum(token, end - 1)
         sums = _multiply_in_f32(input, matrix, table, row, read, WIDTH, BLOCK, SCALING, SCALE_TYPE)
-        row, token = row[:, None], token[None, :]
+        row = row[:, None]
+        token = token[None, :]
         _store(sums, output, _load_bias(bias, row), row, rows, token, token < end)
     else:
         thread = tl.arange(0, WARPS * WARP)
         row, token = places_of_sums(thread % 128)
         # Loaded after the loop, these would keep every thread waiting.
-        factor, biases = factor_of(storage) if SCALING == "e4m3" else 1.0, ()
+        factor = factor_of(storage) if SCALING == "e4m3" else 1.0
+        biases = ()
         for down in tl.static_range(0, ROWS, TILE_ROWS):
             biases += (_load_bias(bias, top + down + row),)
         tiles = multiply_band(
@@ -133,10 +136,8 @@ def product(
         for down in tl.static_range(ROWS // TILE_ROWS):
             for across in tl.static_range(TOKENS // TILE_TOKENS):
                 sums = ptx.add_warps(tiles[down][across], thread, WARPS) * factor
-                at_row, at_token = (
-                    top + down * TILE_ROWS + row,
-                    start + across * TILE_TOKENS + token,
-                )
+                at_row = top + down * TILE_ROWS + row
+                at_token = start + across * TILE_TOKENS + token
                 mask = (thread < 128) & (at_token < end)
                 _store(sums, output, biases[down], at_row, rows, at_token, mask)
 
@@ -163,7 +164,8 @@ class Product:
         experts: int,
     ) -> None:
         offsets, constants, miniature = weights.arguments(spec)
-        count, tile = math.prod(shape[:-1]), variant.tile
+        count = math.prod(shape[:-1])
+        tile = variant.tile
         # Each expert that has tokens may leave one tile partly empty.
         busy = min(max(experts, 1), count)
         self.grid = count_tiles(spec.rows, tile.rows), busy + (count - busy) // tile.tokens
@@ -205,7 +207,8 @@ def plan(
     bias_type: torch.dtype | None,
     experts: int,
 ) -> Product | None:
-    spec, count = parse(spec_text), math.prod(shape[:-1])
+    spec = parse(spec_text)
+    count = math.prod(shape[:-1])
     if count > MAX_TOKENS * max(experts, 1) or experts > MAX_EXPERTS or not _takes(spec):
         return None
     # Half a tile leaves room for experts that get more than their share.

@@ -111,7 +111,8 @@ def _step_by_step(
     options: dict[str, Any],
 ) -> torch.Tensor:
     """For soft caps and sink scores, which torch's fused attention lacks."""
-    group, tokens = query.shape[1] // key.shape[1], query.shape[2]
+    group = query.shape[1] // key.shape[1]
+    tokens = query.shape[2]
     scores = (query @ key.repeat_interleave(group, 1).mT * scale).float()
     if (cap := options.get("softcap")) is not None:
         scores = cap * torch.tanh(scores / cap)

@@ -88,7 +88,8 @@ class KVCache(Cache):  # type: ignore[misc]
 
         If a layer refuses them in the middle of a forward pass, the earlier layers are put back.
         """
-        is_model, is_compiling = bool(extras or named_extras), torch.compiler.is_compiling()
+        is_model = bool(extras or named_extras)
+        is_compiling = torch.compiler.is_compiling()
         pair: Pair = self._update(key_states, value_states, layer_idx, is_model, is_compiling)
         return pair
 

@@ -42,6 +42,7 @@ def heads_and_sizes(config: Any, layers: list[Any]) -> list[tuple[int, int]]:
 
 
 def _heads_and_size(config: Any) -> tuple[int, int]:
-    query_heads, is_shared = config.num_attention_heads, getattr(config, "multi_query", False)
+    query_heads = config.num_attention_heads
+    is_shared = getattr(config, "multi_query", False)
     heads = getattr(config, "num_key_value_heads", None) or (1 if is_shared else query_heads)
     return heads, getattr(config, "head_dim", None) or config.hidden_size // query_heads

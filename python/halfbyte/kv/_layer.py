@@ -71,7 +71,8 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
         return States.of(self.append(key_states, value_states))
 
     def append(self, key_states: torch.Tensor, value_states: torch.Tensor) -> Step:
-        pages, new = self._pages_for(key_states, value_states), (key_states, value_states)
+        pages = self._pages_for(key_states, value_states)
+        new = (key_states, value_states)
         batch, heads, tokens, head_size = key_states.shape
         shape = batch, heads, self.get_mask_sizes(tokens)[0], head_size
         declare_padding = None
@@ -147,7 +148,8 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
         return 0 if self.pages is None else self.pages.length()
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        length, window = self.get_seq_length(), self.options.window
+        length = self.get_seq_length()
+        window = self.options.window
         offset = 0 if window is None else max(length - window + 1, 0)
         return length - offset + query_length, offset
 

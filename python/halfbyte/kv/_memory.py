@@ -57,7 +57,8 @@ def estimate(
         from halfbyte.kv import _config
 
         stock = _config.stock_layers(config)
-        windows, shapes = _config.windows(stock), _config.heads_and_sizes(config, stock)
+        windows = _config.windows(stock)
+        shapes = _config.heads_and_sizes(config, stock)
     batch, tokens = whole("batch", batch), whole("tokens", tokens)
     return report(
         [

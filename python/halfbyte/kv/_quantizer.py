@@ -15,7 +15,10 @@ class Quantized:
         self, packed: _native.Quantized, source: torch.Tensor, bits: int, per: str
     ) -> None:
         self._packed = packed
-        self.shape, self.dtype, self.bits, self.per = source.shape, source.dtype, bits, per
+        self.shape = source.shape
+        self.dtype = source.dtype
+        self.bits = bits
+        self.per = per
 
     @property
     def scale(self) -> torch.Tensor:

@@ -30,7 +30,10 @@ class Step:
         new: Pair,
         declare_padding: Callable[[list[int]], View] | None,
     ) -> None:
-        self.view, self.shape, self.new, self.declare_padding = view, shape, new, declare_padding
+        self.view = view
+        self.shape = shape
+        self.new = new
+        self.declare_padding = declare_padding
 
     @functools.cached_property
     def decoded(self) -> Pair:

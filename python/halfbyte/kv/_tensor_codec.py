@@ -20,7 +20,8 @@ def rotation(channels: int, device: torch.device) -> Tensor:
     """Hadamard within each 16 channels and Hartley across them. It is its own inverse."""
     count = channels // LANES
     turns = torch.arange(count, dtype=torch.float64, device="cpu")
-    angles, matrix = turns.outer(turns) * (math.tau / count), turns.new_tensor([[1, 1], [1, -1]])
+    angles = turns.outer(turns) * (math.tau / count)
+    matrix = turns.new_tensor([[1, 1], [1, -1]])
     hadamard = functools.reduce(torch.kron, [matrix] * 4)
     return torch.kron(angles.sin() + angles.cos(), hadamard / channels**0.5).float().to(device)
 
@@ -36,10 +37,8 @@ class Codec:
     def __init__(self, is_keys: bool, scheme: NativeScheme, head_size: int, device: torch.device):
         self.bits, self.per, self.is_symmetric, scales, zero_points = scheme
         self.is_keys, self.head_size = is_keys, head_size
-        self.channels, self.top = (
-            -(-head_size // LANES) * LANES,
-            (1 << self.bits) - 1 - self.is_symmetric,
-        )
+        self.channels = -(-head_size // LANES) * LANES
+        self.top = (1 << self.bits) - 1 - self.is_symmetric
         self.rotates = not is_keys and self.per == "token" and not self.is_symmetric
         self.is_default = self.rotates or is_keys and scheme[1:4] == ("channel", False, None)
         self.fixed: tuple[Tensor, Tensor] | None = None

@@ -19,7 +19,9 @@ class TensorPages:
 
     def __init__(self, shape: tuple[int, int, int], options: LayerOptions, device: torch.device):
         options.native().estimate(shape, 0)
-        self.options, self.device, self._padding = options, device, [0] * shape[0]
+        self.options = options
+        self.device = device
+        self._padding = [0] * shape[0]
         self._expects_crops = False
         self._reset(shape)
 
@@ -102,7 +104,8 @@ class TensorPages:
                 new.bounds[:, :, first:end] = old.bounds[:, :, first + lag : end + lag]
 
     def crop(self, length: int) -> None:
-        view, length = self._view, min(length, self.length())
+        view = self._view
+        length = min(length, self.length())
         if length == 0:
             return self._reset(self.shape())
         if max(0, length + 1 - (view.window or length + 1)) < view.first:
@@ -117,7 +120,8 @@ class TensorPages:
     def reorder(self, sources: list[int]) -> None:
         if not sources:
             raise ValueError("the cache's batch is 0, but must be at least 1")
-        view, order = self._view, torch.tensor(sources, device=self.device)
+        view = self._view
+        order = torch.tensor(sources, device=self.device)
         keys, values = (
             Track(track.codec, *(part[order] for part in track.tensors()))
             for track in (view.keys, view.values)
@@ -135,15 +139,15 @@ class TensorPages:
         return replace(track, words=words, bounds=bounds, exact=exact)
 
     def _write(self, start: int, keys: Tensor, values: Tensor) -> None:
-        view, end = self._view, start + keys.shape[2]
+        view = self._view
+        end = start + keys.shape[2]
         self._check_capacity(end)
         tracks = []
         for track, given in [(view.keys, keys), (view.values, values)]:
-            track, padding = self._reopened(track, start, view.length), -view.head_size % LANES
-            new, slot = (
-                torch.nn.functional.pad(given.detach().half(), (0, padding)),
-                start - view.first - track.sealed,
-            )
+            track = self._reopened(track, start, view.length)
+            padding = -view.head_size % LANES
+            new = torch.nn.functional.pad(given.detach().half(), (0, padding))
+            slot = start - view.first - track.sealed
             sinks = track.sinks
             if self._has_sinks(start, end):
                 places = (
@@ -190,7 +194,8 @@ class TensorPages:
         due = self._due(length, expects_crops)
         if self._judges_keys(length, expects_crops):
             self._choose_key_bits()
-        view, first = self._view, self._first_kept(length, expects_crops)
+        view = self._view
+        first = self._first_kept(length, expects_crops)
         keys, values = (
             _without(self._sealed(track, due), first - view.first)
             for track in (view.keys, view.values)
@@ -241,6 +246,7 @@ def _without(track: Track, tokens: int) -> Track:
     """Frees the first tokens, which are whole pages."""
     if tokens == 0:
         return track
-    pages, rest = min(tokens, track.sealed) // PAGE_TOKENS, max(0, tokens - track.sealed)
+    pages = min(tokens, track.sealed) // PAGE_TOKENS
+    rest = max(0, tokens - track.sealed)
     words, bounds = track.words[:, :, pages:].clone(), track.bounds[:, :, pages:].clone()
     return replace(track, words=words, bounds=bounds, exact=track.exact[:, :, rest:].clone())

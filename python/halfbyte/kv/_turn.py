@@ -12,7 +12,8 @@ class Turn:
 
     def take(self) -> None:
         with _LOCK:
-            holder, caller = self._thread, threading.current_thread()
+            holder = self._thread
+            caller = threading.current_thread()
             if holder is not None and holder is not caller and holder.is_alive():
                 raise RuntimeError(
                     f"the thread {holder.name} is using this cache; give each thread its own"

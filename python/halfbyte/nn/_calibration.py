@@ -113,7 +113,8 @@ class _Passes:
                 size = self._held_bytes(group, tokens[group[0]] * len(self.batches))
                 if share and filled + size > PASS_BYTES:
                     yield index, share
-                    share, filled = [], 0
+                    share = []
+                    filled = 0
                 share.append(group)
                 filled += size
             yield index, share

@@ -63,7 +63,8 @@ def layout(spec: Spec) -> Layout:
         contents["high_units"] = units
     if scaling == "nested range":
         contents["low_units"] = units
-    sections, start = {}, 0
+    sections = {}
+    start = 0
     for name, (length, dtype) in contents.items():
         end = start + length * dtype.itemsize
         sections[name] = slice(start, end), dtype

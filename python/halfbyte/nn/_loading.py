@@ -137,8 +137,10 @@ class PackedLoader:
 
     def _take_parts(self, place: Place, stem: str) -> tuple[Encoding, Parts, Any]:
         """The format, the loaded parts, and any input scale."""
-        ndim, loaded = place.parameter.ndim, _private.parameter_slots(place.module)
-        encoding, parts = self.checkpoint.encoding(stem), {}
+        ndim = place.parameter.ndim
+        loaded = _private.parameter_slots(place.module)
+        encoding = self.checkpoint.encoding(stem)
+        parts = {}
         for suffix in encoding.suffixes():
             part = loaded.pop(key_of(place.name, ndim, suffix))
             if part is None or not _private.is_initialized(part):

@@ -58,7 +58,8 @@ def quantize_model(
     `activations`, NVFP4 layers also get static input scales and compute in W4A4. With
     `effort="high"`, they are rounded so that the model's own output changes least.
     """
-    recipe, compute = Recipe(format, skip, overrides, options), check_compute(compute)
+    recipe = Recipe(format, skip, overrides, options)
+    compute = check_compute(compute)
     takes_input_scales = "nvfp4" in recipe.encodings and compute == "int8"
     if activations and (calibration is None or not takes_input_scales):
         raise ValueError('activations=True needs calibration, nvfp4 and compute="int8"')

@@ -37,7 +37,8 @@ class Original:
 
     def uses(self, layers: Iterable[Layer], index: int | None, number: int) -> list[Use]:
         """For one batch. `index` is that of the block which holds the layers, if one does."""
-        watcher, batch = _Probed(layers), self.batches[number]
+        watcher = _Probed(layers)
+        batch = self.batches[number]
         with _differentiating():
             if self.blocks and index is not None:
                 with self.blocks.up_to(index, number) as outputs, watcher:

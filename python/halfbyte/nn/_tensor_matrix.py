@@ -45,11 +45,10 @@ class TensorMatrix:
 
     def read(self, start: int, end: int) -> Tensor:
         """Rows in f32."""
-        first, count = start * self.columns, (end - start) * self.columns
-        blocks, lead = (
-            slice(first // self.block, -(-(first + count) // self.block)),
-            first % self.block,
-        )
+        first = start * self.columns
+        count = (end - start) * self.columns
+        blocks = slice(first // self.block, -(-(first + count) // self.block))
+        lead = first % self.block
 
         def spread(ends: Tensor) -> Tensor:
             if self.block > count:
@@ -126,7 +125,8 @@ class TensorMatrix:
 
 def to_bytes(spec: Spec, packed: _native.Packed) -> Tensor:
     """The storage of a `TensorMatrix`, on the CPU."""
-    format, parts = spec.encoding.format, spec.encoding.split(packed)
+    format = spec.encoding.format
+    parts = spec.encoding.split(packed)
     values = {
         "factor": parts.get("tensor_scale", torch.ones(1, dtype=torch.float32, device="cpu")),
         "codes": parts["packed"],

@@ -127,7 +127,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             self.loader = DenseLoader(model, config._recipe(), config.compute)
 
     def _take_config(self, stored: dict[str, Any]) -> None:
-        given, found = self.quantization_config, HalfbyteConfig(**stored)
+        given = self.quantization_config
+        found = HalfbyteConfig(**stored)
         if given.format != found.format or given.skip or given.overrides:
             raise ValueError(
                 f"the checkpoint is {found.format} already; pass HalfbyteConfig({found.format!r}) "

@@ -81,7 +81,8 @@ class PackedWeight(Encoded):
     ) -> "PackedWeight":
         """`group_max` is the largest magnitude among the layers that share an NVFP4 scale."""
         _tensors.check_floats("the weights", weights)
-        matrices, outliers = [], 0
+        matrices = []
+        outliers = 0
         for dense in as_matrices(weights.detach(), is_transposed):
             packed, clipped = encoding.encode(dense, group_max)
             matrices.append(Matrix.pack(encoding, packed, compute, input_scale, weights.device))

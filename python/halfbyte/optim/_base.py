@@ -120,7 +120,8 @@ class Optimizer(torch.optim.Optimizer):
         """Adds a group. Its `params` may be tensors, named tensors or a module."""
         if not isinstance(param_group, dict):
             raise TypeError(f"a group must be a dict, not {type(param_group).__name__}")
-        given, first = param_group["params"], len(self.param_groups)
+        given = param_group["params"]
+        first = len(self.param_groups)
         _foreign.refuse_keys(param_group, self._foreign_keys)
         expanded = _parameters.expand(param_group, first)
         try:
@@ -204,10 +205,13 @@ class Optimizer(torch.optim.Optimizer):
         self, members: dict[int, tuple[Member, Method]], scale: float
     ) -> tuple[list[Request], dict[int, Job], list[tuple[Member, State]]]:
         """The steps for the core and for PyTorch, and the states of the former."""
-        requests, jobs, native_states = [], {}, []
+        requests = []
+        jobs = {}
+        native_states = []
         is_native = _backend.is_cpu_native()
         for number, (member, method) in members.items():
-            tensor, state = member.tensor, self.state.get(member.tensor, {})
+            tensor = member.tensor
+            state = self.state.get(member.tensor, {})
             is_shared_out = self._replicas and method.rule == "muon"
             takes_core = is_native and tensor.is_cpu and not is_shared_out
             # In a small model, the checks that this spares would cost a tenth of the step.

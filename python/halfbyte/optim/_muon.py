@@ -214,7 +214,8 @@ class Muon(Optimizer):
                 "a part of a model cannot be routed alone; pass the whole model with `overrides`, "
                 "or give the group `use_muon`"
             )
-        settings, router = self.defaults | group, Router(model)
+        settings = self.defaults | group
+        router = Router(model)
         overrides = _checked_overrides(settings["overrides"])
         buckets: dict[tuple[str, bool], list[Member]] = {}
         for member in members(settings, len(self.param_groups)):
@@ -229,7 +230,8 @@ class Muon(Optimizer):
         own_keys -= {"lr"} if is_mixed else set()
         groups = []
         for (pattern, is_auxiliary), chosen in sorted(buckets.items()) or [(("", True), [])]:
-            override, rule = overrides.get(pattern, {}), {"use_muon": True}
+            override = overrides.get(pattern, {})
+            rule = {"use_muon": True}
             if is_auxiliary:
                 rule = _auxiliary(settings | override) | {key: group[key] for key in own_keys}
             groups.append(self._with_members(group | rule | override, chosen, model))

@@ -93,7 +93,8 @@ def member(group: Group, position: int, index: int) -> Member:
 def members(group: Group, position: int, indices: Iterable[int] | None = None) -> list[Member]:
     """All of the group's, unless `indices` lists some."""
     tensors, group_kind = group["params"], group["kind"]
-    names, kinds = group.get("param_names", []), group.get("param_kinds", {})
+    names = group.get("param_names", [])
+    kinds = group.get("param_kinds", {})
     found = []
     for index in range(len(tensors)) if indices is None else indices:
         tensor = tensors[index]
@@ -118,7 +119,8 @@ def shapes(group: Group) -> list[list[int]]:
 
 def check_same(saved: Group, current: Group) -> None:
     """Refuses a saved group whose moments would land on other parameters than they came from."""
-    names, theirs = current["param_names"], saved.get("param_names", [])
+    names = current["param_names"]
+    theirs = saved.get("param_names", [])
     # Wrappers rename parameters, so only the same names in another order are a fault.
     if names != theirs and sorted(names) == sorted(theirs):
         raise ValueError(f"the saved state has its parameters in another order: {theirs}")

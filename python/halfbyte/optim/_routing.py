@@ -42,7 +42,8 @@ class Router:
         self._layers: set[torch.Tensor] = set()
         self._excluded: set[torch.Tensor] = set()
         for module in [] if model is None else model.modules():
-            name, direct = type(module).__name__, dict(module.named_parameters(recurse=False))
+            name = type(module).__name__
+            direct = dict(module.named_parameters(recurse=False))
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) or "Norm" in name:
                 self._excluded.update(direct.values())
             elif isinstance(module, _LAYERS) or name == "Conv1D":

@@ -55,7 +55,8 @@ class Shard(NamedTuple):
         ]
         if not divided:
             return cls(member, [0, length])
-        axis, mesh = divided[0], tensor.device_mesh
+        axis = divided[0]
+        mesh = tensor.device_mesh
         if len(divided) > 1 or type(placements[axis]).__name__ != "Shard" or placements[axis].dim:
             raise ValueError(
                 f"{member.name} is placed as {placements}; halfbyte's optimizers take parameters "
@@ -90,7 +91,8 @@ class Shard(NamedTuple):
         if self.group is None or key in BY_COLUMN and self.splits_matrix:
             return range(length)
         if key in BLOCKED and (method.rule != "muon" or self.splits_matrix):
-            values, blocks = self.values(rank), -(-self.member.tensor.numel() // method.block)
+            values = self.values(rank)
+            blocks = -(-self.member.tensor.numel() // method.block)
             end = -(-values.stop // method.block) * (length // blocks)
             return range(values.start // method.block * (length // blocks) if values else end, end)
         return range(*(length * cut // self.cuts[-1] for cut in self.cuts[rank : rank + 2]))
@@ -109,7 +111,8 @@ class Shard(NamedTuple):
 
         if self.group is None or key in BY_COLUMN and self.splits_matrix:
             return buffer
-        windows, cuts = self._windows(method, key, length), _chunks(length, len(self.cuts) - 1)
+        windows = self._windows(method, key, length)
+        cuts = _chunks(length, len(self.cuts) - 1)
         if not _are_chunks(windows, cuts):
             whole = buffer.new_empty(length)
             # Not every back end of torch.distributed takes 16-bit integers.

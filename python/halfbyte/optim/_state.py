@@ -61,7 +61,8 @@ def fits(state: State, method: Method, member: Member) -> bool:
 def fitted(state: State, method: Method, shard: Shard) -> State:
     """The state to step from, on the parameter's device. New buffers are zeros, and `state` itself
     is left as it is."""
-    member, device = shard.member, local(shard.member.tensor).device
+    member = shard.member
+    device = local(shard.member.tensor).device
     if fits(state, method, member):
         return state
     wanted = _own_layout(method, shard)
@@ -95,7 +96,8 @@ def published(state: State, method: Method, shard: Shard) -> State:
 
 def restored(saved: Mapping[str, Any], method: Method, shard: Shard) -> State:
     """A checked copy of this rank's part of a saved state."""
-    member, wanted = shard.member, layout(method, shard.member)
+    member = shard.member
+    wanted = layout(method, shard.member)
 
     def refuse(problem: str) -> ValueError:
         return ValueError(

@@ -40,8 +40,10 @@ struct Row {
 
 impl BatchRun<'_> {
     pub(super) fn run(mut self, requests: Requests) -> anyhow::Result<()> {
-        let (mut results, mut unknown_keys) = (Results::default(), BTreeSet::new());
-        let (mut requests, mut read_error) = (requests.fuse(), None);
+        let mut results = Results::default();
+        let mut unknown_keys = BTreeSet::new();
+        let mut requests = requests.fuse();
+        let mut read_error = None;
         loop {
             while self.scheduler.has_room() && read_error.is_none() {
                 let request = match requests.next() {

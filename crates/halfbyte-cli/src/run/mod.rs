@@ -181,7 +181,8 @@ fn generation_config(
     console: &Console,
 ) -> anyhow::Result<GenerationConfig> {
     let &Arguments { max_tokens, temperature, top_k, top_p, min_p, .. } = arguments;
-    let (seed, stop) = (arguments.method.seed, Some(arguments.stop.clone()));
+    let seed = arguments.method.seed;
+    let stop = Some(arguments.stop.clone());
     let options = GenerationOptions { max_tokens, temperature, top_k, top_p, min_p, seed, stop };
     let config = options.apply(&GenerationConfig::load(source, tokenizer)?)?;
     let seed_has_other_use = arguments.method.calibrates() || arguments.batch.is_some();

@@ -169,8 +169,8 @@ impl Builder<'_> {
         };
         let mut matrices = Vec::new();
         for &(letter, rows) in &projections[..count] {
-            let (module, gguf_name) =
-                (format!("self_attn.{letter}_proj"), format!("attn_{letter}"));
+            let module = format!("self_attn.{letter}_proj");
+            let gguf_name = format!("attn_{letter}");
             let matrix = self.linear(&module, &gguf_name, [rows, self.hidden], options.input_bias);
             if self.gguf.rotates_neighbours && letter != "v" {
                 for weight in [matrix.weight].into_iter().chain(matrix.bias) {

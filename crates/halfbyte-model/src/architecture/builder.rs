@@ -278,7 +278,8 @@ impl<'a> Builder<'a> {
 
     /// A table with a row of `width` for each token.
     pub(super) fn table(&mut self, name: &str, gguf_name: &str, width: usize) -> WeightId {
-        let (shape, role) = ([self.vocabulary, width], Role::Embedding { tied: false });
+        let shape = [self.vocabulary, width];
+        let role = Role::Embedding { tied: false };
         let id = self.weight(name, &format!("{gguf_name}.weight"), &shape, role);
         self.gguf_of(id).takes_scale = false;
         id

@@ -73,8 +73,8 @@ impl Builder<'_> {
         gguf_suffix: &str,
         options: MlpOptions,
     ) -> [MatrixRef; 3] {
-        let (widening, narrowing) = ([options.width, self.hidden], [self.hidden, options.width]);
-        let parts = [("gate", widening), ("up", widening), ("down", narrowing)];
+        let (expanding, contracting) = ([options.width, self.hidden], [self.hidden, options.width]);
+        let parts = [("gate", expanding), ("up", expanding), ("down", contracting)];
         let matrices = std::array::from_fn(|index| {
             let (part, shape) = parts[index];
             let module = format!("{module}.{}", options.modules[index]);

@@ -197,7 +197,8 @@ impl Rope {
         if truncates {
             (first, last) = (first.floor(), last.ceil());
         }
-        let (first, last) = (first.max(0.0) as f32, last.min(channels - 1.0) as f32);
+        let first = first.max(0.0) as f32;
+        let last = last.min(channels - 1.0) as f32;
         let span = if first == last { 0.001 } else { last - first };
         for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
             let slowed = ((pair as f32 - first) / span).clamp(0.0, 1.0);
@@ -219,7 +220,8 @@ impl Rope {
     fn scale_as_longrope(&mut self, rope: &Settings, context: usize) -> Result<()> {
         let (original_context, factor) = extension(rope, context)?;
         let divided = |key: &str| {
-            let (divisors, pairs) = (rope.require::<Vec<f32>>(key)?, self.frequencies.len());
+            let divisors = rope.require::<Vec<f32>>(key)?;
+            let pairs = self.frequencies.len();
             if divisors.len() != pairs || !divisors.iter().all(|&divisor| divisor > 0.0) {
                 return Err(rope.invalid(key, format!("it must hold {pairs} numbers above zero")));
             }

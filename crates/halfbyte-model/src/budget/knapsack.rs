@@ -92,7 +92,8 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(0);
         for _ in 0..50 {
             let units = Vec::from_iter((0..7).map(|_| {
-                let (size, weight) = (rng.u64(10..30), rng.f64() + 0.1);
+                let size = rng.u64(10..30);
+                let weight = rng.f64() + 0.1;
                 let choice =
                     |bits| Choice { bytes: size * bits, cost: weight / 4f64.powi(bits as i32) };
                 Vec::from([5, 3, 4].map(choice))

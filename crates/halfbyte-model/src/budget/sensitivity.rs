@@ -96,7 +96,8 @@ fn divergences(
     let count_tokens = |windows: &[Vec<u32>]| windows.iter().map(Vec::len).sum::<usize>();
     let mut ends = (0..unused.len()).rev().map(|first| &unused[first..]);
     let windows = ends.find(|end| count_tokens(end) >= MEASURED_TOKENS).unwrap_or(unused);
-    let (layers, reference) = (loader.spec.layers.len(), loader.reference_plan()?);
+    let layers = loader.spec.layers.len();
+    let reference = loader.reference_plan()?;
     let mut task = Task::start(loader.observer, "measuring sensitivity", 4 * layers as u64);
     let mut replay =
         Replay::new(Loader { plan: &reference, ..loader }, windows, work, "sensitivity")?;
@@ -128,7 +129,8 @@ fn weight_count(plan: &Plan, unit: &Unit) -> f64 {
 fn costs(cpu: &Cpu, plan: &Plan, unit: &Unit, kl: f64) -> Result<Vec<f64>> {
     let item = plan.item(unit.members[0]);
     let (rows, columns) = item.weight.matrix_shape();
-    let (first, count) = (rows.saturating_sub(SAMPLE_ROWS) / 2, rows.min(SAMPLE_ROWS));
+    let first = rows.saturating_sub(SAMPLE_ROWS) / 2;
+    let count = rows.min(SAMPLE_ROWS);
     let range = first * columns..(first + count) * columns;
     let values = match item.dense().filter(|_| !item.weight.transposed) {
         Some(tensor) => tensor.finite_values(range)?,

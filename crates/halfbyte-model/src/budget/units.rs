@@ -53,7 +53,8 @@ pub(super) fn list<'a>(
 
 /// Nothing if the members get the same in every plan.
 fn unit(plans: &[Plan], members: Vec<WeightId>) -> Option<Unit> {
-    let (mut options, mut under) = (Vec::<UnitOption>::new(), Vec::new());
+    let mut options = Vec::<UnitOption>::new();
+    let mut under = Vec::new();
     for plan in plans {
         let decision = match &plan.decisions[members[0]] {
             Decision::Keep(Reason::NotAsked) => Decision::Keep(Reason::Affordable),

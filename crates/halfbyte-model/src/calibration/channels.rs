@@ -49,7 +49,8 @@ impl Channels {
         costs: &[f32],
         training: usize,
     ) -> Result<()> {
-        let (columns, training) = (self.columns, training.min(costs.len()));
+        let columns = self.columns;
+        let training = training.min(costs.len());
         let factors = Vec::from_iter(costs.iter().copied().map(token_factor));
         let rows = input.chunks(columns).zip(&factors);
         match &mut self.statistics {

@@ -65,7 +65,9 @@ impl<'a> Calibrator<'a> {
 
     fn run(&self, loader: Loader, run: Run, consumer: Option<Consumer>) -> Result<Model> {
         let Run { windows, follows_original, journal, task } = run;
-        let (cpu, spec, scratch) = (loader.cpu, &**loader.spec, &mut Scratch::default());
+        let cpu = loader.cpu;
+        let spec = &**loader.spec;
+        let scratch = &mut Scratch::default();
         let (mut model, mut original) = (loader.skeleton()?, loader.skeleton()?);
         windows.iter().try_for_each(|tokens| model.check_tokens(tokens))?;
         let keeps_products = consumer.is_none();
@@ -73,10 +75,12 @@ impl<'a> Calibrator<'a> {
         let reference = loader.reference_plan()?;
         let reference = Loader { plan: &reference, ..loader };
 
-        let (mut sequences, mut rows) = (Sequence::for_windows(spec, windows)?, Rows::default());
+        let mut sequences = Sequence::for_windows(spec, windows)?;
+        let mut rows = Rows::default();
         let forward = &mut Forward { cpu, model: &model, scratch, tap: Some(&mut quantizer) };
         let mut pass = Pass::start(forward, Span::whole(spec, &mut sequences, windows), &mut rows)?;
-        let (mut sequences, mut rows) = (Sequence::for_windows(spec, windows)?, Rows::default());
+        let mut sequences = Sequence::for_windows(spec, windows)?;
+        let mut rows = Rows::default();
         let tap = &mut Recorder { loader: reference, recording: None };
         let forward = &mut Forward { cpu, model: &original, scratch, tap: Some(tap) };
         let spans = Span::whole(spec, &mut sequences, windows);

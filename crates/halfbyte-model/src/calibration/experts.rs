@@ -31,7 +31,8 @@ impl ExpertInputs {
         inputs: &Inputs,
         mut factors: Vec<f32>,
     ) -> Result<Self> {
-        let (tokens, count) = (inputs.tokens(), product.outputs.min(inputs.tokens()));
+        let tokens = inputs.tokens();
+        let count = product.outputs.min(inputs.tokens());
         normalize(&mut factors);
         let layer = Some(inputs.judged_moments(cpu, &mut factors)?);
         factors.resize(tokens, 1.0);
@@ -59,7 +60,8 @@ impl ExpertInputs {
         routing: &Routing,
         expert: usize,
     ) -> (Inputs<'static>, Vec<f32>) {
-        let (routed, sample_len) = (routing.rows(expert), self.factors.len());
+        let routed = routing.rows(expert);
+        let sample_len = self.factors.len();
         let tokens =
             Vec::from_iter(routing.tokens()[routed.clone()].iter().map(|&token| token as usize));
         let weights = tokens.iter().zip(&routing.weights()[routed.clone()]);
@@ -124,7 +126,8 @@ pub(super) fn align(
     routing: &Routing,
     product: &Product,
 ) -> Vec<f32> {
-    let (mut aligned, width) = (quantized_inputs.to_vec(), product.inputs);
+    let mut aligned = quantized_inputs.to_vec();
+    let width = product.inputs;
     for expert in 0..product.experts {
         let theirs = original_routing.rows(expert);
         for row in routing.rows(expert) {

@@ -83,8 +83,10 @@ fn from_text(
     rng: &mut Rng,
 ) -> Result<Vec<Vec<u32>>> {
     let opening = tokenizer.opening()?;
-    let (len, enough) = (size.len.saturating_sub(opening.len()).max(1), size.len * BYTES_PER_TOKEN);
-    let (mut windows, share) = (Vec::new(), text.len() / size.windows);
+    let len = size.len.saturating_sub(opening.len()).max(1);
+    let enough = size.len * BYTES_PER_TOKEN;
+    let mut windows = Vec::new();
+    let share = text.len() / size.windows;
     if share < enough {
         windows.extend(tokenizer.encode(text, false)?.chunks(len).map(Vec::from));
         // A short last window is used only if it is needed.

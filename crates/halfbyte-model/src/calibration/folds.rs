@@ -38,7 +38,8 @@ enum Source {
 
 /// All that a layer's structure and tensors allow.
 pub(super) fn list(loader: Loader, index: usize) -> Vec<Fold> {
-    let (spec, layer) = (&**loader.spec, &loader.spec.layers[index]);
+    let spec = &**loader.spec;
+    let layer = &loader.spec.layers[index];
     let (before_mixer, before_mlp) = (layer.norms.before_mixer, layer.norms.before_feed_forward);
     let mut folds = match &layer.mixer {
         Mixer::Attention(mixer) => {
@@ -101,7 +102,8 @@ fn into_values(spec: &Spec, attention: &Attention) -> Option<Fold> {
     if attention.keys_and_values != KeysAndValues::Projected || attention.value_norm.is_some() {
         return None;
     }
-    let (heads, end) = (attention.heads, spec.products[attention.input.0].outputs);
+    let heads = attention.heads;
+    let end = spec.products[attention.input.0].outputs;
     let group = heads.queries / heads.keys * heads.size;
     let channels = (0..heads.queries * heads.size)
         .map(|column| column / group * heads.size + column % heads.size);
@@ -115,7 +117,8 @@ fn into_values(spec: &Spec, attention: &Attention) -> Option<Fold> {
 }
 
 fn into_up(spec: &Spec, mlp: Mlp, expert: Option<usize>) -> Option<Fold> {
-    let (up, index) = (&spec.products[mlp.up.0], expert.unwrap_or(0));
+    let up = &spec.products[mlp.up.0];
+    let index = expert.unwrap_or(0);
     let rows = match up.epilogue {
         Epilogue::None | Epilogue::Gelu | Epilogue::Gated(_, Activation::ClampedSwiglu { .. }) => {
             return None;
@@ -222,7 +225,8 @@ impl Fold {
 }
 
 fn judged(training: &[f32], held_out: &[f32], powers: &[f32], confidence: f32) -> Vec<f32> {
-    let (factors, plain) = (balance(training, powers, confidence), vec![1.0; powers.len()]);
+    let factors = balance(training, powers, confidence);
+    let plain = vec![1.0; powers.len()];
     let is_worse = loss(held_out, powers, &factors) > loss(held_out, powers, &plain);
     if is_worse { plain } else { factors }
 }
@@ -252,7 +256,8 @@ fn balance(costs: &[f32], powers: &[f32], confidence: f32) -> Vec<f32> {
 
 /// From now on, the inventory gives the layer's tensors with these factors in them.
 pub(super) fn apply(loader: Loader, folds: &[Fold], factors: &[Vec<f32>]) {
-    let (weights, mut all) = (&loader.spec.weights, BTreeMap::new());
+    let weights = &loader.spec.weights;
+    let mut all = BTreeMap::new();
     for (fold, factors) in folds.iter().zip(factors) {
         for reader in &fold.readers {
             let scaled = all
@@ -300,7 +305,8 @@ mod tests {
 
     #[test]
     fn factors_give_way_where_held_out_tokens_disagree() {
-        let (training, powers) = ([16.0, 1.0, 1.0], [1.0; 3]);
+        let training = [16.0, 1.0, 1.0];
+        let powers = [1.0; 3];
         assert_eq!(judged(&training, &[9.0, 1.0, 2.0], &powers, 1.0), [2.0, 1.0, 1.0]);
         assert_eq!(judged(&training, &[1.0, 16.0, 1.0], &powers, 1.0), [1.0; 3]);
     }

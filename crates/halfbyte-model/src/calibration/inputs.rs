@@ -123,8 +123,10 @@ impl<'a> Inputs<'a> {
         if self.drift.is_empty() || self.first_held_out == self.tokens() {
             return Ok(None);
         }
-        let (mut weights, columns) = (weights.floats().to_f32(), self.columns);
-        let (outputs, rough) = (weights.len() / columns, RoughMatrix::new(cpu, &weights, columns)?);
+        let mut weights = weights.floats().to_f32();
+        let columns = self.columns;
+        let outputs = weights.len() / columns;
+        let rough = RoughMatrix::new(cpu, &weights, columns)?;
         let wanted = |tokens: &Range<usize>| {
             let mut changes = rough.multiply(cpu, rows(&self.drift, columns, tokens))?;
             changes
@@ -147,8 +149,8 @@ impl<'a> Inputs<'a> {
         let change = RoughMatrix::new(cpu, &changes, columns)?;
         let (mut along, mut power) = (0.0, 0.0);
         for tokens in chunks(self.first_held_out..self.tokens()) {
-            let (found, wanted) =
-                (change.multiply(cpu, rows(&self.values, columns, &tokens))?, wanted(&tokens)?);
+            let found = change.multiply(cpu, rows(&self.values, columns, &tokens))?;
+            let wanted = wanted(&tokens)?;
             for (token, (found, wanted)) in
                 tokens.zip(found.chunks(outputs).zip(wanted.chunks(outputs)))
             {
@@ -201,7 +203,8 @@ mod tests {
     fn keeps_factors(held_out_kind: usize) -> bool {
         const COLUMNS: usize = 16;
         const TOKENS: usize = 4096;
-        let (cpu, mut rng) = (Cpu::from_env(None).unwrap(), fastrand::Rng::with_seed(0));
+        let cpu = Cpu::from_env(None).unwrap();
+        let mut rng = fastrand::Rng::with_seed(0);
         let mut draw = |len| Vec::from_iter((0..len).map(|_| rng.f32() - 0.5));
         let planes = [draw(COLUMNS * COLUMNS / 2), draw(COLUMNS * COLUMNS / 2)];
         let (mut values, mut factors) = (Vec::new(), Vec::new());

@@ -28,7 +28,8 @@ pub(super) fn draw(
 ) -> Result<Vec<Vec<u32>>> {
     let start = tokenizer.opening()?;
     // A long system prompt would leave no room, so only its two ends stay.
-    let (kept, mut chat) = (window_len.div_ceil(8), chat_opening(tokenizer));
+    let kept = window_len.div_ceil(8);
+    let mut chat = chat_opening(tokenizer);
     for tokens in chat.iter_mut().filter(|tokens| tokens.len() > 2 * kept) {
         tokens.drain(kept..tokens.len() - kept);
     }

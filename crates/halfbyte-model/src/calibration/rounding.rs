@@ -57,7 +57,8 @@ impl Rounding<'_> {
                 rounded.push(Rounded::new(self.loader, matrix, quantized, None)?);
                 continue;
             };
-            let (block, mut remark) = (encoding.searched_block(moments.columns()), None);
+            let block = encoding.searched_block(moments.columns());
+            let mut remark = None;
             let feedback = match latest.take().filter(|(known, _)| *known == block) {
                 Some((_, feedback)) => feedback,
                 None => {

@@ -49,7 +49,8 @@ impl Sample {
         let from_file =
             file::windows(path, &Tokenizer::load_timeless(source)?, share, &*source.observer)?;
         if from_file.len() < share.windows {
-            let (path, tokens) = (path.display(), from_file.iter().map(Vec::len).sum::<usize>());
+            let path = path.display();
+            let tokens = from_file.iter().map(Vec::len).sum::<usize>();
             let outcome = if mixes_own_text {
                 "the model writes the rest"
             } else {
@@ -84,8 +85,8 @@ impl Sample {
         size: SampleSize,
         from_file: Vec<Vec<u32>>,
     ) -> Result<Self> {
-        let (count, rng) =
-            (size.windows.saturating_sub(from_file.len()), &mut Rng::with_seed(size.seed));
+        let count = size.windows.saturating_sub(from_file.len());
+        let rng = &mut Rng::with_seed(size.seed);
         let openings = openings::draw(
             &Tokenizer::load_timeless(source)?,
             (spec.vocabulary, size.len),

@@ -23,7 +23,8 @@ const BACKWARD_COST: usize = 3;
 const PROGRESS: &str = "study";
 
 pub(super) fn run(loader: Loader, windows: &[Vec<u32>], work: &Work) -> Result<()> {
-    let (layers, reference) = (loader.spec.layers.len(), loader.reference_plan()?);
+    let layers = loader.spec.layers.len();
+    let reference = loader.reference_plan()?;
     let mut replay = Replay::new(Loader { plan: &reference, ..loader }, windows, work, "study")?;
     let total = ((1 + BACKWARD_COST) * layers) as u64;
     let mut task = Task::start(loader.observer, "taking gradients", total);
@@ -173,7 +174,9 @@ impl Student<'_> {
     }
 
     fn into_guide(mut self) -> Result<Guide> {
-        let (loader, cpu, mut guide) = (self.loader, self.loader.cpu, Guide::default());
+        let loader = self.loader;
+        let cpu = self.loader.cpu;
+        let mut guide = Guide::default();
         for (index, fold) in self.folds.iter().enumerate() {
             let costs = self.inputs.remove(&index).map(|sums| sums.into_costs(cpu)).transpose()?;
             guide.folds.push(fold.choose(loader, &costs.unwrap_or_default())?);

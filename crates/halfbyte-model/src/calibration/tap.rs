@@ -52,7 +52,8 @@ impl Tap for Quantizer<'_, '_> {
         input: &[f32],
         routing: Option<&Routing>,
     ) -> Result<()> {
-        let (loader, product) = (self.loader, &self.loader.spec.products[id.0]);
+        let loader = self.loader;
+        let product = &self.loader.spec.products[id.0];
         // A mixture's second product needs what its first one has seen.
         if self.journal.has(id)? && routing.is_none() {
             self.deliver(self.journal.read(loader, id)?)?;
@@ -137,7 +138,8 @@ impl<'a, 'b> Quantizer<'a, 'b> {
         input: &'i [f32],
         routing: Option<&Routing>,
     ) -> Result<Inputs<'i>> {
-        let (loader, product) = (self.loader, &self.loader.spec.products[id.0]);
+        let loader = self.loader;
+        let product = &self.loader.spec.products[id.0];
         let mut inputs = Inputs::new(input, product.inputs);
         if let Some(original) = self.original.products.remove(&id.0) {
             let original = match routing.filter(|_| self.expert_inputs.is_some()) {
@@ -167,7 +169,8 @@ impl<'a, 'b> Quantizer<'a, 'b> {
     }
 
     fn round_dense(&mut self, id: ProductId, inputs: &Inputs) -> Result<()> {
-        let (loader, matrices) = (self.loader, &self.loader.spec.products[id.0].matrices);
+        let loader = self.loader;
+        let matrices = &self.loader.spec.products[id.0].matrices;
         // Without a guide the matrices weigh the tokens alike, and share their statistics.
         let at_once = if self.guide.is_empty() { matrices.len() } else { 1 };
         for (index, matrices) in matrices.chunks(at_once).enumerate() {

@@ -20,7 +20,8 @@ pub(super) fn windows(
     size: SampleSize,
     work: &Work,
 ) -> Result<Vec<Vec<u32>>> {
-    let (mut writer, mut windows) = (None, Vec::new());
+    let mut writer = None;
+    let mut windows = Vec::new();
     let total = openings.len().saturating_mul(size.len) as u64;
     for (index, group) in openings.chunks(SEQUENCES).enumerate() {
         windows.extend(work.recall(&format!("sample-{index}"), || {

@@ -113,7 +113,9 @@ pub(super) fn read(
     }
     let highs = match (State::read(&parts[3])?, &parts[4..]) {
         (State { nested_blocksize: Some(size), nested_offset, .. }, [scales, map]) => {
-            let (codes, scales, map) = (parts[1].read_all()?, scales.to_f32()?, map.to_f32()?);
+            let codes = parts[1].read_all()?;
+            let scales = scales.to_f32()?;
+            let map = map.to_f32()?;
             let groups = codes.chunks(size.get()).zip(scales);
             let each =
                 groups.flat_map(|(codes, scale)| codes.iter().map(move |&code| (code, scale)));

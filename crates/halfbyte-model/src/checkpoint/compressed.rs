@@ -61,7 +61,8 @@ pub(super) fn config(headers: &[MatrixHeader], modules: &Modules) -> Value {
         kinds[index].1.insert(target(&header.module));
         kinds[index].1.extend(aliases.get(&header.module).map(|alias| target(alias)));
     }
-    let (mut groups, is_uniform) = (Map::new(), kinds.len() == 1);
+    let mut groups = Map::new();
+    let is_uniform = kinds.len() == 1;
     for (index, ((scheme, has_input_scale), targets)) in kinds.iter().enumerate() {
         let (format, weights) = describe(*scheme);
         let mut group = json!({"targets": ["Linear"], "weights": weights});
@@ -100,7 +101,8 @@ pub(super) fn read_config(config: &Settings) -> Result<(Scheme, InputScales, boo
     for key in ["sparsity_config", "transform_config"] {
         config.allow_only(key, &[])?;
     }
-    let (groups, mut found) = (config.section("config_groups")?.unwrap_or_default(), Vec::new());
+    let groups = config.section("config_groups")?.unwrap_or_default();
+    let mut found = Vec::new();
     for name in groups.values.keys() {
         let group = groups.section(name)?.unwrap_or_default();
         let scheme = match format.as_str() {
@@ -197,7 +199,8 @@ pub(super) fn read_int4(
     parts: &[Tensor],
     blocks: Blocks,
 ) -> Result<halfbyte::Result<Packed>> {
-    let (kind, codes) = (header.end_type, parts[0].read_all()?);
+    let kind = header.end_type;
+    let codes = parts[0].read_all()?;
     let highs = rescale(&parts[1].read_all()?, kind, STEPS_TO_END, kind);
     let matrix = Blockwise::from_parts(blocks, header.shape, codes, kind, [vec![], highs]);
     Ok(matrix.map(Packed::Blockwise))

@@ -109,7 +109,8 @@ impl Contents {
                 tensor => Ok(tensor.is_some()),
             };
         };
-        let (count, wanted) = (matrices.len(), weight.matrix_shape());
+        let count = matrices.len();
+        let wanted = weight.matrix_shape();
         let mut shapes = matrices.iter().map(|matrix| matrix.header.shape);
         if let Some(found) = shapes.find(|&found| found != wanted) {
             Err(format!("the codes of `{stem}` stand for {found:?}, not {wanted:?}"))

@@ -86,7 +86,8 @@ impl Scaled {
         // Without blocks, a scale serves a matrix or a row.
         let block = stated.into_iter().chain([matrix, [1, columns]]).find(fits);
         let Some(block) = block.filter(|block| !block.contains(&0)) else {
-            let (name, shape) = (&codes.name, &scales.shape);
+            let name = &codes.name;
+            let shape = &scales.shape;
             return Err(
                 scales.fault(format!("has shape {shape:?}, which fits no blocks of `{name}`"))
             );
@@ -99,16 +100,17 @@ impl Scaled {
         let ([rows, columns], [block_rows, block_columns]) = (self.matrix, self.block);
         let first_scale_of =
             |row: usize| (row / rows * self.grid[0] + row % rows / block_rows) * self.grid[1];
-        let (top, bottom) = (first / columns, (first + len).saturating_sub(1) / columns);
+        let top = first / columns;
+        let bottom = (first + len).saturating_sub(1) / columns;
         let lowest = first_scale_of(top);
         let scales =
             self.scales.values(lowest..first_scale_of(bottom) + self.grid[1])?.floats().to_f32();
         let levels: [f32; 256] = std::array::from_fn(|code| e4m3(code as u8));
-        let (codes, mut values) =
-            (self.codes.read::<u8>(first..first + len)?, Vec::with_capacity(len));
+        let codes = self.codes.read::<u8>(first..first + len)?;
+        let mut values = Vec::with_capacity(len);
         while values.len() < len {
-            let (row, column) =
-                ((first + values.len()) / columns, (first + values.len()) % columns);
+            let row = (first + values.len()) / columns;
+            let column = (first + values.len()) % columns;
             let scale = scales[first_scale_of(row) + column / block_columns - lowest];
             let run = (block_columns - column % block_columns).min(columns - column);
             let codes = codes[values.len()..].iter().take(run);
@@ -138,7 +140,7 @@ impl Data for Scaled {
         Ok(())
     }
 
-    fn narrow_type(&self) -> Option<Dtype> {
+    fn type_in_file(&self) -> Option<Dtype> {
         Some(self.codes.dtype)
     }
 }

@@ -83,7 +83,8 @@ fn ending_pattern(ending: &str) -> String {
 }
 
 pub(super) fn ignore_list(modules: &Modules) -> Vec<String> {
-    let (quantized, mut list) = (&modules.quantized, modules.dense_with_head());
+    let quantized = &modules.quantized;
+    let mut list = modules.dense_with_head();
     list.extend(modules.dense_mixtures.iter().map(|mixture| portable_pattern(mixture) + r"(\.|$)"));
     list.extend(modules.dense_aliases().iter().map(|name| portable_pattern(name) + "$"));
     // Outside the plain decoders, transformers adds, drops and reorders prefixes as it loads.
@@ -143,7 +144,8 @@ impl Exclusions {
         // Without a list, transformers spares the head from bitsandbytes.
         let usual = (layout == Layout::Bitsandbytes).then(|| vec!["lm_head".to_owned()]);
         let ignored = config.get(key)?.or(usual).unwrap_or_default();
-        let (groups, mut targets) = (config.section("config_groups")?.unwrap_or_default(), vec![]);
+        let groups = config.section("config_groups")?.unwrap_or_default();
+        let mut targets = vec![];
         for name in groups.values.keys() {
             let group = groups.section(name)?.unwrap_or_default();
             targets.extend(group.get::<Vec<String>>("targets")?.unwrap_or_default());

@@ -58,9 +58,11 @@ impl Rescaled {
         let Factors { rows, columns, offset, members, transposed } = &self.factors;
         let (outer, inner) = if *transposed { (columns, rows) } else { (rows, columns) };
         let (height, width) = (outer.len() / members, inner.len() / members);
-        let (mut index, mut rest) = (first, bytes.as_chunks_mut::<SIZE>().0);
+        let mut index = first;
+        let mut rest = bytes.as_chunks_mut::<SIZE>().0;
         while !rest.is_empty() {
-            let (line, place) = (index / width, index % width);
+            let line = index / width;
+            let place = index % width;
             let run = rest.split_off_mut(..rest.len().min(width - place)).unwrap_or_default();
             index += run.len();
             for (value, factor) in run.iter_mut().zip(&inner[line / height * width + place..]) {
@@ -96,7 +98,7 @@ impl Data for Rescaled {
         Ok(())
     }
 
-    fn narrow_type(&self) -> Option<Dtype> {
-        self.source.data.narrow_type()
+    fn type_in_file(&self) -> Option<Dtype> {
+        self.source.data.type_in_file()
     }
 }

@@ -21,7 +21,7 @@ pub(super) trait Data: Send + Sync {
     fn path(&self) -> &Path;
     fn fill(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
     /// The one-byte type in the file, if the values are widened as they are read.
-    fn narrow_type(&self) -> Option<Dtype> {
+    fn type_in_file(&self) -> Option<Dtype> {
         None
     }
 }
@@ -65,20 +65,21 @@ impl Tensor {
 
     /// Its type and size in the file.
     pub(crate) fn stored(&self) -> (Dtype, usize) {
-        self.data.narrow_type().map_or((self.dtype, self.bytes), |dtype| (dtype, self.len()))
+        self.data.type_in_file().map_or((self.dtype, self.bytes), |dtype| (dtype, self.len()))
     }
 
     /// Whether it holds codes or scales, although it belongs to no layer that is recognized.
     pub(crate) fn is_foreign(&self) -> bool {
-        let is_narrow =
+        let has_bytes =
             matches!(self.dtype, Dtype::U8 | Dtype::I8 | Dtype::F8_E4M3 | Dtype::F8_E5M2);
-        let is_narrow_matrix = is_narrow && self.shape.len() > 1 && !is_derived_buffer(&self.name);
-        is_narrow_matrix || is_quantized_part(&self.name)
+        let is_byte_matrix = has_bytes && self.shape.len() > 1 && !is_derived_buffer(&self.name);
+        is_byte_matrix || is_quantized_part(&self.name)
     }
 
     /// One entry of the first dimension.
     pub(crate) fn member(&self, index: usize, name: String) -> Self {
-        let (bytes, shape) = (self.bytes / self.shape[0], self.shape[1..].into());
+        let bytes = self.bytes / self.shape[0];
+        let shape = self.shape[1..].into();
         Self { name, shape, bytes, offset: self.offset + (index * bytes) as u64, ..self.clone() }
     }
 
@@ -130,7 +131,8 @@ impl Tensor {
         cpu: &Cpu,
         mut visit: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<f32> {
-        let (mut buffer, mut largest) = (vec![0u32; self.bytes.min(PIECE_BYTES).div_ceil(4)], 0f32);
+        let mut buffer = vec![0u32; self.bytes.min(PIECE_BYTES).div_ceil(4)];
+        let mut largest = 0f32;
         for start in (0..self.bytes).step_by(PIECE_BYTES) {
             let piece =
                 &mut bytemuck::cast_slice_mut(&mut buffer)[..PIECE_BYTES.min(self.bytes - start)];
@@ -244,7 +246,8 @@ pub(super) fn module_of(name: &str) -> &str {
 pub(super) fn transpose<T: Pod>(values: &[T], columns: usize) -> Vec<T> {
     // A band of rows at a time fills whole cache lines of the result.
     const BAND: usize = 32;
-    let (rows, mut result) = (values.len() / columns, bytemuck::zeroed_vec(values.len()));
+    let rows = values.len() / columns;
+    let mut result = bytemuck::zeroed_vec(values.len());
     for (top, band) in (0..).step_by(BAND).zip(values.chunks(BAND * columns)) {
         for (column, target) in result.chunks_mut(rows).enumerate() {
             for (target, row) in target[top..].iter_mut().zip(band.chunks(columns)) {

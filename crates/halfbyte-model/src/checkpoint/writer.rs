@@ -41,7 +41,8 @@ impl Writer {
             written: 0,
         };
         let total: u64 = bundles.iter().flatten().map(Entry::bytes).sum();
-        let (shards, mut homes) = (divide(bundles, shard_bytes), Map::new());
+        let shards = divide(bundles, shard_bytes);
+        let mut homes = Map::new();
         let count = shards.len();
         for (number, entries) in (1..).zip(shards) {
             let name = match count {
@@ -69,7 +70,8 @@ impl Writer {
         let mut file = File::create(path).writing(destination)?;
         file.write_all(header).and_then(|()| file.set_len(size)).writing(destination)?;
         let places = places.map(|(name, range)| (name, (0, range))).collect();
-        let (folder, destination) = (PathBuf::new(), destination.into());
+        let folder = PathBuf::new();
+        let destination = destination.into();
         Ok(Self {
             folder,
             destination,
@@ -84,7 +86,8 @@ impl Writer {
         // The widest types come first, so that every tensor is aligned for readers that map it.
         entries.sort_by_key(|entry| std::cmp::Reverse(entry.dtype.bitsize()));
         let mut header = json!({"__metadata__": {"format": "pt"}});
-        let (mut ranges, mut end) = (Vec::new(), 0);
+        let mut ranges = Vec::new();
+        let mut end = 0;
         for entry in &entries {
             let offsets = [end, end + entry.bytes()];
             header[&entry.name] =
@@ -160,7 +163,8 @@ fn reopen(path: &Path) -> std::io::Result<File> {
 }
 
 fn divide(bundles: Vec<Vec<Entry>>, shard_bytes: u64) -> Vec<Vec<Entry>> {
-    let (mut shards, mut filled) = (Vec::<Vec<Entry>>::new(), 0);
+    let mut shards = Vec::<Vec<Entry>>::new();
+    let mut filled = 0;
     for bundle in bundles {
         let bytes: u64 = bundle.iter().map(Entry::bytes).sum();
         match shards.last_mut() {

@@ -72,7 +72,8 @@ impl Bytes<'_> {
     #[cold]
     fn refill(&mut self) -> Result<()> {
         if self.progress.row_bytes.get() > MAX_ROW_BYTES {
-            let (line, limit) = (self.progress.line_ends.get() + 1, MAX_ROW_BYTES / 1_000_000);
+            let line = self.progress.line_ends.get() + 1;
+            let limit = MAX_ROW_BYTES / 1_000_000;
             let problem = format!(
                 "line {line}: a row may take at most {limit} MB; split it, and write an object on \
                  each line or an array of objects"

@@ -125,7 +125,8 @@ impl Tally {
             };
             return Err(Error::malformed(path, problem));
         }
-        let (path, rows) = (path.display(), self.rows);
+        let path = path.display();
+        let rows = self.rows;
         for (skipped, kind) in
             [(&self.empty, "without text"), (&self.refused, "that the chat template refuses")]
         {

@@ -79,7 +79,8 @@ impl Step<'_> {
             queries.sized(0);
             return Ok(());
         }
-        let (attention, width) = (self.attention, input.len() / span.rows);
+        let attention = self.attention;
+        let width = input.len() / span.rows;
         let projected = input.chunks(width).skip(span.rows - span.kept);
         let projected = projected.map(|row| &row[..attention.query_columns()]);
         if attention.has_gate {
@@ -112,8 +113,8 @@ impl Step<'_> {
         mut visit: impl FnMut(&View, usize) -> Result<()>,
     ) -> Result<()> {
         let attention = self.attention;
-        let (first_key, key_width) =
-            (attention.query_columns(), attention.heads.keys * attention.heads.size);
+        let first_key = attention.query_columns();
+        let key_width = attention.heads.keys * attention.heads.size;
         let first_value = match attention.keys_and_values {
             KeysAndValues::Projected => first_key + key_width,
             KeysAndValues::KeysAsValues => first_key,
@@ -157,7 +158,8 @@ impl Step<'_> {
     /// Applies RoPE to the heads of the span's last `count` tokens.
     fn rotate(&self, span: &Span, count: usize, heads: &mut [f32]) -> Result<()> {
         let Some(rope) = self.attention.rope else { return Ok(()) };
-        let (size, rotated) = (self.attention.heads.size, self.model.spec.ropes[rope].channels());
+        let size = self.attention.heads.size;
+        let rotated = self.model.spec.ropes[rope].channels();
         Ok(rotate_partial(self.cpu, heads, span.angles(rope, count), size, rotated)?)
     }
 }

@@ -77,8 +77,8 @@ mod tests {
                     let mut rows = batch.step(&spans, Logits::All).unwrap().chunks(vocabulary);
                     for (index, session) in sessions.iter_mut().enumerate() {
                         for &token in spans[index] {
-                            let (row, alone) =
-                                (rows.next().unwrap(), session.feed(&[token]).unwrap());
+                            let row = rows.next().unwrap();
+                            let alone = session.feed(&[token]).unwrap();
                             assert_eq!(row, alone, "{fixture}, sequence {index} of {count}");
                         }
                     }

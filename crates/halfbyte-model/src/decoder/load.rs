@@ -38,7 +38,8 @@ impl<'a> Loader<'a> {
     pub(crate) fn load(self, task: String) -> Result<Model> {
         let mut model = self.skeleton()?;
         let total = stored_bytes(self.plan, &self.spec.products) as u64;
-        let (mut task, mut remarks) = (Task::start(self.observer, task, total), Vec::new());
+        let mut task = Task::start(self.observer, task, total);
+        let mut remarks = Vec::new();
         model.products.clear();
         for products in self.spec.products.chunks(PRODUCTS_PER_THREAD * self.cpu.threads()) {
             let mut linears = self.read_linears(products)?.into_iter();
@@ -117,10 +118,10 @@ impl<'a> Loader<'a> {
         Ok(if self.plan.scheme(embedding) == self.plan.scheme(stored) { embedding } else { stored })
     }
 
-    /// With `may_narrow`, a table in Q8_0 is laid out so that it can also be read in four bits.
-    pub(super) fn slabs(self, id: WeightId, may_narrow: bool) -> Result<Vec<Linear>> {
+    /// With `may_split`, a table in Q8_0 is laid out so that it can also be read in four bits.
+    pub(super) fn slabs(self, id: WeightId, may_split: bool) -> Result<Vec<Linear>> {
         let pack = |packed: &Packed| match packed {
-            Packed::Q8_0(codes) if may_narrow => Linear::split_q8_0(self.cpu, codes),
+            Packed::Q8_0(codes) if may_split => Linear::split_q8_0(self.cpu, codes),
             _ => Linear::from_packed(self.cpu, packed),
         };
         let Some(slabs) = self.plan.slabs(id) else {
@@ -184,7 +185,8 @@ impl<'a> Loader<'a> {
     }
 
     fn unquantized(self, id: WeightId, values: &Values) -> Result<Linear> {
-        let (item, columns) = (self.plan.item(id), self.spec.weights[id].matrix_shape().1);
+        let item = self.plan.item(id);
+        let columns = self.spec.weights[id].matrix_shape().1;
         let matrix = Matrix::new(values.floats(), values.len() / columns, columns)?;
         Linear::from_floats(self.cpu, matrix).map_err(|error| item.tensor().blame(error))
     }
@@ -209,7 +211,8 @@ impl<'a> Loader<'a> {
                 .header(matrix.weight, matrix.member)
                 .is_some_and(|header| header.scheme.format() == Format::Nvfp4)
         };
-        let (mut shared, mut differs) = (Vec::new(), false);
+        let mut shared = Vec::new();
+        let mut differs = false;
         for (matrix, linear) in product.matrices.iter().zip(linears) {
             differs |= is_nvfp4(matrix) && scale_of(&linear) != Some(input_scale);
             let compute =

@@ -76,7 +76,8 @@ impl<'a> Pass<'a> {
             self.spans.iter_mut().for_each(|span| span.kept = span.wanted);
         }
         self.begin_sublayer(forward, layer.norms.before_mixer)?;
-        let (spans, rows) = (&mut self.spans[..], &mut *self.rows);
+        let spans = &mut self.spans[..];
+        let rows = &mut *self.rows;
         let output = match &layer.mixer {
             Mixer::Attention(mixer) => attention::mix(forward, mixer, index, spans, rows),
             Mixer::Convolution(mixer) => recurrent::mix(forward, mixer, index, spans, rows),
@@ -153,7 +154,8 @@ impl<'a> Pass<'a> {
             return Ok(());
         }
         self.head_input(forward)?;
-        let (mut inputs, mut unfilled) = (&self.rows.update[..], &mut *logits);
+        let mut inputs = &self.rows.update[..];
+        let mut unfilled = &mut *logits;
         for alike in self.spans.chunk_by(|a, b| a.exact == b.exact) {
             let tokens: usize = alike.iter().map(|span| span.wanted).sum();
             let input = inputs.split_off(..tokens * model.spec.hidden).unwrap_or_default();
@@ -176,11 +178,13 @@ fn embed_per_layer(
     tokens: &[usize],
     rows: &mut Rows,
 ) -> Result<()> {
-    let (model, inputs) = (forward.model, &mut rows.layer_inputs);
+    let model = forward.model;
+    let inputs = &mut rows.layer_inputs;
     forward.multiply(embedding.projection, &rows.stream, inputs)?;
     scale(inputs, (model.spec.hidden as f32).sqrt().recip());
     model.norm(embedding.norm).apply(forward.cpu, inputs)?;
-    let (row_len, row_scale) = (inputs.len() / tokens.len(), (embedding.width as f32).sqrt());
+    let row_len = inputs.len() / tokens.len();
+    let row_scale = (embedding.width as f32).sqrt();
     let row = rows.wide.sized(row_len);
     for (&token, input) in tokens.iter().zip(inputs.chunks_mut(row_len)) {
         model.tables[&embedding.table].read_rows(&[token], row)?;

@@ -78,7 +78,8 @@ impl<'a> Forward<'a> {
         input: &[f32],
         output: &mut Buffer,
     ) -> Result<()> {
-        let (cpu, product) = (self.cpu, &self.model.spec.products[id.0]);
+        let cpu = self.cpu;
+        let product = &self.model.spec.products[id.0];
         let layers = self.tapped(id, input, None)?;
         let output = output.sized(input.len() / product.inputs * product.outputs);
         let inputs = input.chunks(MAX_ROWS * product.inputs);
@@ -107,7 +108,8 @@ impl<'a> Forward<'a> {
         input: &[f32],
         output: &mut Buffer,
     ) -> Result<()> {
-        let (cpu, product) = (self.cpu, &self.model.spec.products[id.0]);
+        let cpu = self.cpu;
+        let product = &self.model.spec.products[id.0];
         let result = match self.tapped(id, input, Some(routing))? {
             Layers::Gated(experts, activation) => {
                 let output = output.sized(routing.tokens().len() * product.outputs);

@@ -76,7 +76,8 @@ pub(super) fn rewind(
         Mixer::DeltaNet(mixer) => mixer,
     };
     let (input_width, output_width) = mixer.widths(model);
-    let (mut output, mut temporaries) = (vec![0.0; output_width], Temporaries::default());
+    let mut output = vec![0.0; output_width];
+    let mut temporaries = Temporaries::default();
     state.clone_from(&undo.state);
     for input in undo.inputs.chunks(input_width).take(tokens) {
         mixer.advance(cpu, model, state, input, &mut output, &mut temporaries)?;
@@ -98,7 +99,8 @@ impl Recurrence for GatedConvolution {
         output: &mut [f32],
         [gated, ..]: &mut Temporaries,
     ) -> Result<()> {
-        let (convolution, hidden) = (&model.convolutions[self.convolution.0], model.spec.hidden);
+        let convolution = &model.convolutions[self.convolution.0];
+        let hidden = model.spec.hidden;
         let third = |index: usize| Strided { values: &input[index * hidden..], stride: 3 * hidden };
         let gated = gated.sized(output.len());
         for (gated, row) in gated.chunks_mut(hidden).zip(input.chunks(3 * hidden)) {
@@ -125,11 +127,13 @@ impl Recurrence for DeltaNet {
         output: &mut [f32],
         [qkv, log_decay, beta, _]: &mut Temporaries,
     ) -> Result<()> {
-        let (rule, convolution) = (self.rule, &model.convolutions[self.convolution.0]);
+        let rule = self.rule;
+        let convolution = &model.convolutions[self.convolution.0];
         let log_rates = &model.vectors[&self.log_rates];
         let step_biases = &model.vectors[&self.step_biases];
         let (stride, width) = self.widths(model);
-        let (heads, tokens) = (rule.value_heads, input.len() / stride);
+        let heads = rule.value_heads;
+        let tokens = input.len() / stride;
         let channels = stride - width - 2 * heads;
 
         let (log_decay, beta) = (log_decay.sized(tokens * heads), beta.sized(tokens * heads));

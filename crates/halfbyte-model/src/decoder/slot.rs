@@ -84,7 +84,8 @@ impl Slot {
     }
 
     pub(super) fn check(&self, model: &Model, tokens: &[u32]) -> Result<()> {
-        let (len, context) = (self.tokens.len() + tokens.len(), model.context());
+        let len = self.tokens.len() + tokens.len();
+        let context = model.context();
         if tokens.is_empty() {
             return Err(Error::Input("the prompt has no tokens; give some text".into()));
         }

@@ -42,7 +42,8 @@ impl<'a> Span<'a> {
     ) -> Self {
         let positions = sequence.len()..sequence.len() + tokens.len();
         let angles = spec.ropes.iter().map(|rope| rope.angles(positions.clone(), sequence.is_long));
-        let (angles, rows) = (angles.collect(), tokens.len());
+        let angles = angles.collect();
+        let rows = tokens.len();
         Self { sequence, tokens, wanted, exact, rows, kept: rows, angles, shared: vec![] }
     }
 

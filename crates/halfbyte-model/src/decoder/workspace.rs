@@ -118,7 +118,8 @@ impl Workspace {
         self.scratch.allows_long_runs = !self.is_precise;
         let forward = &mut Forward { cpu, model, scratch: &mut self.scratch, tap: None };
         self.logits.resize(wanted * model.vocabulary(), 0.0);
-        let (mut remaining, mut unfilled) = (tokens.len(), &mut self.logits[..]);
+        let mut remaining = tokens.len();
+        let mut unfilled = &mut self.logits[..];
         for chunk in tokens.chunks(chunk_len) {
             remaining -= chunk.len();
             let outputs = wanted.saturating_sub(remaining).min(chunk.len());

@@ -54,7 +54,8 @@ pub(crate) fn calibration(
     let rates = Rates::measure(cpu, usual.unwrap_or(&Encoding::plain(Scheme::Nvfp4)))?;
     let ([tokens, written], len) =
         (sample.token_counts().map(|count| count as f64), sample.window_len());
-    let (counts, is_high) = (Counts::new(spec, len), recipe.effort() == Effort::High);
+    let counts = Counts::new(spec, len);
+    let is_high = recipe.effort() == Effort::High;
 
     let pass =
         (counts.products + ATTENTION_COST * counts.attention) * rates.forward * PASS_OVERHEAD;
@@ -107,8 +108,8 @@ impl Counts {
                 .matrices
                 .iter()
                 .map(|matrix| spec.weights[matrix.weight].matrix_shape().0 as f64);
-            let (weights, uses) =
-                (rows.clone().sum::<f64>() * columns, rows_per_token(spec, product));
+            let weights = rows.clone().sum::<f64>() * columns;
+            let uses = rows_per_token(spec, product);
             counts.weights += weights;
             counts.products += weights / experts * uses;
             counts.hessians += columns * columns / 2.0 * uses;

@@ -32,11 +32,13 @@ pub(super) struct Rates {
 
 impl Rates {
     pub(super) fn measure(cpu: &Cpu, encoding: &Encoding) -> Result<Self> {
-        let (rows, mut rng) = (ROWS_PER_THREAD * cpu.threads(), fastrand::Rng::with_seed(0));
+        let rows = ROWS_PER_THREAD * cpu.threads();
+        let mut rng = fastrand::Rng::with_seed(0);
         let mut draw =
             |rows: usize| Vec::from_iter((0..rows * COLUMNS).map(|_| rng.f32() - rng.f32()));
         let (weights, input) = (draw(rows), draw(TOKENS));
-        let (matrix, count) = (Matrix::new(&weights[..], rows, COLUMNS)?, weights.len() as f64);
+        let matrix = Matrix::new(&weights[..], rows, COLUMNS)?;
+        let count = weights.len() as f64;
         let mut moments = Moments::new(COLUMNS)?;
         moments.add(cpu, &input)?;
         let trial = Encoding {
@@ -45,7 +47,8 @@ impl Rates {
             clip: None,
         };
         let linear = Linear::from_packed(cpu, &encoding.encode(cpu, matrix, 0.0, None)?.0)?;
-        let (rough, scratch) = (RoughMatrix::new(cpu, &input, COLUMNS)?, &mut Scratch::default());
+        let rough = RoughMatrix::new(cpu, &input, COLUMNS)?;
+        let scratch = &mut Scratch::default();
         let mut output = vec![0.0; TOKENS * rows];
         let feedback = encoding.feedback(cpu, &moments)?;
         let trial_feedback = trial.feedback(cpu, &moments)?;
@@ -77,7 +80,9 @@ fn keep<T>(result: T) {
 fn least_seconds<const JOBS: usize>(
     mut jobs: [&mut dyn FnMut() -> halfbyte::Result<()>; JOBS],
 ) -> Result<[f64; JOBS]> {
-    let (begun, mut least, mut rounds) = (Instant::now(), [f64::INFINITY; JOBS], 0);
+    let begun = Instant::now();
+    let mut least = [f64::INFINITY; JOBS];
+    let mut rounds = 0;
     while rounds < LEAST_ROUNDS || begun.elapsed() < LEAST_TIME {
         for (job, least) in jobs.iter_mut().zip(&mut least) {
             let start = Instant::now();

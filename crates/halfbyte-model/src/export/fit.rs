@@ -66,7 +66,8 @@ pub(super) fn caveat(plan: &Plan) -> Option<String> {
 fn misreading(plan: &Plan) -> Option<String> {
     let layout = plan.target.layout();
     quantized(plan).find_map(|(weight, scheme)| {
-        let (is_expert, block) = (weight.expert.is_some(), scheme.block_len());
+        let is_expert = weight.expert.is_some();
+        let block = scheme.block_len();
         match layout {
             Layout::CompressedTensors if is_expert && scheme == Scheme::Nvfp4 => Some(
                 "transformers 5.27 ignores the global scale of NVFP4 experts in compressed-tensors, \
@@ -97,7 +98,8 @@ fn misfit(plan: &Plan) -> Option<String> {
     }
     let mut bundles = BTreeMap::new();
     let of_one_layer = quantized(plan).find_map(|(weight, scheme)| {
-        let (module, format) = (&weight.stem, scheme.format().name());
+        let module = &weight.stem;
+        let format = scheme.format().name();
         let (first, first_scheme) = match format_bundle(weight, layout) {
             Some(bundle) => *bundles.entry(bundle).or_insert((module, scheme)),
             None => (module, scheme),

@@ -108,8 +108,8 @@ impl Sink for Folder<'_> {
         let header = plan.header(piece.weight, piece.member).expect("the item is quantized");
         let all_rows = header.shape.0;
         if !weight.is_stack() || storage.layout == Layout::Halfbyte {
-            let (entries, data) =
-                (self.contents.bundles(piece.weight).remove(0), storage.split(&header, rows));
+            let entries = self.contents.bundles(piece.weight).remove(0);
+            let data = storage.split(&header, rows);
             let first_row = piece.member * all_rows + piece.first_row;
             return self.put_parts(entries, data, first_row, weight.members() * all_rows);
         }
@@ -156,7 +156,8 @@ impl Contents<'_> {
 
     /// The tensors that stand for an item, in groups that stay within a shard.
     fn bundles(self, id: WeightId) -> Vec<Vec<Entry>> {
-        let (item, header) = (self.plan.item(id), self.plan.header(id, 0));
+        let item = self.plan.item(id);
+        let header = self.plan.header(id, 0);
         let weight = &item.weight;
         match (header, self.storage, item.dense()) {
             (Some(header), Some(storage), _)

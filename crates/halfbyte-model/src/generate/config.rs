@@ -141,7 +141,7 @@ fn refuse_unimplemented(config: &Settings) -> Result<()> {
     Ok(())
 }
 
-/// These only narrow the tokens that sampling draws from.
+/// These only limit the tokens that sampling draws from.
 fn refuse_unimplemented_filters(config: &Settings) -> Result<()> {
     config.allow_only("typical_p", &[json!(1)])?;
     config.allow_only("epsilon_cutoff", &[json!(0)])?;

@@ -51,7 +51,8 @@ impl Costs {
         if self.recorded == 1 {
             return;
         }
-        let (rows, mut seconds) = (timing.rows as f64, timing.verifying.as_secs_f64());
+        let rows = timing.rows as f64;
+        let mut seconds = timing.verifying.as_secs_f64();
         if self.steps > 0.0 {
             let more_rows = (rows - self.rows / self.steps).max(0.0);
             let expected = self.seconds / self.steps + self.row_seconds() * more_rows;
@@ -115,7 +116,8 @@ mod tests {
         let mut costs = Costs::default();
         for step in 0..100 {
             let millis = 10 + row_millis * (step % 4) + if step == 95 { disturbance } else { 0 };
-            let (rows, verifying) = (1 + step as usize % 4, Duration::from_millis(millis));
+            let rows = 1 + step as usize % 4;
+            let verifying = Duration::from_millis(millis);
             costs.record_step(&Timing { rows, tokens: 1, drafting: Duration::ZERO, verifying });
         }
         costs.row_price()

@@ -71,7 +71,8 @@ impl Drafter {
             Speculation::Lookup => self.look_up(tokens, room),
             Speculation::Model(model) => self.ask(engine, model, workspace, costs, tokens, room)?,
         }
-        let (price, mut chance) = (costs.row_price(), 1.0);
+        let price = costs.row_price();
+        let mut chance = 1.0;
         let paying = self.guesses.iter().take_while(|guess| {
             chance *= self.rate(guess);
             chance > price
@@ -109,8 +110,8 @@ impl Drafter {
         room: usize,
     ) -> Result<()> {
         let room = room.min((model.context() + 1).saturating_sub(tokens.len()));
-        let (rate, price) =
-            (self.overall.rate(MODEL_PRIOR), costs.row_price() + costs.draft_price());
+        let rate = self.overall.rate(MODEL_PRIOR);
+        let price = costs.row_price() + costs.draft_price();
         if room == 0 || rate <= price {
             costs.record_no_draft();
             // A low rate must fade too, or nothing would ever correct it.
@@ -158,7 +159,8 @@ mod tests {
 
     #[test]
     fn the_rate_follows_what_is_accepted() {
-        let (mut drafter, text) = (Drafter::default(), [1, 2, 3, 4, 1, 2]);
+        let mut drafter = Drafter::default();
+        let text = [1, 2, 3, 4, 1, 2];
         drafter.look_up(&text, 1);
         for (actual, range) in [(3, 0.9..1.0), (9, 0.0..0.1)] {
             (0..100).for_each(|_| drafter.learn(&[actual]));

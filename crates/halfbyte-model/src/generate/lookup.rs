@@ -7,7 +7,8 @@ const LONGEST_MATCH: usize = 32;
 /// The tokens that followed the longest earlier copy of the end of `tokens`, each with the length
 /// of the match before it. Among equal copies, the latest counts.
 pub(super) fn continuation(tokens: &[u32]) -> impl Iterator<Item = (u32, usize)> {
-    let (mut end, mut matched) = (tokens.len(), 0);
+    let mut end = tokens.len();
+    let mut matched = 0;
     for candidate in (1..tokens.len()).rev() {
         let pairs = tokens[..candidate].iter().rev().zip(tokens.iter().rev());
         let len = pairs.take(LONGEST_MATCH).take_while(|(a, b)| a == b).count();

@@ -59,7 +59,8 @@ impl Sampling {
 
     /// The first setting that is out of range, and its range.
     fn fault(&self) -> Option<(&'static str, &'static str)> {
-        let (unit, penalty) = ("it must be from 0 to 1", self.repetition_penalty);
+        let unit = "it must be from 0 to 1";
+        let penalty = self.repetition_penalty;
         let checks = [
             (
                 "temperature",
@@ -159,7 +160,8 @@ impl Sampler {
             self.candidates.iter().map(|&token| (logits[token as usize] - peak) / temperature);
         let mut weights: Vec<_> = scaled.collect();
         let log_total = softmax(cpu, &mut weights, self.candidates.len())?[0];
-        let (floor, mut before) = (min_p * (-log_total).exp() * (1.0 - 1e-5), 0.0);
+        let floor = min_p * (-log_total).exp() * (1.0 - 1e-5);
+        let mut before = 0.0;
         for weight in &mut weights {
             let is_kept = (top_p == 1.0 || before == 0.0 || before < top_p) && *weight >= floor;
             before += *weight;
@@ -201,7 +203,8 @@ mod tests {
         let mut rules = Sampling::from_config(&Settings::default()).unwrap();
         (rules.temperature, rules.seed) = (1.0, 7);
         change(&mut rules);
-        let (mut sampler, mut shares) = (Sampler::new(rules).unwrap(), [0.0; 4]);
+        let mut sampler = Sampler::new(rules).unwrap();
+        let mut shares = [0.0; 4];
         for _ in 0..10_000 {
             let mut logits = [0.1f32, 0.4, 0.2, 0.3].map(f32::ln);
             shares[sampler.draw(&cpu, &mut logits, &[1, 1]).unwrap() as usize] += 1e-4;
@@ -225,7 +228,8 @@ mod tests {
 
     #[test]
     fn top_k_keeps_just_the_largest() {
-        let (cpu, mut rng) = (Cpu::from_env(Some(1)).unwrap(), fastrand::Rng::with_seed(0));
+        let cpu = Cpu::from_env(Some(1)).unwrap();
+        let mut rng = fastrand::Rng::with_seed(0);
         for _ in 0..200 {
             let logits = Vec::from_iter((0..rng.usize(2..900)).map(|_| f32::from(rng.u8(..))));
             let top_k = rng.usize(1..logits.len().min(80));

@@ -30,7 +30,8 @@ pub struct Score {
 impl Continuation {
     /// The two texts are tokenized as one. A token that spans both counts as the continuation's.
     pub fn new(engine: Engine, prompt: Prompt, continuation: &str) -> Result<Self> {
-        let (tokenizer, context) = (engine.tokenizer, engine.model.context());
+        let tokenizer = engine.tokenizer;
+        let context = engine.model.context();
         let mut tokens = if prompt.is_chat() { vec![] } else { tokenizer.opening()? };
         let text = prompt.render(tokenizer, true)?;
         let whole =
@@ -69,7 +70,8 @@ pub fn score(
     let mut workspace = Workspace::default();
     workspace.interrupt = Some(interrupt);
     // Each holds a start of the next, and the first is empty.
-    let (mut prefixes, mut scores) = (vec![Slot::new(engine.model, cache)?], Vec::new());
+    let mut prefixes = vec![Slot::new(engine.model, cache)?];
+    let mut scores = Vec::new();
     for (index, continuation) in continuations.iter().enumerate() {
         let unscored = continuation.unscored();
         prefixes.retain(|prefix| unscored.starts_with(prefix.tokens()));
@@ -115,7 +117,8 @@ fn score_rest(
     slot: &mut Slot,
     tokens: &[u32],
 ) -> Result<Score> {
-    let (inputs, targets) = (&tokens[..tokens.len() - 1], &tokens[1..]);
+    let inputs = &tokens[..tokens.len() - 1];
+    let targets = &tokens[1..];
     let mut score = Score { log_probability: 0.0, tokens: targets.len(), is_greedy: true };
     let vocabulary = engine.model.vocabulary();
     for (tokens, targets) in inputs.chunks(STEP_TOKENS).zip(targets.chunks(STEP_TOKENS)) {

@@ -51,7 +51,9 @@ pub(super) fn advance(
     turns: &mut [Turn],
     streams: Streams,
 ) -> Result<()> {
-    let (cpu, model, begun) = (engine.cpu, engine.model, Instant::now());
+    let cpu = engine.cpu;
+    let model = engine.model;
+    let begun = Instant::now();
     let inputs = turns.iter_mut().map(|turn| next_input(engine, workspace, costs, turn));
     let inputs = inputs.collect::<Result<Vec<_>>>()?;
     let drafting = begun.elapsed();
@@ -104,7 +106,8 @@ fn accept(
     logits: &mut [f32],
     stream: Stream,
 ) -> usize {
-    let (len, mut accepted) = (reply.tokens.len(), 0);
+    let len = reply.tokens.len();
+    let mut accepted = 0;
     for row in logits.chunks_mut(engine.model.vocabulary()) {
         let drawn = reply.draw(engine, row, stream);
         if drawn.is_none() || drawn != draft.get(accepted).copied() {

@@ -42,8 +42,10 @@ mod tests {
         for _ in 0..500 {
             let mut draw =
                 |len| String::from_iter((0..len).map(|_| ['a', 'é', '🦀'][rng.usize(..3)]));
-            let (stop, pieces) = (draw(3), [1, 2, 1, 4, 1, 1, 3].map(&mut draw));
-            let (whole, mut transcript) = (pieces.concat(), Transcript::new(vec![stop.clone()]));
+            let stop = draw(3);
+            let pieces = [1, 2, 1, 4, 1, 1, 3].map(&mut draw);
+            let whole = pieces.concat();
+            let mut transcript = Transcript::new(vec![stop.clone()]);
             let mut streamed = String::new();
             for (index, piece) in pieces.iter().enumerate() {
                 streamed += transcript.push(piece, index + 1 == pieces.len());

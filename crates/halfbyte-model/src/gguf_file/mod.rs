@@ -137,8 +137,8 @@ impl GgufFile {
         if tensor.kind != TensorType::Float(FloatType::F32) || tensor.len > MAX_LEN {
             return Err(Error::damaged(path, format!("`{name}` is not a short vector in F32")));
         }
-        let (mut file, mut values) =
-            (std::fs::File::open(path).reading(path)?, vec![0.0; tensor.len]);
+        let mut file = std::fs::File::open(path).reading(path)?;
+        let mut values = vec![0.0; tensor.len];
         file.seek(SeekFrom::Start(tensor.offset)).reading(path)?;
         file.read_exact(bytemuck::cast_slice_mut(&mut values)).reading(path)?;
         Ok(Some(values))

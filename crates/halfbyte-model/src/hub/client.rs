@@ -83,7 +83,9 @@ impl Client {
     pub(super) fn tree(&self, commit: &str, observer: &dyn Observer) -> Attempt<Tree> {
         let Self { http, id, anchor } = self;
         let first = format!("{}/api/models/{id}/tree/{commit}?recursive=true", http.endpoint);
-        let (mut next, mut visited, mut entries) = (Some(first), BTreeSet::new(), Vec::new());
+        let mut next = Some(first);
+        let mut visited = BTreeSet::new();
+        let mut entries = Vec::new();
         while let Some(url) = next {
             if !visited.insert(url.clone()) {
                 return Err(self.is_no_hub());

@@ -112,7 +112,8 @@ impl Http {
 
     /// Turns an error status into its reason.
     pub(super) fn check(&self, response: Response) -> Attempt<Response> {
-        let (status, endpoint) = (response.status().as_u16(), &self.endpoint);
+        let status = response.status().as_u16();
+        let endpoint = &self.endpoint;
         let log_in = match environment::is_on(NO_TOKEN) {
             true => format!("unset {NO_TOKEN} and set HF_TOKEN"),
             false => "set HF_TOKEN".into(),

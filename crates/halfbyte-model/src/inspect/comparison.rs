@@ -74,7 +74,8 @@ impl<'a> Original<'a> {
             Projection::Down => ("down_proj", rows, 0),
             Projection::GateUp | Projection::Other => return None,
         };
-        let (stem, index) = (format!("{}.{stack}", place.mixture), place.index?);
+        let stem = format!("{}.{stack}", place.mixture);
+        let index = place.index?;
         Some((named(&stem, (stack_rows, columns), index)?, index, first_row))
     }
 

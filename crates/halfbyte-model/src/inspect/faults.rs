@@ -142,7 +142,8 @@ fn half_quantized(inventory: &Inventory) -> Vec<String> {
     let quantized =
         BTreeMap::from_iter(inventory.packed().map(|(weight, _)| (&weight.group, &weight.stem)));
     let fault = |weight: &Weight| {
-        let (dense, other) = (&weight.stem, quantized.get(&weight.group)?);
+        let dense = &weight.stem;
+        let other = quantized.get(&weight.group)?;
         Some(format!("engines fuse {dense} with {other}, but only the second is quantized"))
     };
     dense_matrices(inventory).filter_map(fault).collect()
@@ -155,8 +156,9 @@ fn unexpected_groups(config: &Settings, inventory: &Inventory) -> Vec<String> {
     let headers = inventory.packed().map(|(_, matrix)| &matrix.header);
     let integers = headers.filter(|header| matches!(header.scheme, Scheme::Blockwise(_)));
     let faults = integers.filter_map(|header| {
-        let (module, columns, block) =
-            (&header.module, header.shape.1 as u64, header.scheme.block_len() as u64);
+        let module = &header.module;
+        let columns = header.shape.1 as u64;
+        let block = header.scheme.block_len() as u64;
         let fits = declared.iter().any(|size| size.unwrap_or(columns) == block);
         (!fits).then(|| {
             format!("{module} has groups of {block}, unlike `group_size`; correct the config")
@@ -168,7 +170,8 @@ fn unexpected_groups(config: &Settings, inventory: &Inventory) -> Vec<String> {
 /// Engines differ in which of ModelOpt's two configs they read.
 fn side_file_fault(source: &Source, config: &Settings) -> Result<Option<String>> {
     let Some(file) = source.settings(SIDE_FILE)? else { return Ok(None) };
-    let (theirs, ours) = (&adopt_side_file(&file)?["quant_algo"], config.raw("quant_algo"));
+    let theirs = &adopt_side_file(&file)?["quant_algo"];
+    let ours = config.raw("quant_algo");
     Ok(ours.filter(|&ours| ours != theirs).map(|ours| {
         format!("{SIDE_FILE} says {theirs}, but config.json says {ours}; make them agree")
     }))

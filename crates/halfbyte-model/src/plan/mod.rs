@@ -83,7 +83,7 @@ impl<'a> Plan<'a> {
     pub(crate) fn for_stored(inventory: &'a Inventory, format: Format, target: Target) -> Self {
         let decide = |item: &Item| match item.dense() {
             None => Decision::CopyCodes,
-            Some(tensor) if tensor.is_float() && target.narrows(&item.weight) => {
+            Some(tensor) if tensor.is_float() && target.defaults_to_q8_0(&item.weight) => {
                 let misfit = width_misfit(&item.weight, Scheme::Q8_0, target.layout());
                 misfit.map_or(Decision::Encode(Encoding::plain(Scheme::Q8_0)), Decision::Keep)
             }
@@ -153,7 +153,7 @@ impl<'a> Plan<'a> {
             surprises.map(|(item, reason)| (item.weight.name.clone(), reason.to_string()));
         summarize(observer, "not quantizing ", remarks);
         summarize(observer, "", self.remarks.iter().cloned());
-        let is_layer = |id: &WeightId| !self.target.narrows(&self.item(*id).weight);
+        let is_layer = |id: &WeightId| !self.target.defaults_to_q8_0(&self.item(*id).weight);
         let is_named = |id: &WeightId| self.scheme(*id) != Some(Scheme::Q8_0);
         if self.format == Format::None || self.quantized().any(|id| is_layer(&id) || is_named(&id))
         {
@@ -274,7 +274,8 @@ impl<'a> Plan<'a> {
         id: WeightId,
         rows: Range<usize>,
     ) -> Result<(Values, Option<Packed>)> {
-        let (tensor, columns) = (self.item(id).tensor(), self.item(id).weight.matrix_shape().1);
+        let tensor = self.item(id).tensor();
+        let columns = self.item(id).weight.matrix_shape().1;
         let values = tensor.values(rows.start * columns..rows.end * columns)?;
         let packed = self.encoding(id).map(|_| self.encode(cpu, id, &values, None));
         Ok((values, packed.transpose()?))
@@ -289,7 +290,8 @@ impl<'a> Plan<'a> {
         steering: Option<Steering>,
     ) -> Result<Packed> {
         let encoding = self.encoding(id).expect("the item is encoded");
-        let (item, columns) = (self.item(id), self.item(id).weight.matrix_shape().1);
+        let item = self.item(id);
+        let columns = self.item(id).weight.matrix_shape().1;
         let matrix = Matrix::new(values.floats(), values.len() / columns, columns)?;
         let of_head = self.head_feedback.get().filter(|(head, _)| *head == id);
         let steering =

@@ -26,7 +26,7 @@ impl Target {
     }
 
     /// Whether this matrix, though no ordinary layer, becomes Q8_0 here by default.
-    pub(super) fn narrows(self, weight: &Weight) -> bool {
+    pub(super) fn defaults_to_q8_0(self, weight: &Weight) -> bool {
         let is_large = weight.is_table()
             || matches!(weight.role, Role::Spared(Spared::Draft | Spared::InputProjection));
         is_large && matches!(self, Self::Decoder | Self::File(Layout::Gguf))
@@ -144,8 +144,8 @@ impl<'a> Rules<'a> {
             let Some(&winner) = bundle_of(weight).and_then(|bundle| latest.get(&bundle)) else {
                 continue;
             };
-            let (format, asked) =
-                (self.overrides[winner].1, index.map(|index| self.overrides[index].1));
+            let format = self.overrides[winner].1;
+            let asked = index.map(|index| self.overrides[index].1);
             if asked == Some(Format::None) {
                 continue;
             }
@@ -162,7 +162,8 @@ impl<'a> Rules<'a> {
     }
 
     fn choose(&mut self, candidate: &Candidate, overridden: Option<usize>) -> Result<Decision> {
-        let (weight, layout) = (candidate.weight, self.target.layout());
+        let weight = candidate.weight;
+        let layout = self.target.layout();
         let wish = self.wish(weight, overridden);
         let encoding =
             wish.clone().ok().map(|format| self.recipe.encoding_for(format)).transpose()?.flatten();
@@ -189,7 +190,8 @@ impl<'a> Rules<'a> {
         if let Some(substitute) =
             substitute.filter(|_| width_misfit(weight, encoding.scheme, layout).is_some())
         {
-            let (from, to) = (encoding.scheme.format().name(), substitute.name());
+            let from = encoding.scheme.format().name();
+            let to = substitute.name();
             let remark = format!("it becomes {to}, as the blocks of {from} do not fit its width");
             self.remarks.push((weight.name.clone(), remark));
             encoding = self.recipe.encoding_for(substitute)?.unwrap_or(encoding);
@@ -216,7 +218,7 @@ impl<'a> Rules<'a> {
             (Some(&(_, format)), _) => format,
             (None, Role::Linear) => main,
             (None, Role::Spared(_)) if self.takes_spared => main,
-            (None, _) if self.target.narrows(weight) => Format::Q8_0,
+            (None, _) if self.target.defaults_to_q8_0(weight) => Format::Q8_0,
             (None, role) => return Err(Reason::Role(role)),
         };
         match self.skips.iter().find(|pattern| pattern.matches(weight)) {
@@ -296,7 +298,8 @@ pub(crate) fn loses_scale(weight: &Weight, layout: Layout) -> bool {
 pub(crate) fn stack_misfit(weight: &Weight, target: Target) -> Option<Reason> {
     let is_usual =
         weight.expert.as_ref().is_some_and(|place| place.projection != Projection::Other);
-    let (is_described, layout) = (!weight.gguf.is_empty(), target.layout());
+    let is_described = !weight.gguf.is_empty();
+    let layout = target.layout();
     if layout == Layout::Bitsandbytes || layout.fuses() && !is_usual {
         Some(Reason::Stack(layout.name()))
     } else {
@@ -306,7 +309,8 @@ pub(crate) fn stack_misfit(weight: &Weight, target: Target) -> Option<Reason> {
 
 /// Why a weight cannot be cut into blocks of `scheme` in `layout`.
 pub(crate) fn width_misfit(weight: &Weight, scheme: Scheme, layout: Layout) -> Option<Reason> {
-    let (columns, block) = (weight.matrix_shape().1, layout.width_multiple(scheme));
+    let columns = weight.matrix_shape().1;
+    let block = layout.width_multiple(scheme);
     let mut moved = weight.gguf.iter().filter_map(|tensor| tensor.columns);
     match moved.find(|heads| layout == Layout::Gguf && !heads.size.is_multiple_of(block)) {
         _ if weight.is_regrouped && layout.fuses() => Some(Reason::Regrouped),

@@ -186,7 +186,8 @@ impl Scheme {
             Self::Q4_0 => whole_blocks(Blockwise::Q4_0_BLOCK_BYTES),
             Self::Ggml(kind) => whole_blocks(kind.block_bytes()),
             Self::Blockwise(blocks) => {
-                let (len, bits) = (rows.saturating_mul(columns), blocks.bits() as usize);
+                let len = rows.saturating_mul(columns);
+                let bits = blocks.bits() as usize;
                 // Rows of whole bytes keep their shape, so that a reader can tell it.
                 let codes = match columns.saturating_mul(bits) {
                     row if row.is_multiple_of(8) => part("packed", Dtype::U8, &[rows, row / 8]),

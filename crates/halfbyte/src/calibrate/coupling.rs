@@ -34,14 +34,16 @@ impl Feedback {
         if self.costs.is_empty() || across.costs.is_empty() || !largest.is_normal() {
             return self.refine(cpu, matrix, plain, rule);
         }
-        let (grids, weights) = (Grids::new(plain, rule, largest), values.as_f32());
+        let grids = Grids::new(plain, rule, largest);
+        let weights = values.as_f32();
         let wave_len = match rows.div_ceil(WAVES) {
             ..=TILE_MULTIPLE => TILE_MULTIPLE,
             len => len.next_multiple_of(PANEL),
         };
         // It has a row for each place of `across`.
         let mut errors = Panels::zeroed(rows, columns)?;
-        let (mut codes, mut ends) = (vec![0; rows * columns], vec![vec![]; rows]);
+        let mut codes = vec![0; rows * columns];
+        let mut ends = vec![vec![]; rows];
         for start in (0..rows).step_by(wave_len).rev() {
             let places = start..rows.min(start + wave_len);
             let wave = &across.order[places.clone()];
@@ -75,10 +77,12 @@ impl Feedback {
 
     /// How far some places move for the `errors` of later ones, as a row-major matrix.
     fn moves_of(&self, cpu: &Cpu, places: std::ops::Range<usize>, errors: &Panels) -> Vec<f32> {
-        let (mut inner, mut moves) = (Vec::new(), vec![0.0; places.len() * errors.columns]);
+        let mut inner = Vec::new();
+        let mut moves = vec![0.0; places.len() * errors.columns];
         self.shares_among(places.clone(), &mut inner);
         cpu.pool.for_each_patch(&mut moves, errors.columns, (places.len(), PANEL), |mut patch| {
-            let (errors, mut rows) = (errors.panel(patch.columns().start / PANEL), Vec::new());
+            let errors = errors.panel(patch.columns().start / PANEL);
+            let mut rows = Vec::new();
             self.compensate(cpu.kernels(), (places.clone(), &inner), errors, &mut rows);
             for (index, row) in rows.iter().enumerate() {
                 let target = patch.row(index);
@@ -104,8 +108,8 @@ impl Feedback {
         let width = self.order.len();
         count_rows("the sample", samples.len(), width)?;
         let parts = cpu.pool.map(samples.chunks(PANEL * width), |samples| {
-            let (mut columns, region) =
-                (Panels::default(), Region::whole(samples.len() / width, width));
+            let mut columns = Panels::default();
+            let region = Region::whole(samples.len() / width, width);
             dispatch!(cpu.kernels(), |simd| columns.read_as(simd, samples, region, 1.0, true));
             let mut places =
                 Vec::from_iter(self.order.iter().map(|&column| columns.panel(0)[column]));

@@ -111,7 +111,8 @@ impl Feedback {
         let powers = Vec::from_iter((0..columns).map(|column| products.at(column, column)));
         let mut alive = Vec::from_iter(powers.iter().copied().filter(|power| power.is_normal()));
         alive.sort_by(f32::total_cmp);
-        let (order, shares) = (weakest_first(&powers, run), Panels::default());
+        let order = weakest_first(&powers, run);
+        let shares = Panels::default();
         let mut feedback =
             Self { block, order, shares, costs: vec![], highest_cost: 0.0, shortfall: None };
         let is_finite = powers.iter().all(|power| power.is_finite());
@@ -203,12 +204,13 @@ impl Feedback {
         damping: f32,
         matrix: &mut Panels,
     ) -> bool {
-        let (height, order) = (matrix.height(), &self.order);
+        let height = matrix.height();
+        let order = &self.order;
         let roots = Vec::from_iter(order.iter().map(|&column| products.at(column, column).sqrt()));
         let repeats =
             cpu.pool.map(matrix.all_mut().chunks_mut(height).enumerate(), |(panel, rows)| {
-                let (places, mut repeats) =
-                    (panel * PANEL..order.len().min((panel + 1) * PANEL), false);
+                let places = panel * PANEL..order.len().min((panel + 1) * PANEL);
+                let mut repeats = false;
                 for (i, row) in rows[..places.end].iter_mut().enumerate() {
                     for (j, value) in places.clone().zip(row.as_flattened_mut()) {
                         let product = products.at(order[i].min(order[j]), order[i].max(order[j]));

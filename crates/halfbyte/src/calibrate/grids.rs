@@ -68,7 +68,8 @@ impl<'a> Grids<'a> {
             Format::Q8_0(matrix) => [0.0, matrix.blocks[block].scale().into()],
             Format::Blockwise(matrix, _) => matrix.ends_of(block),
             Format::Ggml(matrix, encoder) => {
-                let (layout, groups) = (encoder.layout, encoder.layout.groups());
+                let layout = encoder.layout;
+                let groups = encoder.layout.groups();
                 layout.grid(&layout.read_scales(matrix.block(block / groups)), block % groups)
             }
         }
@@ -90,7 +91,8 @@ impl<'a> Grids<'a> {
         };
         let scales = blocks.map(|group| ggml_scales(matrix, group / encoder.layout.groups()));
         let scales = [0, 1].map(|side| scales.map(|pair| pair[side]));
-        let (start, count) = (list.len(), encoder.candidate_count());
+        let start = list.len();
+        let count = encoder.candidate_count();
         list.resize(start + LANES * count, [0.0; 2]);
         dispatch!(kernels, |simd| {
             // Adding zero drops the sign of a zero, on which processors disagree.
@@ -209,7 +211,8 @@ impl<'a> Grids<'a> {
                 Ok(Packed::Blockwise(matrix))
             }
             Format::Ggml(plain, ref encoder) => {
-                let (layout, all_ends) = (encoder.layout, Vec::from_iter(all_ends));
+                let layout = encoder.layout;
+                let all_ends = Vec::from_iter(all_ends);
                 let mut bytes = vec![0; plain.bytes.len()];
                 let parts = all_ends.chunks(layout.groups()).zip(codes.chunks(layout.block_len));
                 for (index, (block, (grids, codes))) in

@@ -73,8 +73,8 @@ impl Moments {
         let columns = factors.len();
         let mut moments = Self { tokens, ..Self::new(columns)? };
         check_len("the triangle", triangle.len(), 1, columns * (columns + 1) / 2)?;
-        let (mut products, mut values) =
-            (triangle.iter(), vec![0.0; columns.next_multiple_of(PANEL)]);
+        let mut products = triangle.iter();
+        let mut values = vec![0.0; columns.next_multiple_of(PANEL)];
         for (row, factor) in factors.iter().enumerate() {
             values[..row].fill(0.0);
             for ((other, value), product) in

@@ -45,7 +45,8 @@ impl Regression {
     /// The change of the weights, with a row per output. `feedback` comes from the same inputs, and
     /// its damping is the ridge.
     pub fn solve(&self, cpu: &Cpu, feedback: &Feedback) -> Result<Vec<f32>> {
-        let (width, order) = (self.products.rows, &feedback.order);
+        let width = self.products.rows;
+        let order = &feedback.order;
         check_len("a row of the feedback", order.len(), 1, width)?;
         let mut changes = vec![0.0; self.products.columns * width];
         if feedback.costs.is_empty() {

@@ -74,8 +74,10 @@ impl<'a> Rounder<'a> {
 
     /// Rounds up to a panel's worth of rows.
     pub(super) fn round(&self, kernels: Kernels, values: &[f32]) -> Rounded {
-        let (order, block) = (&self.feedback.order, self.grids.block_len());
-        let (columns, rows) = (order.len(), values.len() / order.len());
+        let order = &self.feedback.order;
+        let block = self.grids.block_len();
+        let columns = order.len();
+        let rows = values.len() / order.len();
         let chooses = self.feedback.block == Some(block);
         let mut run = Run::default();
         // Rows lie far apart and share few cache sets, so weights and codes are kept by column.
@@ -173,13 +175,15 @@ impl<'a> Rounder<'a> {
     /// Rounds the run's goals from the last to the first, and returns what that costs each row.
     #[inline(always)]
     fn pass<S: Simd, const CODES: bool>(&self, simd: S, run: &mut Run) -> Row {
-        let (len, mut losses) = (run.goals.len(), [simd.splat(0.0); PANEL_VECTORS]);
+        let len = run.goals.len();
+        let mut losses = [simd.splat(0.0); PANEL_VECTORS];
         for place in (0..len).rev() {
             let passed = weighted_sum(simd, &run.shares[place * len..][..len], &run.misses, place);
             let [steps, inverses, offsets] = &run.grids[place.min(run.grids.len() - 1)];
             let cost = simd.splat(self.feedback.costs[run.places.start + place] * self.unit);
             for (v, loss) in losses.iter_mut().enumerate() {
-                let (goal, offset) = (simd.load(&run.goals[place][v]), simd.load(&offsets[v]));
+                let goal = simd.load(&run.goals[place][v]);
+                let offset = simd.load(&offsets[v]);
                 let scaled = (goal + passed[v] - offset) * simd.load(&inverses[v]);
                 let (code, level) = self.grids.nearest(simd, scaled);
                 let miss = goal - level.fma(simd.load(&steps[v]), offset);

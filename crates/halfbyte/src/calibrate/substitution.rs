@@ -46,9 +46,11 @@ impl Feedback {
             let pivot = cost * self.highest_cost;
             place.as_flattened_mut().iter_mut().for_each(|value| *value = *value / pivot / pivot);
         }
-        let (len, mut inner) = (self.order.len(), Vec::new());
+        let len = self.order.len();
+        let mut inner = Vec::new();
         for top in (0..len).step_by(PANEL).rev() {
-            let (band, mut sums) = (top..len.min(top + PANEL), [ZERO_ROW; PANEL]);
+            let band = top..len.min(top + PANEL);
+            let mut sums = [ZERO_ROW; PANEL];
             self.add_later(kernels, top..top + PANEL, places, &mut sums);
             self.shares_among(band.clone(), &mut inner);
             dispatch!(kernels, |simd| {
@@ -60,9 +62,11 @@ impl Feedback {
 
     /// Multiplies by the inverse of Sᵀ. `places` must fill whole panels.
     pub(super) fn solve_transposed(&self, kernels: Kernels, places: &mut [Row]) {
-        let (len, a) = (self.order.len(), &self.shares);
+        let len = self.order.len();
+        let a = &self.shares;
         for top in (0..len).step_by(PANEL) {
-            let (band, mut sums) = (top..len.min(top + PANEL), [ZERO_ROW; PANEL]);
+            let band = top..len.min(top + PANEL);
+            let mut sums = [ZERO_ROW; PANEL];
             // Read backwards, the transposed shares are upper triangular too.
             let reversed = band.clone().rev();
             let inner = reversed.clone().flat_map(|i| reversed.clone().map(move |j| a.at(j, i)));
@@ -71,8 +75,10 @@ impl Feedback {
                 for start in (0..top).step_by(DEPTH) {
                     let terms = start..top.min(start + DEPTH);
                     // A panel beyond the diagonal is whole, even in this form.
-                    let (form, panel) = (Form::UpperOfTransposed, top / PANEL + 1);
-                    let (b, vectors) = (&places[terms.clone()], PANEL_VECTORS);
+                    let form = Form::UpperOfTransposed;
+                    let panel = top / PANEL + 1;
+                    let b = &places[terms.clone()];
+                    let vectors = PANEL_VECTORS;
                     let strip = Strip { form, a, b, terms, panel, vectors, adds: true };
                     strip.add(simd, top..top + PANEL, &mut sums);
                 }
@@ -91,7 +97,8 @@ impl Feedback {
         dispatch!(kernels, |simd| {
             for start in (rows.end / PANEL * PANEL..a.rows).step_by(DEPTH) {
                 let terms = start..a.rows.min(start + DEPTH);
-                let (b, vectors) = (&values[terms.clone()], PANEL_VECTORS);
+                let b = &values[terms.clone()];
+                let vectors = PANEL_VECTORS;
                 let strip = Strip { form: Form::Full, a, b, terms, panel: 0, vectors, adds: true };
                 strip.add(simd, rows.clone(), sums);
             }

@@ -197,12 +197,14 @@ impl FloatVector for Floats {
             // Rows i and i + 8 share a vector. Each round then halves the lanes of every row.
             let mut pairs = [rows[0]; 8];
             for (i, pair) in pairs.iter_mut().enumerate() {
-                let (upper, lower) = (rows[i].0, rows[i + 8].0);
+                let upper = rows[i].0;
+                let lower = rows[i + 8].0;
                 pair.0 = [_mm256_max_ps(upper[0], upper[1]), _mm256_max_ps(lower[0], lower[1])];
             }
             for count in [4, 2] {
                 for i in 0..count {
-                    let (a, b) = (pairs[2 * i], pairs[2 * i + 1]);
+                    let a = pairs[2 * i];
+                    let b = pairs[2 * i + 1];
                     let even = Self(both!(_mm256_shuffle_ps::<0x88>, a, b));
                     pairs[i] = even.max(Self(both!(_mm256_shuffle_ps::<0xdd>, a, b)));
                 }

@@ -179,7 +179,8 @@ impl FloatVector for Floats {
             let mut rows = rows;
             for count in [8, 4, 2, 1] {
                 for i in 0..count {
-                    let (a, b) = (rows[2 * i].0, rows[2 * i + 1].0);
+                    let a = rows[2 * i].0;
+                    let b = rows[2 * i + 1].0;
                     let evens = _mm512_permutex2var_ps(a, even, b);
                     rows[i].0 = _mm512_max_ps(evens, _mm512_permutex2var_ps(a, odd, b));
                 }

@@ -110,7 +110,8 @@ impl<const DOT: bool> Simd for Neon<DOT> {
             Ints(each!(vmovl_s16, cast::<_, [int16x4_t; 4]>(*values)))
         }
         fn load_nibbles(self, word: u64) -> Ints {
-            let (low, high) = (vdupq_n_s32(word as i32), vdupq_n_s32((word >> 32) as i32));
+            let low = vdupq_n_s32(word as i32);
+            let high = vdupq_n_s32((word >> 32) as i32);
             let [front, back] = cast::<_, [int32x4_t; 2]>([0, -4, -8, -12, -16, -20, -24, -28]);
             let shifted = each!(vshlq_s32, [low, low, high, high], [front, back, front, back]);
             Ints(shifted) & self.splat_int(15)

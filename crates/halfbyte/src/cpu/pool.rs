@@ -197,7 +197,8 @@ impl Pool {
         let across = columns.div_ceil(width);
         let origin = AtomicPtr::new(matrix.as_mut_ptr());
         self.run(rows.div_ceil(height) * across, &|index| {
-            let (top, left) = (index / across * height, index % across * width);
+            let top = index / across * height;
+            let left = index % across * width;
             visit(Patch {
                 origin: origin.load(Relaxed),
                 stride: columns,
@@ -221,7 +222,8 @@ impl Pool {
         let across = columns.div_ceil(width);
         let origin = AtomicPtr::new(matrix.as_mut_ptr());
         self.run(edges.len().saturating_sub(1) * across, &|index| {
-            let (band, left) = (index / across, index % across * width);
+            let band = index / across;
+            let left = index % across * width;
             let patch = Patch {
                 origin: origin.load(Relaxed),
                 stride: columns,

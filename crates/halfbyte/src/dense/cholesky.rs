@@ -11,7 +11,8 @@ type Square = [Row; PANEL];
 /// Replaces the upper triangle of a symmetric matrix with R, such that RᵀR is the matrix. It gives
 /// up, and returns false, at a pivot below `floor`.
 pub(crate) fn factor(cpu: &Cpu, matrix: &mut Panels, floor: f32) -> bool {
-    let (size, height) = (matrix.rows, matrix.height());
+    let size = matrix.rows;
+    let height = matrix.height();
     for top in (0..size).step_by(PANEL) {
         let band = top / PANEL;
         let mut squares = cpu.pool.map(band..height / PANEL, |panel| {
@@ -34,10 +35,12 @@ pub(crate) fn factor(cpu: &Cpu, matrix: &mut Panels, floor: f32) -> bool {
 /// What the finished rows leave of one square.
 #[inline(always)]
 fn remainder<S: Simd>(simd: S, matrix: &Panels, top: usize, panel: usize) -> Square {
-    let (panel_rows, mut square) = (matrix.panel(panel), [ZERO_ROW; PANEL]);
+    let panel_rows = matrix.panel(panel);
+    let mut square = [ZERO_ROW; PANEL];
     for start in (0..top).step_by(DEPTH) {
         let terms = start..top.min(start + DEPTH);
-        let (form, b) = (Form::UpperOfTransposed, &panel_rows[terms.clone()]);
+        let form = Form::UpperOfTransposed;
+        let b = &panel_rows[terms.clone()];
         let strip = Strip { form, a: matrix, b, terms, panel, vectors: PANEL_VECTORS, adds: true };
         strip.add(simd, top..top + PANEL, &mut square);
     }

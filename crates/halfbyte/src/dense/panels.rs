@@ -171,8 +171,8 @@ impl Panels {
                 self.square(simd, top, left)
             };
             for (lanes, row) in square.into_iter().zip(top..region.rows) {
-                let (values, target) =
-                    ((lanes * simd.splat(factor)).to_array(), &mut target[region.row(row)][left..]);
+                let values = (lanes * simd.splat(factor)).to_array();
+                let target = &mut target[region.row(row)][left..];
                 match target.first_chunk_mut() {
                     Some(whole) => *whole = values,
                     None => target.copy_from_slice(&values[..region.columns - left]),

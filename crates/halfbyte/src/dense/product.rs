@@ -37,7 +37,8 @@ pub(crate) fn multiply(cpu: &Cpu, form: Form, a: &Panels, b: &Panels, result: &m
                 for panel in panels.clone() {
                     let terms = start..b.rows.min(start + DEPTH);
                     let vectors = (b.columns - panel * PANEL).div_ceil(LANES).min(PANEL_VECTORS);
-                    let (b, adds) = (&b.panel(panel)[terms.clone()], start > 0);
+                    let b = &b.panel(panel)[terms.clone()];
+                    let adds = start > 0;
                     let strip = Strip { form, a, b, terms, panel, vectors, adds };
                     strip.add(
                         simd,

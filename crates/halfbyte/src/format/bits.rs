@@ -63,7 +63,8 @@ pub(crate) fn pack(codes: &[u8], bits: u32, stream: &mut [u8]) {
 /// Reads codes from number `start` on.
 pub(crate) fn unpack(stream: &[u8], bits: u32, start: usize, codes: &mut [u8]) {
     let eight_from = |index: usize| {
-        let (rest, skip) = (&stream[index * bits as usize / 8..], index * bits as usize % 8);
+        let rest = &stream[index * bits as usize / 8..];
+        let skip = index * bits as usize % 8;
         let word = rest.first_chunk().map_or_else(
             || rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)),
             |&bytes| u64::from_le_bytes(bytes),

@@ -47,7 +47,8 @@ impl Blockwise {
         blocks.check()?;
         let len = rows.saturating_mul(columns);
         check_len("codes", codes.len(), 1, len.saturating_mul(blocks.bits() as usize).div_ceil(8))?;
-        let (count, has_lows) = (blocks.count(len), blocks.range == Range::MinMax);
+        let count = blocks.count(len);
+        let has_lows = blocks.range == Range::MinMax;
         check_len("the maxima's data", highs.len(), count, end_type.bytes())?;
         check_len(
             "the minima's data",
@@ -75,9 +76,11 @@ impl Blockwise {
             rows,
             per_row.saturating_mul(Self::Q4_0_BLOCK_BYTES),
         )?;
-        let (mut codes, mut scales) = (Vec::with_capacity(rows * columns / 2), Vec::new());
+        let mut codes = Vec::with_capacity(rows * columns / 2);
+        let mut scales = Vec::new();
         for block in bytes.chunks(Self::Q4_0_BLOCK_BYTES) {
-            let (scale, pairs) = (&block[..2], block[2..].as_chunks().0);
+            let scale = &block[..2];
+            let pairs = block[2..].as_chunks().0;
             scales.extend(scale);
             codes.extend(pairs.iter().map(|[a, b]| a & 15 | b << 4));
             codes.extend(pairs.iter().map(|[a, b]| a >> 4 | b & 0xf0));
@@ -115,7 +118,8 @@ impl Blockwise {
 
     pub(crate) fn decode_from(&self, start: usize, values: &mut [f32]) {
         let (book, block_len) = (self.blocks.codebook(), self.block_len());
-        let (mut codes, mut done) = (vec![0; values.len()], 0);
+        let mut codes = vec![0; values.len()];
+        let mut done = 0;
         bits::unpack(&self.codes, self.blocks.bits(), start, &mut codes);
         for block in start / block_len..(start + values.len()).div_ceil(block_len) {
             let end = values.len().min((block + 1) * block_len - start);

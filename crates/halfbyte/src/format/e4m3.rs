@@ -17,7 +17,8 @@ pub(crate) fn encode(value: f32) -> u8 {
 }
 
 pub(crate) fn decode(code: u8) -> f32 {
-    let (exponent, mantissa) = (u32::from(code >> 3), u32::from(code & 7));
+    let exponent = u32::from(code >> 3);
+    let mantissa = u32::from(code & 7);
     let units = if exponent == 0 { mantissa } else { (8 + mantissa) << (exponent - 1) };
     units as f32 * MIN
 }

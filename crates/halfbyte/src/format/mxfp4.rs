@@ -52,7 +52,8 @@ impl Mxfp4 {
         check_len("scales", scales.len(), rows, blocks)?;
         if scales.contains(&e8m0::NAN) {
             let index = scales.iter().take_while(|&&scale| scale != e8m0::NAN).count();
-            let (row, block) = (index / blocks, index % blocks);
+            let row = index / blocks;
+            let block = index % blocks;
             return Err(Error::Scale(format!("the scale of row {row}, block {block} is NaN")));
         }
         Ok(Self { rows, columns, codes, scales })

@@ -56,7 +56,8 @@ impl Nvfp4 {
         // Unlike a search that stops early, the maximum vectorizes.
         if scales.iter().fold(0, |largest, &scale| scale.max(largest)) > e4m3::MAX_CODE {
             let index = scales.iter().take_while(|&&scale| scale <= e4m3::MAX_CODE).count();
-            let (row, block) = (index / blocks, index % blocks);
+            let row = index / blocks;
+            let block = index % blocks;
             return Err(Error::Scale(format!(
                 "the scale of row {row}, block {block} is NaN or negative"
             )));

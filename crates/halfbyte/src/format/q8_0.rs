@@ -90,7 +90,8 @@ impl Q8_0 {
         check_len("the block data", bytes.len(), rows, per_row.saturating_mul(Self::BLOCK_BYTES))?;
         let blocks: &[Block] = bytemuck::cast_slice(bytes);
         if let Some(index) = blocks.iter().position(|block| !block.scale().is_finite()) {
-            let (row, block) = (index / per_row, index % per_row);
+            let row = index / per_row;
+            let block = index % per_row;
             return Err(Error::Scale(format!(
                 "the scale of row {row}, block {block} is NaN or infinite"
             )));

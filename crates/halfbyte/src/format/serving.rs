@@ -45,7 +45,8 @@ pub fn unswizzle_scales(swizzled: &[u8], rows: usize, columns: usize) -> Result<
 
 fn swizzled_places(rows: usize, columns: usize) -> impl Iterator<Item = usize> {
     (0..rows * columns).map(move |index| {
-        let (row, column) = (index / columns, index % columns);
+        let row = index / columns;
+        let column = index % columns;
         let tile = row / 128 * columns.div_ceil(4) + column / 4;
         tile * 512 + row % 32 * 16 + row % 128 / 32 * 4 + column % 4
     })
@@ -92,7 +93,8 @@ pub fn deinterleave_linear_and_gate<T: Copy>(
     rows: usize,
     group: usize,
 ) -> Result<Vec<T>> {
-    let (forward, mut backward) = (interleaved_rows(rows, group)?, Vec::from_iter(0..rows));
+    let forward = interleaved_rows(rows, group)?;
+    let mut backward = Vec::from_iter(0..rows);
     backward.sort_by_key(|&row| forward[row]);
     gather_rows(values, &backward)
 }

@@ -94,7 +94,8 @@ impl View {
         queries: &[f32],
         output: &mut [f32],
     ) -> Result<()> {
-        let (shape, tokens) = (self.shape, self.check(attention, queries.len(), output.len())?);
+        let shape = self.shape;
+        let tokens = self.check(attention, queries.len(), output.len())?;
         let group = attention.heads / shape.heads;
         let blocks = self.cut_blocks(attention, queries, tokens);
         let most_pages =
@@ -104,8 +105,9 @@ impl View {
 
         let per_block = shape.heads * spans;
         let parts = cpu.pool.map(0..blocks.len() * per_block, |task| {
-            let (block, head, span) =
-                (&blocks[task / per_block], task % per_block / spans, task % spans);
+            let block = &blocks[task / per_block];
+            let head = task % per_block / spans;
+            let span = task % spans;
             let pages = block.visibility.pages(&block.positions);
             let edge = |span: usize| pages.start + pages.len() * span / spans;
             let tiles =
@@ -117,7 +119,8 @@ impl View {
         let outputs = blocks.iter().filter_map(|block| rest.split_off_mut(..block.queries.len()));
         cpu.pool.map(outputs.zip(parts.chunks(per_block)), |(output, parts)| {
             for (index, output) in output.chunks_mut(shape.head_size).enumerate() {
-                let (token, head) = (index / attention.heads, index % attention.heads);
+                let token = index / attention.heads;
+                let head = index % attention.heads;
                 let sink = attention.sink_scores.map(|scores| scores[head] * LOG2_E);
                 let parts = &parts[head / group * spans..][..spans];
                 Softmax::merge(parts, token * group + head % group, sink, output);
@@ -169,9 +172,11 @@ impl View {
         queries: &'a [f32],
         tokens: usize,
     ) -> Vec<Block<'a>> {
-        let (first_query, width) = (self.len - tokens, attention.heads * self.shape.head_size);
+        let first_query = self.len - tokens;
+        let width = attention.heads * self.shape.head_size;
         let fitting = (TASK_ROWS * self.shape.heads / attention.heads).clamp(1, PAGE_TOKENS);
-        let (most, mut blocks) = (1 << fitting.ilog2(), Vec::new());
+        let most = 1 << fitting.ilog2();
+        let mut blocks = Vec::new();
         for (index, sequence) in self.sequences.iter().enumerate() {
             let mut start = first_query;
             while start < self.len {
@@ -206,8 +211,8 @@ impl View {
     ) -> Vec<Tile<'a>> {
         let ([keys, values], sealed) =
             (&block.sequence.tracks, sealed_pages(block.positions.start));
-        let (sink_positions, mut tiles) =
-            (block.sequence.sink_positions(), Vec::with_capacity(pages.len() + 1));
+        let sink_positions = block.sequence.sink_positions();
+        let mut tiles = Vec::with_capacity(pages.len() + 1);
         dispatch!(kernels, |simd| {
             for index in pages.clone().map(|page| page - self.first_page) {
                 keys.parts[index].prefetch(simd);
@@ -219,7 +224,8 @@ impl View {
             tiles.push(Tile { keys, values, positions: sink_positions.clone(), skipped: 0 });
         }
         for page in pages {
-            let (index, positions) = (page - self.first_page, page_positions(page));
+            let index = page - self.first_page;
+            let positions = page_positions(page);
             tiles.push(Tile {
                 keys: keys.parts[index].head(head, page < sealed),
                 values: values.parts[index].head(head, page < sealed),
@@ -243,7 +249,8 @@ impl View {
         head: usize,
         tiles: &[Tile],
     ) -> Softmax {
-        let (shape, channels) = (self.shape, self.shape.channels());
+        let shape = self.shape;
+        let channels = self.shape.channels();
         let group = attention.heads / shape.heads;
         let rows = block.positions.len() * group;
         let mut memory =

@@ -129,7 +129,8 @@ impl LayerCache {
     /// Forgets every token from position `len` on. Cutting into a sealed page, which takes more than
     /// 32 tokens, decodes the rest of it. It fails if the window would need freed tokens.
     pub fn crop(&mut self, cpu: &Cpu, len: usize) -> Result<()> {
-        let (len, first_page) = (len.min(self.len()), self.view.first_page);
+        let len = len.min(self.len());
+        let first_page = self.view.first_page;
         if len == 0 {
             self.reset();
             return Ok(());
@@ -140,7 +141,8 @@ impl LayerCache {
                 self.view.positions().start
             )));
         }
-        let (cut, kept) = (len / PAGE_TOKENS, len % PAGE_TOKENS);
+        let cut = len / PAGE_TOKENS;
+        let kept = len % PAGE_TOKENS;
         if kept > 0 {
             self.reopen(cpu, cut..cut + 1);
         }
@@ -176,8 +178,8 @@ impl LayerCache {
     /// Makes sequence `i` the one that was number `sources[i]`, for a batch of any size. Copies share
     /// their pages.
     pub fn reorder(&mut self, sources: &[usize]) -> Result<()> {
-        let (shape, batch) =
-            (Shape { batch: sources.len(), ..self.view.shape }, self.view.shape.batch);
+        let shape = Shape { batch: sources.len(), ..self.view.shape };
+        let batch = self.view.shape.batch;
         shape.check()?;
         if let Some(source) = sources.iter().find(|&&source| source >= batch) {
             return Err(Error::Shape(format!(
@@ -228,7 +230,8 @@ impl LayerCache {
 
     /// Writes tokens and seals what is due, but frees nothing.
     fn store(&mut self, cpu: &Cpu, start: usize, given: [&[f32]; 2]) -> Result<()> {
-        let (positions, was_sealed) = (self.check(cpu, start, given)?, sealed_pages(self.len()));
+        let positions = self.check(cpu, start, given)?;
+        let was_sealed = sealed_pages(self.len());
         self.reopen(cpu, pages_of(&positions));
         self.write(cpu, &positions, given);
         self.view.len = self.len().max(positions.end);
@@ -244,7 +247,8 @@ impl LayerCache {
     }
 
     fn check(&self, cpu: &Cpu, start: usize, [keys, values]: [&[f32]; 2]) -> Result<Range<usize>> {
-        let (shape, held) = (self.view.shape, self.view.positions());
+        let shape = self.view.shape;
+        let held = self.view.positions();
         let tokens = count_rows("keys", keys.len(), shape.batch * shape.token_len())?;
         check_len("values", values.len(), tokens, shape.batch * shape.token_len())?;
         if !(held.start..=held.end).contains(&start) {
@@ -258,7 +262,8 @@ impl LayerCache {
         for (name, given) in [("key", keys), ("value", values)] {
             let matrix = Matrix::new(given, shape.batch * tokens, shape.token_len())?;
             if let Err(Error::NonFinite { row, column }) = matrix.max_magnitude(cpu) {
-                let (sequence, position) = (row / tokens, start + row % tokens);
+                let sequence = row / tokens;
+                let position = start + row % tokens;
                 let head = column / shape.head_size;
                 return Err(Error::NonFiniteToken { name, sequence, position, head });
             }
@@ -292,13 +297,15 @@ impl LayerCache {
 
     fn write(&mut self, cpu: &Cpu, positions: &Range<usize>, given: [&[f32]; 2]) {
         let (View { shape, first_page, .. }, pages) = (&self.view, pages_of(positions));
-        let (shape, first_page, mut writes) = (*shape, *first_page, Vec::new());
+        let shape = *shape;
+        let first_page = *first_page;
+        let mut writes = Vec::new();
         if positions.is_empty() {
             return;
         }
         for (index, sequence) in self.view.sequences.iter_mut().enumerate() {
-            let (sink_positions, tracks) =
-                (sequence.sink_positions(), &mut Arc::make_mut(sequence).tracks);
+            let sink_positions = sequence.sink_positions();
+            let tracks = &mut Arc::make_mut(sequence).tracks;
             for ((side, Track { parts, sinks }), given) in SIDES.into_iter().zip(tracks).zip(given)
             {
                 let given = &given[index * positions.len() * shape.token_len()..];
@@ -330,7 +337,8 @@ impl LayerCache {
     /// Decides from the tokens that are there when the first page with any real token falls due,
     /// so that chunking makes no difference.
     fn choose_key_bits(&mut self, cpu: &Cpu) {
-        let (view, bits) = (&self.view, self.key_bits());
+        let view = &self.view;
+        let bits = self.key_bits();
         let page = self.padding().into_iter().min().unwrap_or(0) / PAGE_TOKENS;
         if !self.may_widen || !(view.first_page..sealed_pages(view.len)).contains(&page) {
             return;
@@ -350,7 +358,8 @@ impl LayerCache {
     }
 
     fn copy_sinks(&mut self, cpu: &Cpu) {
-        let (shape, held) = (self.view.shape, self.view.positions());
+        let shape = self.view.shape;
+        let held = self.view.positions();
         for (index, side) in (0..shape.batch).flat_map(|index| SIDES.map(|side| (index, side))) {
             let sequence = &self.view.sequences[index];
             let is_needed =
@@ -372,10 +381,11 @@ impl LayerCache {
     /// Packs each page from `first` on that is due and has no packed form.
     fn seal(&mut self, cpu: &Cpu, first: usize) {
         let View { sequences, rotation, first_page, len, .. } = &mut self.view;
-        let (pages, mut due) = (first.max(*first_page)..sealed_pages(*len), Vec::new());
+        let pages = first.max(*first_page)..sealed_pages(*len);
+        let mut due = Vec::new();
         for sequence in sequences {
-            let (copied, tracks) =
-                (sequence.sink_positions().end, &mut Arc::make_mut(sequence).tracks);
+            let copied = sequence.sink_positions().end;
+            let tracks = &mut Arc::make_mut(sequence).tracks;
             for (track, codec) in tracks.iter_mut().zip(&self.codecs) {
                 let Some(codec) = codec else { continue };
                 for (page, part) in pages.clone().zip(&mut track.parts[pages.start - *first_page..])

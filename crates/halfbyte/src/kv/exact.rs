@@ -76,7 +76,8 @@ impl Exact {
     pub(super) fn write(&mut self, kernels: Kernels, first: usize, tokens: &[f32]) {
         let (shape, room, side) = (self.shape, self.tokens, self.side);
         self.admit(dispatch!(kernels, |_| Float::max_magnitude(tokens)));
-        let (vectors, factor) = (shape.channels() / LANES, 1.0 / self.unit);
+        let vectors = shape.channels() / LANES;
+        let factor = 1.0 / self.unit;
         dispatch!(kernels, |simd| {
             for (head, target) in self.values.chunks_mut(room * shape.channels()).enumerate() {
                 for vector in 0..vectors {

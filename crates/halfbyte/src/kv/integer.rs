@@ -36,20 +36,23 @@ pub(super) fn multiply(
     rounded: &mut [RoundedRow],
     c: Target,
 ) {
-    let (rows, codec) = (rounded.len(), &*b.head.page.codec);
+    let rows = rounded.len();
+    let codec = &*b.head.page.codec;
     let most_rows = dispatch!(kernels, |simd| {
         b.prefetch_ranges(simd);
         b.grid.fill(simd, codec, b.head.bounds);
         most_rows(simd)
     });
-    let (band_len, vectors) = (rows.div_ceil(rows.div_ceil(most_rows)), codec.width / LANES);
+    let band_len = rows.div_ceil(rows.div_ceil(most_rows));
+    let vectors = codec.width / LANES;
     let panel_words = PAGE_TOKENS / FIELDS * vectors;
     for (panel, (a, words)) in a.chunks(rows).zip(b.head.words.chunks(panel_words)).enumerate() {
         let depth = panel * PAGE_TOKENS..codec.depth.min((panel + 1) * PAGE_TOKENS);
         let grid = [&b.grid.steps[depth.clone()], &b.grid.offsets[depth]];
         dispatch!(kernels, |simd| round_rows(simd, a, grid, b.head.page.unit, rounded));
 
-        let (ahead, adds) = (b.ahead + panel * panel_words * CACHE_LINE, c.adds || panel > 0);
+        let ahead = b.ahead + panel * panel_words * CACHE_LINE;
+        let adds = c.adds || panel > 0;
         for (rows, values) in rounded.chunks(band_len).zip(c.values.chunks_mut(band_len * c.stride))
         {
             let c = Target { values, stride: c.stride, adds };

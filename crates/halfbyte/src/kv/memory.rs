@@ -66,7 +66,8 @@ pub fn estimate(shape: Shape, options: &Options, tokens: usize) -> Result<Memory
     if ceiling.is_none() {
         return Err(Error::Shape(format!("a cache of {tokens} tokens is beyond any memory")));
     }
-    let (freed, sealed) = (freed_pages(tokens, options.window), sealed_pages(tokens));
+    let freed = freed_pages(tokens, options.window);
+    let sealed = sealed_pages(tokens);
     let exact_from = |page: usize| Exact::bytes_for(shape, tokens - page * PAGE_TOKENS);
     let has_sinks = options.keys.bits.min(options.values.bits) < 16 && sealed > 0 && freed == 0;
     let mut bytes = if has_sinks { 2 * Exact::bytes_for(shape, SINK_TOKENS) } else { 0 };

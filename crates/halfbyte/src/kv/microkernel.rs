@@ -120,11 +120,14 @@ pub(super) fn multiply_floats<T: Float>(
     // Two bands of four are faster than one of six and one of two.
     let band = rows.div_ceil(rows.div_ceil(BAND));
     for (panel, (a, b)) in a.chunks(rows).zip(b.chunks(PAGE_TOKENS * width)).enumerate() {
-        let (ahead, adds) = (ahead + panel * PAGE_TOKENS * width * 2, c.adds || panel > 0);
+        let ahead = ahead + panel * PAGE_TOKENS * width * 2;
+        let adds = c.adds || panel > 0;
         for (a, values) in a.chunks(band).zip(c.values.chunks_mut(band * c.stride)) {
             let c = Target { values, stride: c.stride, adds };
             with_rows!(a.len(), [1 2 3 4 5 6], |ROWS| {
-                let (a, b, vectors) = (&a.as_chunks().0[0], b.as_chunks().0, width / LANES);
+                let a = &a.as_chunks().0[0];
+                let b = b.as_chunks().0;
+                let vectors = width / LANES;
                 FloatBand::<T, ROWS> { a, b, vectors, ahead }.run(kernels, c)
             });
         }
@@ -149,7 +152,8 @@ impl<T: Float, const ROWS: usize> Tiles<ROWS> for FloatBand<'_, T, ROWS> {
     fn tile<S: ByteOps, const WIDE: usize>(&self, simd: S, left: usize) -> [[S::F32; WIDE]; ROWS] {
         let mut sums = [[simd.splat(0.0); WIDE]; ROWS];
         for (k, b_row) in (0..PAGE_TOKENS).zip(self.b.chunks_exact(self.vectors)) {
-            let (b_row, mut lanes) = (&b_row[left..][..WIDE], [simd.splat(0.0); WIDE]);
+            let b_row = &b_row[left..][..WIDE];
+            let mut lanes = [simd.splat(0.0); WIDE];
             for v in 0..WIDE {
                 lanes[v] = T::load(simd, &b_row[v]);
                 if size_of::<T>() == 2 && v % 2 == 0 {
@@ -273,8 +277,10 @@ impl<'a, const BITS: usize, const ROWS: usize> CodeBand<'a, BITS, ROWS> {
 impl<const BITS: usize, const ROWS: usize> Tiles<ROWS> for CodeBand<'_, BITS, ROWS> {
     #[inline(always)]
     fn tile<S: ByteOps, const WIDE: usize>(&self, simd: S, left: usize) -> [[S::F32; WIDE]; ROWS] {
-        let (fields, vectors) = (32 / BITS, self.b.head.page.codec.width / LANES);
-        let (mut sums, mut index) = ([[simd.splat(0.0); WIDE]; ROWS], left);
+        let fields = 32 / BITS;
+        let vectors = self.b.head.page.codec.width / LANES;
+        let mut sums = [[simd.splat(0.0); WIDE]; ROWS];
+        let mut index = left;
         for scaled in self.scaled {
             for band in 0..LANES / fields {
                 let words = &self.b.head.words[index..][..WIDE];

@@ -191,7 +191,7 @@ impl Scheme {
 pub struct Options {
     /// Per channel by default, since a few key channels are much larger than the rest.
     pub keys: Scheme,
-    /// Per token by default. Asymmetric values per token are rotated where that narrows them.
+    /// Per token by default. Asymmetric values per token are rotated where that shrinks their ranges.
     pub values: Scheme,
     /// Whether keys of the default scheme get more bits if a large rotating offset would drown
     /// them. See [`LayerCache::key_bits`](super::LayerCache::key_bits).

@@ -45,7 +45,8 @@ impl Packed {
         exact: &Exact,
         skipped: usize,
     ) -> Self {
-        let (heads, kernels) = (codec.shape.heads, cpu.kernels());
+        let heads = codec.shape.heads;
+        let kernels = cpu.kernels();
         let is_fixed = matches!(codec.ranges, Ranges::Fixed { .. });
         let (factor, unit) = if is_fixed { (exact.unit(), 1.0) } else { (1.0, exact.unit()) };
         let mut words = Aligned::zeroed(heads * codec.words_per_head());
@@ -54,8 +55,8 @@ impl Packed {
                 let mut matrix = Aligned::zeroed(codec.depth * codec.width);
                 exact.widen(kernels, head, factor, &mut matrix);
                 blank_out(codec, &mut matrix, skipped);
-                let (mut bounds, mut is_rotated) =
-                    (find_bounds(kernels, codec, &matrix, false), false);
+                let mut bounds = find_bounds(kernels, codec, &matrix, false);
+                let mut is_rotated = false;
                 if codec.rotates {
                     let mut turned = matrix.clone();
                     rotation.apply(kernels, &mut turned);
@@ -116,8 +117,11 @@ impl PackedHead<'_> {
 
     #[inline(always)]
     fn decode_words<S: Simd, const BITS: usize>(self, simd: S, grid: &Grid, matrix: &mut [f32]) {
-        let (codec, fields) = (&*self.page.codec, 32 / BITS);
-        let (vectors, steps, offsets) = (codec.width / LANES, &*grid.steps, &*grid.offsets);
+        let codec = &*self.page.codec;
+        let fields = 32 / BITS;
+        let vectors = codec.width / LANES;
+        let steps = &*grid.steps;
+        let offsets = &*grid.offsets;
         let bands = matrix.as_chunks_mut::<LANES>().0.chunks_exact_mut(fields * vectors);
         for (band, (rows, words)) in bands.zip(self.words.chunks_exact(vectors)).enumerate() {
             if codec.by_rows {
@@ -156,7 +160,8 @@ pub(super) fn load_field<S: Simd, const BITS: usize>(
     words: &[i32; LANES],
     field: usize,
 ) -> S::F32 {
-    let (words, place) = (simd.load_ints(words), field * BITS);
+    let words = simd.load_ints(words);
+    let place = field * BITS;
     if place + BITS == 32 {
         return words.shift_right(place as u32).to_floats();
     }
@@ -185,9 +190,10 @@ impl Grid {
             }
             &Ranges::Stored { count, symmetric } => (count, symmetric),
         };
-        let (highs, lows) =
-            (&bounds[..count], &bounds[if symmetric { 0 } else { count }..][..count]);
-        let (sign, share) = (if symmetric { -1.0 } else { 1.0 }, 1.0 / codec.top_code);
+        let highs = &bounds[..count];
+        let lows = &bounds[if symmetric { 0 } else { count }..][..count];
+        let sign = if symmetric { -1.0 } else { 1.0 };
+        let share = 1.0 / codec.top_code;
         if count == 1 {
             let low = sign * lows[0].to_f32();
             steps.fill((highs[0].to_f32() - low) * share);
@@ -283,8 +289,8 @@ fn encode<S: Simd>(
     let (fields, vectors) = (32 / codec.bits as usize, codec.width / LANES);
     let (inverses, offsets) = (&*grid.steps, &*grid.offsets);
     for (row, values) in matrix.as_chunks().0.chunks(vectors).enumerate() {
-        let (words, place) =
-            (&mut words[(row >> fields.ilog2()) * vectors..], row as u32 * codec.bits % 32);
+        let words = &mut words[(row >> fields.ilog2()) * vectors..];
+        let place = row as u32 * codec.bits % 32;
         for (vector, (word, values)) in words.iter_mut().zip(values).enumerate() {
             let (inverse, offset) = if codec.by_rows {
                 (simd.splat(inverses[row]), simd.splat(offsets[row]))

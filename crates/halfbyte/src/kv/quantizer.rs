@@ -99,7 +99,8 @@ impl Quantized {
     pub fn decode(&self, cpu: &Cpu, output: &mut [f32]) -> Result<()> {
         check_len("the output", output.len(), self.rows, self.columns)?;
         cpu.pool.for_each_chunk(output, self.task_len(), |start, output| {
-            let (mut codes, mut grid) = (vec![0; output.len()], self.row_grid());
+            let mut codes = vec![0; output.len()];
+            let mut grid = self.row_grid();
             dispatch!(cpu.kernels(), |_| {
                 self.unpack(start, &mut codes);
                 let rows = output.chunks_mut(self.columns).zip(codes.chunks(self.columns));
@@ -118,10 +119,12 @@ impl Quantized {
     fn pack(&self, cpu: &Cpu, values: &[f32], steps: f32) -> Vec<u8> {
         // Adding this to a whole number leaves it in the low bits.
         const ROUNDER: f32 = (1 << 23) as f32;
-        let (per_byte, lowest) = (8 / self.bits as usize, f32::from(self.lowest_code()));
+        let per_byte = 8 / self.bits as usize;
+        let lowest = f32::from(self.lowest_code());
         let mut packed = vec![0; values.len().div_ceil(per_byte)];
         cpu.pool.for_each_chunk(&mut packed, self.task_len() / per_byte, |start, packed| {
-            let (start, mut grid) = (start * per_byte, self.row_grid());
+            let start = start * per_byte;
+            let mut grid = self.row_grid();
             let mut codes = vec![0u8; packed.len() * per_byte];
             dispatch!(cpu.kernels(), |_| {
                 let rows = codes.chunks_mut(self.columns).zip(values[start..].chunks(self.columns));

@@ -11,7 +11,8 @@ const HADAMARD: [[f32; LANES]; LANES] = {
     let mut matrix = [[0.25; LANES]; LANES];
     let mut index = 0;
     while index < LANES * LANES {
-        let (row, column) = (index / LANES, index % LANES);
+        let row = index / LANES;
+        let column = index % LANES;
         if (row & column).count_ones() % 2 == 1 {
             matrix[row][column] = -0.25;
         }
@@ -50,7 +51,8 @@ impl Rotation {
                     *mixed = sum.to_array();
                 }
                 for (stride, target) in row.iter_mut().enumerate() {
-                    let (mut sum, mut turn) = (simd.splat(0.0), 0);
+                    let mut sum = simd.splat(0.0);
+                    let mut turn = 0;
                     for mixed in &mixed {
                         sum = simd.load(mixed).mul_add(simd.splat(self.cycle[turn]), sum);
                         turn += stride;

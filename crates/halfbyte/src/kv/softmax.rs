@@ -60,7 +60,8 @@ impl Softmax {
                 }
             }
             for (row, (scores, (total, peak))) in scores.iter_mut().zip(states).enumerate() {
-                let (scores, mut sum) = (scores.as_chunks_mut().0, simd.load(total));
+                let scores = scores.as_chunks_mut().0;
+                let mut sum = simd.load(total);
                 let mut largest = simd.load(&scores[0]);
                 for scores in &scores[1..] {
                     largest = simd.load(scores).max(largest);

@@ -109,13 +109,15 @@ impl View {
         positions: &Range<usize>,
         output: &mut [f32],
     ) {
-        let (track, shape) = (&sequence.tracks[side as usize], self.shape);
+        let track = &sequence.tracks[side as usize];
+        let shape = self.shape;
         let mut reader = Reader::new(self, kernels, side);
         let values = |part: &Range<usize>| values_of(part, positions.start, shape);
         for page in pages_of(positions) {
-            let (part, covered) = (&track.parts[page - self.first_page], page_positions(page));
-            let (wanted, is_sealed) =
-                (overlap(&covered, positions), page < sealed_pages(self.reader));
+            let part = &track.parts[page - self.first_page];
+            let covered = page_positions(page);
+            let wanted = overlap(&covered, positions);
+            let is_sealed = page < sealed_pages(self.reader);
             let heads = (0..shape.heads).map(|head| part.head(head, is_sealed));
             reader.read(heads, wanted.start - covered.start, &mut output[values(&wanted)]);
         }
@@ -178,10 +180,12 @@ impl<'a> Reader<'a> {
 
 #[inline(always)]
 fn transpose<S: Simd>(simd: S, source: &[f32], height: usize, width: usize, target: &mut [f32]) {
-    let (source, target) = (source.as_chunks().0, target.as_chunks_mut().0);
+    let source = source.as_chunks().0;
+    let target = target.as_chunks_mut().0;
     let (down, across) = (height / LANES, width / LANES);
     for square in 0..down * across {
-        let (top, left) = (square / across, square % across);
+        let top = square / across;
+        let left = square % across;
         let mut rows = [simd.splat(0.0); LANES];
         for (index, row) in rows.iter_mut().enumerate() {
             *row = simd.load(&source[(top * LANES + index) * across + left]);

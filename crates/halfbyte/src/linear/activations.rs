@@ -123,7 +123,8 @@ impl Scratch {
         columns: usize,
         grouping: Grouping,
     ) {
-        let (input, per_token) = (input.as_chunks::<BLOCK>().0, columns / BLOCK);
+        let input = input.as_chunks::<BLOCK>().0;
+        let per_token = columns / BLOCK;
         grouping.fill(cpu, &mut self.int8, (input.len(), per_token), |start, group| {
             let tokens = group.len() / per_token;
             for (token, row) in input[start..].chunks(per_token).take(tokens).enumerate() {
@@ -139,7 +140,8 @@ impl Scratch {
 
     /// Takes inputs that are NVFP4 already, and returns the factor that their products still need.
     pub(super) fn take_encoded(&mut self, cpu: &Cpu, input: &Nvfp4, grouping: Grouping) -> f32 {
-        let (per_token, words) = (input.shape().1 / BLOCK, input.codes().as_chunks().0);
+        let per_token = input.shape().1 / BLOCK;
+        let words = input.codes().as_chunks().0;
         let levels = e2m1::doubled_levels();
         grouping.fill(cpu, &mut self.nvfp4, (words.len(), per_token), |start, group| {
             for (block, targets) in group.chunks_mut(group.len() / per_token).enumerate() {

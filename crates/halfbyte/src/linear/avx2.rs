@@ -134,7 +134,8 @@ impl<const VNNI: bool, C: ByteCodes> Stages<Avx2<VNNI>> for &ByteTile<'_, C> {
         input: &ActivationBlock,
         sums: Floats,
     ) -> Floats {
-        let (dot, scale) = (dot.to_floats(), simd.splat(input.scale));
+        let dot = dot.to_floats();
+        let scale = simd.splat(input.scale);
         if const { VNNI } {
             // Flipping the sign bit raised each weight by 128.
             let correction = input.correction * (128.0 / f32::from(LEVEL_OFFSET));

@@ -39,7 +39,8 @@ impl Deref for BorrowedLinear<'_> {
 impl Blueprint {
     /// Describes `layer`, without its bias.
     pub fn of(layer: &Linear) -> Result<Self> {
-        let (mut buffers, mut len) = (Vec::new(), CACHE_LINE);
+        let mut buffers = Vec::new();
+        let mut len = CACHE_LINE;
         let empty = layer.relocated(&mut |bytes| {
             buffers.push(len..len + bytes.len());
             len += bytes.len().next_multiple_of(CACHE_LINE);

@@ -79,7 +79,8 @@ impl Linear {
         columns: Range<usize>,
         strip: &mut Strip,
     ) {
-        let (left, width) = (columns.start, columns.len());
+        let left = columns.start;
+        let width = columns.len();
         let out = &mut strip.0[..width];
         dispatch!(kernels, |simd| {
             let blocks = (left / BLOCK..).zip(out.as_chunks_mut::<BLOCK>().0);

@@ -38,8 +38,8 @@ fn multiply_band<S: Simd, T: Float, const TOKENS: usize>(
     input: Strided,
     sums: &mut [PerRow<f32>],
 ) {
-    let (mut rows, mut running) =
-        ([&input.values[..tile.len()]; TOKENS], [simd.splat(0.0); TOKENS]);
+    let mut rows = [&input.values[..tile.len()]; TOKENS];
+    let mut running = [simd.splat(0.0); TOKENS];
     for token in 0..TOKENS {
         rows[token] = &input.values[token * input.stride..][..tile.len()];
         running[token] = simd.load(&sums[token]);

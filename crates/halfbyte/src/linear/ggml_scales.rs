@@ -56,7 +56,8 @@ impl GgmlScales {
 
     /// The scales of each block of a row.
     pub(super) fn row(&self, row: usize) -> impl Iterator<Item = Scales> {
-        let (layout, lane) = (self.kind.describe(), row % TILE_ROWS);
+        let layout = self.kind.describe();
+        let lane = row % TILE_ROWS;
         self.tile(row / TILE_ROWS).chunks(self.block_bytes).map(move |block| {
             let mut found = Scales::default();
             for (side, scale) in found.scales[..layout.scale_count()].iter_mut().enumerate() {

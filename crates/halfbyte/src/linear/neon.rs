@@ -92,7 +92,8 @@ impl<const DOT: bool, E: ScaleType> Kernel<NibbleTile<'_, E>> for Neon<DOT> {
         fn decode(self, tile: &NibbleTile<E>, block: usize) -> Decoded {
             prefetch_codes(self, &tile.codes[block]);
             let doubled = vshlq_n_s8::<1>(cast(tile.unsigned_levels));
-            let (table, mask) = ([vsubq_s8(doubled, vdupq_n_s8(LEVEL_OFFSET)); 4], [vdupq_n_u8(15); 4]);
+            let table = [vsubq_s8(doubled, vdupq_n_s8(LEVEL_OFFSET)); 4];
+            let mask = [vdupq_n_u8(15); 4];
             let [front, back] = cast::<_, [[uint8x16_t; 4]; 2]>(tile.codes[block]);
             let runs = [
                 each!(vqtbl1q_s8, table, each!(vandq_u8, front, mask)),

@@ -170,7 +170,8 @@ impl<E: ScaleType<Stored = u8>> NibbleTiles<E> {
 
     /// The codes and the scales, row by row.
     fn stored_bytes(&self, rows: usize, columns: usize) -> (Vec<u8>, Vec<u8>) {
-        let (mut codes, mut scales) = (Vec::with_capacity(rows * columns / 2), Vec::new());
+        let mut codes = Vec::with_capacity(rows * columns / 2);
+        let mut scales = Vec::new();
         for (tile, lane) in (0..rows).map(|row| (row / TILE_ROWS, row % TILE_ROWS)) {
             let words = self.codes.tile(tile).as_flattened().iter();
             codes.extend(words.flat_map(|words| words[lane].to_le_bytes()));
@@ -204,7 +205,8 @@ impl<E: ScaleType<Stored = u8>> NibbleTiles<E> {
 
 impl<E: ScaleType> IntegerTiles for NibbleTiles<E> {
     fn block(&self, row: usize, block: usize) -> ([i8; BLOCK], f32) {
-        let (tile, lane) = (row / TILE_ROWS, row % TILE_ROWS);
+        let tile = row / TILE_ROWS;
+        let lane = row % TILE_ROWS;
         let words = &self.codes.tile(tile)[block];
         let level = |i: usize| self.levels[(words[i / 8][lane] >> (i % 8 * 4) & 15) as usize];
         let scale = self.scales.tile(tile)[block / E::BLOCKS][lane];

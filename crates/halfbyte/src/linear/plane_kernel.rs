@@ -94,8 +94,9 @@ impl<'a, S: Bytes, const BITS: u32, const TABLE_BITS: u32, const CENTERED: bool>
 
     #[inline(always)]
     fn new(simd: S, weights: &'a PlaneTiles, tile: usize) -> Self {
-        let (words, scales, grid) =
-            (weights.words.tile(tile), weights.tile_scales(tile), [simd.splat(0.0); 2]);
+        let words = weights.words.tile(tile);
+        let scales = weights.tile_scales(tile);
+        let grid = [simd.splat(0.0); 2];
         Self { simd, weights, words, scales, next_group: 0, blocks_left: 0, grid }
     }
 
@@ -105,8 +106,10 @@ impl<'a, S: Bytes, const BITS: u32, const TABLE_BITS: u32, const CENTERED: bool>
         if self.simd.staggers(sums.len()) {
             return staggered::multiply(self.simd, self, group, sums);
         }
-        let (simd, mut units) = (self.simd, self.words.chunks_exact(BITS as usize));
-        let (tokens, paired) = (sums.len(), group.len() / (2 * sums.len()) * 2 * sums.len());
+        let simd = self.simd;
+        let mut units = self.words.chunks_exact(BITS as usize);
+        let tokens = sums.len();
+        let paired = group.len() / (2 * sums.len()) * 2 * sums.len();
         if let [sums] = sums {
             let mut running = simd.load(sums);
             for ([first, second], unit) in group.as_chunks().0.iter().zip(&mut units) {

@@ -89,7 +89,8 @@ struct Field {
 
 #[inline(always)]
 fn field(bits: u32, width: u32, run: usize) -> Field {
-    let (code_bit, place) = (bits & !(2 * width - 1), run as u32 * width);
+    let code_bit = bits & !(2 * width - 1);
+    let place = run as u32 * width;
     Field {
         vector: (code_bit + place / 8) as usize,
         stored_at: place % 8,
@@ -238,7 +239,8 @@ impl PlaneTiles {
 
     /// A row's codes, up to the end of its last unit.
     pub(super) fn row_codes(&self, row: usize) -> Vec<u8> {
-        let (bits, tile) = (self.bits, self.words.tile(row / TILE_ROWS));
+        let bits = self.bits;
+        let tile = self.words.tile(row / TILE_ROWS);
         let mut units = vec![[0; UNIT]; tile.len() / bits as usize];
         for run in 0..8 {
             let columns = columns_of(run);
@@ -256,7 +258,8 @@ impl PlaneTiles {
     }
 
     pub(super) fn read_row(&self, row: usize, out: &mut [f32]) {
-        let (codes, scales) = (self.row_codes(row), self.tile_scales(row / TILE_ROWS));
+        let codes = self.row_codes(row);
+        let scales = self.tile_scales(row / TILE_ROWS);
         let groups = out.chunks_mut(self.group).zip(codes.chunks(self.group));
         for (group, (out, codes)) in groups.enumerate() {
             let grid = self.grid(Portable, scales, group);
@@ -293,7 +296,8 @@ impl PlaneTiles {
         block: usize,
         out: &mut [PerRow<f32>; BLOCK],
     ) {
-        let (bits, table) = (self.bits, self.book.table.map(|table| table.as_chunks().0));
+        let bits = self.bits;
+        let table = self.book.table.map(|table| table.as_chunks().0);
         let unit = &self.words.tile(tile)[block / 2 * bits as usize..];
         let [step, offset] = self.grid(simd, self.tile_scales(tile), block * BLOCK / self.group);
         for run in 0..4 {

@@ -25,7 +25,8 @@ impl RangeTiles {
     /// `group` columns share a range in every row. A range is repeated in each of its groups.
     pub(super) fn new(cpu: &Cpu, matrix: &Blockwise, group: usize) -> Result<Self> {
         let &Blockwise { blocks, rows, columns, end_type, .. } = matrix;
-        let (size, block_len) = (end_type.bytes(), matrix.block_len());
+        let size = end_type.bytes();
+        let block_len = matrix.block_len();
         let per_group = group_bytes(blocks, end_type);
         let ends = Tiled::build(cpu, rows, columns / group * per_group, |tile, lane, row| {
             for (start, target) in (row * columns..).step_by(group).zip(tile.chunks_mut(per_group))
@@ -48,9 +49,12 @@ impl RangeTiles {
     /// The matrix with these ranges and `codes`.
     pub(super) fn restore(&self, shape: (usize, usize), group: usize, codes: Vec<u8>) -> Blockwise {
         let (&Self { blocks, end_type, .. }, (rows, columns)) = (self, shape);
-        let (size, mut highs, mut lows) = (end_type.bytes(), Vec::new(), Vec::new());
+        let size = end_type.bytes();
+        let mut highs = Vec::new();
+        let mut lows = Vec::new();
         for start in (0..rows * columns).step_by(blocks.block_len(rows * columns)) {
-            let (row, column) = (start / columns, start % columns);
+            let row = start / columns;
+            let column = start % columns;
             let stored = self.group_ends(self.ends.tile(row / TILE_ROWS), column / group);
             for (ends, stored) in
                 [&mut highs, &mut lows].into_iter().zip(stored.chunks(TILE_ROWS * size))

@@ -40,7 +40,8 @@ impl IntegerKernels for Portable {
     }
 
     fn multiply_planes(self, weights: &PlaneTiles, tile: usize, group: &Group, sums: &mut Sums) {
-        let (whole, has_table) = (&weights.whole, weights.book.table.is_some());
+        let whole = &weights.whole;
+        let has_table = weights.book.table.is_some();
         // The number that stands for zero, where the vector kernels count from it.
         let center = weights
             .is_centered

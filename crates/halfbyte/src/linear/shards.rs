@@ -45,7 +45,8 @@ impl Shards {
             )));
         };
         if weights.shape() != (width, self.columns) {
-            let (given, wanted) = (weights.shape(), (width, self.columns));
+            let given = weights.shape();
+            let wanted = (width, self.columns);
             return Err(Error::Shape(format!("shard {index} has shape {given:?}, not {wanted:?}")));
         }
         input_scale.map(Nvfp4::check_global_scale).transpose()?;

@@ -36,33 +36,36 @@ pub fn forward_shortlisted(
         return forward_stacked(cpu, layers, input, output, scratch);
     }
     let tokens = Input::new(layers.iter(), input.into())?.tokens;
-    let (columns, width) = (layers[0].columns, layers.iter().map(|layer| layer.rows).sum());
+    let columns = layers[0].columns;
+    let width = layers.iter().map(|layer| layer.rows).sum();
     check_len("the output", output.len(), tokens, width)?;
     let errors = Vec::from_iter(input.chunks(columns).map(|row| standard_errors(layers, row)));
-    let is_narrow = |errors: &[f32]| {
+    let suits_shortlist = |errors: &[f32]| {
         let typical = errors.iter().sum::<f32>() / errors.len() as f32;
         let expected = top as f32 * (CROWDING * DEVIATIONS * typical).exp();
         expected < MOST_EXPECTED * (width / TILE_ROWS) as f32
     };
-    let (narrow, wide): (Vec<_>, Vec<_>) =
-        (0..tokens).partition(|&token| is_narrow(&errors[token]));
-    if narrow.is_empty() {
+    let (shortlisted, unsuited): (Vec<_>, Vec<_>) =
+        (0..tokens).partition(|&token| suits_shortlist(&errors[token]));
+    if shortlisted.is_empty() {
         return forward_stacked(cpu, layers, input, output, scratch);
     }
 
     forward_tiles(cpu, layers, input.into(), output, scratch, multiply_high_nibbles)?;
     let rounded =
         Input::new(layers.iter(), input.into())?.round(cpu, Grouping::Every(1), &[], scratch)?;
-    let rows = output.chunks_mut(width).enumerate().filter(|(token, _)| narrow.contains(token));
+    let rows =
+        output.chunks_mut(width).enumerate().filter(|(token, _)| shortlisted.contains(token));
     cpu.pool.map(rows, |(token, row)| {
         let batch = rounded.batch(token..token + 1);
         rescore_top(cpu, &batch, candidates(cpu, layers, &errors[token], row), top);
     });
-    if !wide.is_empty() {
-        let rows = Vec::from_iter(wide.iter().map(|token| &input[token * columns..][..columns]));
-        let mut exact = vec![0.0; wide.len() * width];
+    if !unsuited.is_empty() {
+        let rows =
+            Vec::from_iter(unsuited.iter().map(|token| &input[token * columns..][..columns]));
+        let mut exact = vec![0.0; unsuited.len() * width];
         forward_stacked(cpu, layers, &rows.concat(), &mut exact, scratch)?;
-        for (token, row) in wide.iter().zip(exact.chunks(width)) {
+        for (token, row) in unsuited.iter().zip(exact.chunks(width)) {
             output[token * width..][..width].copy_from_slice(row);
         }
     }

@@ -35,7 +35,8 @@ impl SplitTiles {
         };
         let high = NibbleTiles::from_high_nibbles(nibbles(4)?, Tiled::q8_0_scales(cpu, matrix)?);
 
-        let (mut scale_powers, mut spreads) = (vec![0.0; per_row], Vec::new());
+        let mut scale_powers = vec![0.0; per_row];
+        let mut spreads = Vec::new();
         for tile in 0..rows.div_ceil(TILE_ROWS) {
             let mut row_powers = [0.0; TILE_ROWS];
             for (scales, column_power) in high.scales.tile(tile).iter().zip(&mut scale_powers) {
@@ -93,7 +94,8 @@ pub(super) fn join<S: Simd>(simd: S, high: &NibbleBlock, low: &NibbleBlock) -> [
 
 impl IntegerTiles for SplitTiles {
     fn block(&self, row: usize, block: usize) -> ([i8; BLOCK], f32) {
-        let (tile, lane) = (row / TILE_ROWS, row % TILE_ROWS);
+        let tile = row / TILE_ROWS;
+        let lane = row % TILE_ROWS;
         let nibble = |codes: &Tiled<NibbleBlock>, column: usize| {
             codes.tile(tile)[block][column / 8][lane] >> (column % 8 * 4) & 15
         };

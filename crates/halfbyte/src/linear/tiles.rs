@@ -155,7 +155,8 @@ impl ByteTiles {
 
 impl IntegerTiles for ByteTiles {
     fn block(&self, row: usize, block: usize) -> ([i8; BLOCK], f32) {
-        let (tile, lane) = (row / TILE_ROWS, row % TILE_ROWS);
+        let tile = row / TILE_ROWS;
+        let lane = row % TILE_ROWS;
         let runs = &self.codes.tile(tile)[block];
         let mut levels = [0; BLOCK];
         for (i, column) in COLUMN_ORDER.into_iter().enumerate() {

@@ -61,7 +61,8 @@ impl ShortConv {
         input: Strided,
         output: &mut [f32],
     ) -> Result<()> {
-        let (channels, kept) = (self.channels, self.taps - 1);
+        let channels = self.channels;
+        let kept = self.taps - 1;
         check_len("the state", state.len(), kept, channels)?;
         let tokens = count_rows("the output", output.len(), channels)?;
         input.check("the input", tokens, channels)?;
@@ -97,7 +98,8 @@ impl ShortConv {
 
     /// The gradient of a whole sequence's `input`, given that of its output.
     pub fn backward(&self, cpu: &Cpu, input: Strided, gradient: &[f32]) -> Result<Vec<f32>> {
-        let (channels, mut of_sums) = (self.channels, gradient.to_vec());
+        let channels = self.channels;
+        let mut of_sums = gradient.to_vec();
         count_rows("the gradient", gradient.len(), channels)?;
         let mut linear = Self { silu: false, ..self.clone() };
         if self.silu {

@@ -14,7 +14,8 @@ pub struct Strided<'a> {
 impl<'a> Strided<'a> {
     /// Checks that it holds `rows` rows of `width` values, which do not overlap.
     pub(super) fn check(self, name: &str, rows: usize, width: usize) -> Result<()> {
-        let (len, stride) = (self.values.len(), self.stride);
+        let len = self.values.len();
+        let stride = self.stride;
         let end_of = |row: usize| row.saturating_mul(stride).saturating_add(width);
         if stride >= width && rows.checked_sub(1).map_or(0, end_of) <= len {
             return Ok(());

@@ -55,7 +55,8 @@ impl Gradient<'_> {
     pub(super) fn is_usable(&self, cpu: &Cpu, cuts: Cuts, scale: f64) -> bool {
         let maxima = cpu.pool.map(cuts.tasks(), |task| {
             dispatch!(cpu.kernels(), |simd| {
-                let (mut buffers, mut largest) = (Buffers::<1>::new(cuts), 0f32);
+                let mut buffers = Buffers::<1>::new(cuts);
+                let mut largest = 0f32;
                 for span in cuts.spans(task) {
                     let [buffer] = buffers.get(span.len());
                     let of_span = Float::max_magnitude(self.read(simd, span, buffer));

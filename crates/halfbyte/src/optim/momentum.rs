@@ -58,7 +58,8 @@ impl Momentum<'_> {
     /// The codes and scales of `range`, which is whole blocks of the default kind.
     #[inline(always)]
     pub(super) fn plain_blocks(&self, range: Range<usize>) -> (&[[[u8; LANES / 2]; 2]], &[f32]) {
-        let (first, count) = (range.start / DEFAULT_BLOCK, range.len() / DEFAULT_BLOCK);
+        let first = range.start / DEFAULT_BLOCK;
+        let count = range.len() / DEFAULT_BLOCK;
         (&self.codes.as_chunks().0.as_chunks().0[first..][..count], &self.scales[first..][..count])
     }
 
@@ -270,7 +271,8 @@ fn scales_for<S: Simd>(
         }
     }
     let largest = S::F32::largest_of_each(maxima);
-    let (top, matters) = (simd.splat(TOP), simd.splat(NEGLIGIBLE).less_than(largest));
+    let top = simd.splat(TOP);
+    let matters = simd.splat(NEGLIGIBLE).less_than(largest);
     let scales = matters.select((largest / top).to_bits(), simd.splat(ZERO_SCALE).to_bits());
     (
         scales.as_floats().to_array(),

@@ -127,7 +127,8 @@ impl<'a> Parameter<'a> {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let (len, scale) = (self.shape.len(), self.gradient_scale);
+        let len = self.shape.len();
+        let scale = self.gradient_scale;
         require((1e-30..=1e30).contains(&scale), "scale", scale, "from 1e-30 to 1e30")?;
         self.weight_strides.check("the weights", self.weights.len(), len)?;
         self.gradient.strides.check("the gradient", self.gradient.values.len(), len)?;

@@ -105,13 +105,15 @@ where
 
 #[inline(always)]
 fn descend<S: Simd, T: Weight>(simd: S, values: &mut [T], update: &[f32], descent: Descent) {
-    let (decay, mut noise) = (simd.splat(descent.decay), descent.noise.lanes(simd, 0));
+    let decay = simd.splat(descent.decay);
+    let mut noise = descent.noise.lanes(simd, 0);
     let ((body, tail), (updates, last_updates)) = (values.as_chunks_mut(), update.as_chunks());
     for (values, update) in body.iter_mut().zip(updates) {
         *values = descend_lanes(simd, values, update, decay, noise.draw());
     }
     if !tail.is_empty() {
-        let (mut values, mut update) = ([T::zeroed(); LANES], [0.0; LANES]);
+        let mut values = [T::zeroed(); LANES];
+        let mut update = [0.0; LANES];
         values[..tail.len()].copy_from_slice(tail);
         update[..tail.len()].copy_from_slice(last_updates);
         tail.copy_from_slice(

@@ -43,8 +43,8 @@ impl Blockwise {
             clip.map(|clip| clip.prepare(values, blocks.size)),
         );
         // Every task starts on a block and on a byte.
-        let (task_len, bits) =
-            (TASK_VALUES.next_multiple_of(8 * block_len), blocks.bits() as usize);
+        let task_len = TASK_VALUES.next_multiple_of(8 * block_len);
+        let bits = blocks.bits() as usize;
         let mut codes = vec![0; (values.len() * bits).div_ceil(8)];
         let parts = with_floats!(values, |values| {
             cpu.pool.map(
@@ -114,8 +114,12 @@ impl Encoder {
         block_len: usize,
         stream: &mut [u8],
     ) -> (Vec<[f32; 2]>, usize) {
-        let (values, mut ends, mut outliers) = (values.as_f32(), Vec::new(), 0);
-        let (mut codes, mut padded, mut scratch) = (vec![0; values.len() + LANES], vec![], vec![]);
+        let values = values.as_f32();
+        let mut ends = Vec::new();
+        let mut outliers = 0;
+        let mut codes = vec![0; values.len() + LANES];
+        let mut padded = vec![];
+        let mut scratch = vec![];
         for (start, values) in (0..).step_by(block_len).zip(values.chunks(block_len)) {
             values.clone_into(&mut padded);
             outliers += self.clip.map_or(0, |clip| clip.apply(&mut padded, &mut scratch));
@@ -267,7 +271,8 @@ impl Encoder {
     #[inline(always)]
     fn sums<S: Simd>(&self, simd: S, block: Block, grid: [f32; 2]) -> Sums {
         let [mut l, mut ll, mut r, mut rl, mut rr] = [simd.splat(0.0); 5];
-        let (inverse, offset) = (simd.splat(inverse(grid[0])), simd.splat(grid[1]));
+        let inverse = simd.splat(inverse(grid[0]));
+        let offset = simd.splat(grid[1]);
         for (index, values) in block.vectors.iter().enumerate() {
             let scaled = (simd.load(values) - offset) * inverse;
             let mut level = self.nearest.find(simd, scaled).1;
@@ -291,7 +296,8 @@ impl Encoder {
         grid: [f32; 2],
         codes: &mut [[u8; LANES]],
     ) {
-        let (inverse, offset) = (simd.splat(inverse(grid[0])), simd.splat(grid[1]));
+        let inverse = simd.splat(inverse(grid[0]));
+        let offset = simd.splat(grid[1]);
         for (codes, values) in codes.iter_mut().zip(block.vectors) {
             let wide = self.nearest.find(simd, (simd.load(values) - offset) * inverse).0;
             let signed = (wide - simd.splat_int(128)).to_i8();

@@ -150,7 +150,8 @@ impl Encoder {
 
     fn encode(&self, kernels: Kernels, values: &[f32], bytes: &mut [u8]) {
         let &Description { block_len, block_bytes, group_len, .. } = self.layout;
-        let (batch_len, groups) = (LANES * group_len, self.layout.groups());
+        let batch_len = LANES * group_len;
+        let groups = self.layout.groups();
         let batches = values.chunks(batch_len).zip(bytes.chunks_mut(LANES / groups * block_bytes));
         for (values, bytes) in batches {
             let mut padded = [0.0; LANES * MAX_GROUP];
@@ -215,10 +216,12 @@ impl Encoder {
         let scale_for =
             |widest: f32| FloatType::F16.round_up(widest * HEADROOM / multipliers.highest);
         for first in (0..LANES).step_by(self.layout.groups()) {
-            let (lanes, mut widest, mut deepest) =
-                (first..first + self.layout.groups(), 0f32, 0f32);
+            let lanes = first..first + self.layout.groups();
+            let mut widest = 0f32;
+            let mut deepest = 0f32;
             for lane in lanes.clone() {
-                let (depth, high) = ((0.0 - lows[lane]).max(0.0), highs[lane]);
+                let depth = (0.0 - lows[lane]).max(0.0);
+                let high = highs[lane];
                 let has_offsets = self.layout.has_offsets();
                 widest = widest.max(if has_offsets { high + depth } else { high.max(depth) });
                 deepest = deepest.max(if has_offsets { depth } else { 0.0 });
@@ -260,7 +263,8 @@ impl Encoder {
 
     #[inline(always)]
     fn error<S: Simd>(&self, simd: S, places: &[S::F32], [step, offset]: Pair<S>) -> S::F32 {
-        let (inverse, mut error) = (inverse(simd, step), simd.splat(0.0));
+        let inverse = inverse(simd, step);
+        let mut error = simd.splat(0.0);
         for &place in places {
             let above = place - offset;
             let miss = above - self.nearest.find(simd, above * inverse).1 * step;

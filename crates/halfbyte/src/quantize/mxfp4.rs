@@ -23,11 +23,13 @@ impl Mxfp4 {
         let Matrix { values, rows, columns } = matrix;
         let blocks = rows * blocks_per_row("MXFP4", columns, BLOCK)?;
         matrix.max_magnitude(cpu)?;
-        let (mut codes, mut scales) = (vec![0; blocks * BLOCK / 2], vec![0; blocks]);
+        let mut codes = vec![0; blocks * BLOCK / 2];
+        let mut scales = vec![0; blocks];
         let outputs = codes.chunks_mut(TASK_VALUES / 2).zip(scales.chunks_mut(TASK_VALUES / BLOCK));
         with_floats!(values, |values| {
             cpu.pool.map(values.chunks(TASK_VALUES).zip(outputs), |(values, (codes, scales))| {
-                let (blocks, codes) = (values.as_chunks().0, codes.as_chunks_mut().0);
+                let blocks = values.as_chunks().0;
+                let codes = codes.as_chunks_mut().0;
                 encode_blocks(cpu.kernels(), blocks, rule, codes, scales);
             })
         });
@@ -158,7 +160,8 @@ fn nearest_codes<S: Simd>(simd: S, scaled: S::F32) -> S::I32 {
 
 #[inline(always)]
 fn search_group<S: Simd>(simd: S, columns: &[S::F32], standard: S::I32) -> S::I32 {
-    let (mut best, mut least) = (standard, simd.splat(f32::INFINITY));
+    let mut best = standard;
+    let mut least = simd.splat(f32::INFINITY);
     for distance in CANDIDATES {
         let candidate = (standard + simd.splat_int(distance))
             .max(simd.splat_int(0))

@@ -29,13 +29,14 @@ impl Nearest {
     #[inline(always)]
     pub(crate) fn find<S: Simd>(&self, simd: S, scaled: S::F32) -> (S::I32, S::F32) {
         if self.book.table.is_none() {
-            let (rounder, first) = (simd.splat((1 << 23) as f32), simd.splat(self.book.first));
+            let rounder = simd.splat((1 << 23) as f32);
+            let first = simd.splat(self.book.first);
             let sum =
                 (scaled - first).max(simd.splat(0.0)).min(simd.splat(self.book.top)) + rounder;
             return (sum.to_bits() - rounder.to_bits(), sum - rounder + first);
         }
-        let (mut pair, mut is_above) =
-            (simd.splat_int(0), simd.splat(self.tables[0][0]).less_than(scaled));
+        let mut pair = simd.splat_int(0);
+        let mut is_above = simd.splat(self.tables[0][0]).less_than(scaled);
         for midpoints in &self.tables[1..self.bits as usize] {
             pair = pair + pair - is_above;
             is_above = simd.lookup(midpoints, pair).less_than(scaled);

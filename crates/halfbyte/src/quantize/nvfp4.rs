@@ -81,11 +81,13 @@ impl Nvfp4 {
     fn encode_finite(cpu: &Cpu, matrix: Matrix, scaling: Scaling) -> Result<Self> {
         let Matrix { values, rows, columns } = matrix;
         let blocks = rows * blocks_per_row("NVFP4", columns, BLOCK)?;
-        let (mut codes, mut scales) = (vec![0; blocks * BLOCK / 2], vec![0; blocks]);
+        let mut codes = vec![0; blocks * BLOCK / 2];
+        let mut scales = vec![0; blocks];
         let outputs = codes.chunks_mut(TASK_VALUES / 2).zip(scales.chunks_mut(TASK_VALUES / BLOCK));
         with_floats!(values, |values| {
             cpu.pool.map(values.chunks(TASK_VALUES).zip(outputs), |(values, (codes, scales))| {
-                let (blocks, codes) = (values.as_chunks().0, codes.as_chunks_mut().0);
+                let blocks = values.as_chunks().0;
+                let codes = codes.as_chunks_mut().0;
                 encode_blocks(cpu.kernels(), blocks, scaling, codes, scales);
             })
         });
@@ -168,7 +170,8 @@ fn encode_group<S: Simd, T: Float>(
         *row = T::load(simd, block);
     }
     let columns = S::F32::transpose(rows);
-    let (mut magnitudes, mut largest) = ([zero; BLOCK], zero);
+    let mut magnitudes = [zero; BLOCK];
+    let mut largest = zero;
     for (magnitude, column) in magnitudes.iter_mut().zip(&columns) {
         *magnitude = column.abs();
         largest = largest.max(*magnitude);
@@ -201,7 +204,8 @@ fn search_group<S: Simd>(
     standard: S::I32,
     global: S::F32,
 ) -> S::I32 {
-    let (mut best, mut least) = (standard, simd.splat(f32::INFINITY));
+    let mut best = standard;
+    let mut least = simd.splat(f32::INFINITY);
     for distance in CANDIDATES {
         let candidate = (standard + simd.splat_int(distance))
             .max(simd.splat_int(LEAST_WEIGHT_SCALE.into()))

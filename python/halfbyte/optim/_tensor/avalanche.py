@@ -51,10 +51,8 @@ class Avalanche(Job):
     def square_sums(self) -> tuple[Tensor, Tensor]:
         count, rows, width = self.sides
         row_sums, column_sums = self.zeros(count, rows), self.zeros(count, width)
-        gradient, step = (
-            self.gradient.reshape(self.sides),
-            max(1, job.CHUNK_VALUES // max(1, count * width)),
-        )
+        gradient = self.gradient.reshape(self.sides)
+        step = max(1, job.CHUNK_VALUES // max(1, count * width))
         for top in range(0, rows, step):
             squares = gradient[:, top : top + step].float().square()
             row_sums[:, top : top + step] = squares.sum(2)
@@ -93,7 +91,8 @@ class Avalanche(Job):
         self.sums = [*edges, self.energies] if self.shard.splits_matrix else edges
 
     def apply(self) -> None:
-        flat, momentum = self.gradient.reshape(-1), self.momentum
+        flat = self.gradient.reshape(-1)
+        momentum = self.momentum
         sizes = (self.energies / max(1, self.height * self.sides[2])).sqrt()
         rates = self.settings["lr"] / sizes.maximum(self.correction(self.settings["betas"][0]))
 
@@ -121,7 +120,8 @@ class Avalanche(Job):
         beta = self.settings["betas"][0]
         eps = self.settings["eps"]
         spread = functools.partial(self.spread, values)
-        g, inverses = self.part(flat, values).float() / self.scale, 1 / root(self.columns)
+        g = self.part(flat, values).float() / self.scale
+        inverses = 1 / root(self.columns)
         old = self.momentum.read(values) if self.momentum else torch.zeros_like(g)
         if self.settings["rule"] == "original":
             stored = m = torch.where(self.state["step"] == 0, g, beta * old + (1 - beta) * g)

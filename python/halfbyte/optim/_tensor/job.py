@@ -97,10 +97,8 @@ class Job(Batch):
         return self.weights.new_zeros(shape, dtype=torch.float32)
 
     def chunks(self, values: range | None = None) -> Iterator[range]:
-        values, size = (
-            self.local_range if values is None else values,
-            -(-CHUNK_VALUES // self.span) * self.span,
-        )
+        values = self.local_range if values is None else values
+        size = -(-CHUNK_VALUES // self.span) * self.span
         for start in range(values.start // size * size, values.stop if values else 0, size):
             yield range(max(start, values.start), min(start + size, values.stop))
 
@@ -113,7 +111,8 @@ class Job(Batch):
 
     def descend(self, update: Callable[[range], Tensor], values: range | None = None) -> None:
         """Decays the weights and subtracts the update of each chunk."""
-        flat, decay = self.weights.reshape(-1), self.settings["lr"] * self.settings["weight_decay"]
+        flat = self.weights.reshape(-1)
+        decay = self.settings["lr"] * self.settings["weight_decay"]
         for chunk in self.chunks(values):
             weights = self.part(flat, chunk)
             moved = weights.float() - (weights.float() * decay + update(chunk))
@@ -138,7 +137,8 @@ class Job(Batch):
 
     def store(self, momentum: Momentum, values: range, new: Tensor, is_random: bool) -> None:
         """Fills `new` up to whole blocks, with other ranks' values or with zeros, and rounds it."""
-        lead, tail = values.start % self.block, -values.stop % self.block
+        lead = values.start % self.block
+        tail = -values.stop % self.block
         whole = range(values.start - lead, values.stop + tail)
         blocks = torch.nn.functional.pad(new, (lead, tail)).view(-1, self.block)
         for row, start in [(0, whole.start), (-1, whole.stop - self.block)]:

@@ -94,15 +94,14 @@ class Muon(Job):
         """The codes, where `values` lie among them, and what goes with them."""
         size = math.prod(self.sides)
         if self.shard.splits_matrix:
-            matrices, count = slice(0, 1), 1
+            matrices = slice(0, 1)
+            count = 1
             within = values
             first = self.local_range.start // self.block * self.block
         else:
             start = (values.start - self.local_range.start) // size
-            matrices, count = (
-                slice(start, start + len(values) // size),
-                len(self.local_range) // size,
-            )
+            matrices = slice(start, start + len(values) // size)
+            count = len(self.local_range) // size
             within = range(matrices.start * self.padded_size, matrices.stop * self.padded_size)
             first = 0
         residual = Momentum(self.state, self.block, first, self.settings["momentum_bits"])

@@ -67,7 +67,8 @@ class Momentum:
 
     def __init__(self, state: State, block: int, first: int, bits: int = 4) -> None:
         self.block, self.first, self.bits = block, first, bits
-        self.codes, self.residual = state["codes"], state.get("residual")
+        self.codes = state["codes"]
+        self.residual = state.get("residual")
         self.scales = state["scales" if "scales" in state else "relative_scales"]
 
     def read(self, values: range) -> Tensor:
@@ -83,7 +84,8 @@ class Momentum:
     def write(self, values: range, new: Tensor, numbers: Tensor | None, is_due: Tensor) -> None:
         """Stores whole blocks. Without random `numbers` they are rounded to the nearest code."""
         codes, scales, residual, _ = self._blocks(values)
-        blocks, top = new.view(-1, self.block), (1 << self.bits - 1) - 1
+        blocks = new.view(-1, self.block)
+        top = (1 << self.bits - 1) - 1
         largest = blocks.abs().amax(1)
         matters = largest > NEGLIGIBLE
         exact = (blocks * torch.where(matters, top / largest, 0.0)[:, None]).flatten()
@@ -104,6 +106,7 @@ class Momentum:
         """The buffers' parts that hold `values`, and the values that come before them there."""
         first, lead = divmod(values.start - self.first, self.block)
         end = -(-(values.stop - self.first) // self.block)
-        size, rest = self.block * self.bits // 8, self.residual
+        size = self.block * self.bits // 8
+        rest = self.residual
         residual = None if rest is None else rest[first * self.block : end * self.block]
         return self.codes[first * size : end * size], self.scales[first:end], residual, lead

@@ -232,7 +232,8 @@ fn gemma4(reader: &mut Reader) -> Result<()> {
     reader.set("vocab_size_per_layer_input", reader.facts.vocabulary);
     reader.set("enable_moe_block", reader.keys.raw("expert_count").is_some());
     let slides = reader.windows(6)?;
-    let (heads, widths) = (reader.per_layer(KEY_HEADS)?, reader.per_layer("feed_forward_length")?);
+    let heads = reader.per_layer(KEY_HEADS)?;
+    let widths = reader.per_layer("feed_forward_length")?;
     let first = |sliding: bool| slides.iter().position(|&slides| slides == sliding).unwrap_or(0);
     let has_values = (reader.facts.has_tensor)(&format!("blk.{}.attn_v.weight", first(false)));
     reader.set("attention_k_eq_v", !has_values);
@@ -325,7 +326,8 @@ impl Reader<'_> {
         {
             rope[PARTIAL] = json!(channels as f64 / size as f64);
         }
-        let (kind, factor) = (keys.get::<String>(KIND)?, scaling("factor")?.unwrap_or(1.0));
+        let kind = keys.get::<String>(KIND)?;
+        let factor = scaling("factor")?.unwrap_or(1.0);
         let magnitude = scaling("attn_factor")?.unwrap_or(1.0);
         let scaled = match (kind.as_deref(), vector("rope_factors_long.weight")?) {
             (_, Some(long)) => json!({

@@ -100,7 +100,9 @@ pub(super) fn describe_windows(
     global: &AttentionOptions,
 ) -> Result<()> {
     let size = model.config.count(WINDOW, Some(model.context), usize::MAX)?;
-    let (gguf, global_rope, sliding_rope) = (&mut model.gguf, &model.ropes[0], &model.ropes[1]);
+    let gguf = &mut model.gguf;
+    let global_rope = &model.ropes[0];
+    let sliding_rope = &model.ropes[1];
     gguf.set_count("attention.sliding_window", size);
     gguf.set(
         "attention.sliding_window_pattern",

@@ -96,7 +96,8 @@ fn attention_layers(
 
     model.set_gguf_heads(global_heads);
     gemma3::describe_windows(model, windows, &global)?;
-    let (gguf, rope) = (&mut model.gguf, &model.ropes[0]);
+    let gguf = &mut model.gguf;
+    let rope = &model.ropes[0];
     gguf.set(
         "attention.head_count_kv",
         Field::per_layer(layers.iter().map(|layer| layer.heads.keys)),

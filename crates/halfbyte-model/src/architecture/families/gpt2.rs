@@ -31,7 +31,8 @@ pub(super) fn describe(mut model: Builder) -> Result<Spec> {
         GgufModel { hides_scales: true, ..GgufModel::named("gpt2") },
         &defaults,
     )?;
-    let (hidden, heads) = (model.hidden, model.count("n_head")?);
+    let hidden = model.hidden;
+    let heads = model.count("n_head")?;
     if !hidden.is_multiple_of(heads) {
         return Err(model.config.invalid("n_head", format!("it must divide {hidden}")));
     }

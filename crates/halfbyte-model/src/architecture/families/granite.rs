@@ -61,8 +61,8 @@ fn mixture(model: &mut Builder, options: ExpertOptions) -> FeedForward {
     let experts = model.experts(router, "block_sparse_moe.experts", options);
     for (product, module) in [(experts.mlp.up, "input_linear"), (experts.mlp.down, "output_linear")]
     {
-        let (older_name, weight) =
-            (format!("block_sparse_moe.{module}.weight"), model.weight_of(product));
+        let older_name = format!("block_sparse_moe.{module}.weight");
+        let weight = model.weight_of(product);
         if model.has(&older_name) {
             model.weights[weight].name = model.name(&older_name);
         }

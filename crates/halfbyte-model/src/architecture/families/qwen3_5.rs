@@ -61,7 +61,8 @@ fn add_layers(
     feed_forward: impl Fn(&mut Builder) -> FeedForward,
 ) -> Result<Spec> {
     let attention = gated_attention(&mut model)?;
-    let (rule, taps) = (delta_rule(&mut model)?, model.count("linear_conv_kernel_dim")?);
+    let rule = delta_rule(&mut model)?;
+    let taps = model.count("linear_conv_kernel_dim")?;
     model.gguf.set_count("ssm.conv_kernel", taps);
     let interval = model.count("full_attention_interval")?;
     let mut recurs =
@@ -129,7 +130,8 @@ fn delta_rule(model: &mut Builder) -> Result<DeltaRule> {
 
 fn delta_net(model: &mut Builder, rule: DeltaRule, taps: usize) -> DeltaNet {
     let DeltaRule { key_heads, value_heads, key_size, value_size } = rule;
-    let (hidden, values) = (model.hidden, value_heads * value_size);
+    let hidden = model.hidden;
+    let values = value_heads * value_size;
     let channels = 2 * key_heads * key_size + values;
     let whole_heads = ValueHeads { key_heads, count: value_heads, size: value_size };
     let single_rows = ValueHeads { size: 1, ..whole_heads };
@@ -175,7 +177,9 @@ fn draft_layers(model: &mut Builder, add_layer: impl Fn(&mut Builder)) -> usize 
     let Some(root) = ["mtp.", "model.mtp."].into_iter().find(|root| model.has_prefix(root)) else {
         return 0;
     };
-    let (first, hidden, products) = (model.layer_count, model.hidden, model.products.len());
+    let first = model.layer_count;
+    let hidden = model.hidden;
+    let products = model.products.len();
     model.linear_role = Role::Spared(Spared::Draft);
     model.enter(root.into(), first);
     model.linear("fc", "nextn.eh_proj", [hidden, 2 * hidden], false);

@@ -89,8 +89,8 @@ impl Data for Merged {
         Ok(())
     }
 
-    fn narrow_type(&self) -> Option<Dtype> {
-        self.stored.data.narrow_type()
+    fn type_in_file(&self) -> Option<Dtype> {
+        self.stored.data.type_in_file()
     }
 }
 

@@ -142,7 +142,8 @@ impl Reader<'_> {
         let input_scales = if is_nvfp4 { self.factors(weight, "input_scale")? } else { None };
         for member in 0..weight.members() {
             let mut add = |leaf: &str, dtype: Dtype, bytes: Vec<u8>| {
-                let (len, name) = (bytes.len(), format!("{}.{leaf}", weight.module(member)));
+                let len = bytes.len();
+                let name = format!("{}.{leaf}", weight.module(member));
                 let data = Arc::new(Bytes(bytes, self.file.keys.path.clone()));
                 self.insert(name, (dtype, vec![8 * len / dtype.bitsize()]), data, 0..len);
             };
@@ -183,7 +184,8 @@ impl Reader<'_> {
         data: Arc<dyn Data>,
         range: std::ops::Range<usize>,
     ) {
-        let (offset, bytes) = (range.start as u64, range.len());
+        let offset = range.start as u64;
+        let bytes = range.len();
         self.tensors.insert(name.clone(), Tensor { name, dtype, shape, bytes, data, offset });
     }
 }

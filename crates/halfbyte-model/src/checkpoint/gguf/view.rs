@@ -51,9 +51,11 @@ impl Data for View {
     }
 
     fn fill(&self, offset: u64, mut buffer: &mut [u8]) -> Result<()> {
-        let (mut at, matrix_bytes) = (offset as usize, self.shape.0 * self.row_bytes);
+        let mut at = offset as usize;
+        let matrix_bytes = self.shape.0 * self.row_bytes;
         while !buffer.is_empty() {
-            let (member, start) = (at / matrix_bytes, at % matrix_bytes);
+            let member = at / matrix_bytes;
+            let start = at % matrix_bytes;
             let len = buffer.len().min(matrix_bytes - start);
             let rows = match self.transposes {
                 true => 0..self.shape.0,
@@ -71,7 +73,8 @@ impl Data for View {
 
 impl View {
     fn rows(&self, member: usize, wanted: std::ops::Range<usize>) -> Result<Vec<u8>> {
-        let (row_bytes, stored_bytes) = (self.row_bytes, self.kind.bytes(self.shape.1));
+        let row_bytes = self.row_bytes;
+        let stored_bytes = self.kind.bytes(self.shape.1);
         let mut result = vec![0; wanted.len() * row_bytes];
         for Origin { file, offset, places } in &self.origins {
             let is_wanted = |place: &usize| wanted.contains(place);

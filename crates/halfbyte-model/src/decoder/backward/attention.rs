@@ -128,8 +128,8 @@ impl Backward<'_> {
         let Some(rope) = path.attention.rope.filter(|_| path.rotates) else { return Ok(()) };
         let spec = &self.model.spec;
         let is_long = spec.ropes.iter().any(|rope| rope.is_long(path.tokens));
-        let (mut angles, rotated) =
-            (spec.ropes[rope].angles(0..path.tokens, is_long), spec.ropes[rope].channels());
+        let mut angles = spec.ropes[rope].angles(0..path.tokens, is_long);
+        let rotated = spec.ropes[rope].channels();
         angles.chunks_mut(rotated).for_each(|angles| scale(&mut angles[rotated / 2..], direction));
         Ok(rotate_partial(self.cpu, heads, &angles, path.attention.heads.size, rotated)?)
     }
@@ -153,7 +153,8 @@ fn query_path<'a>(
 
 /// Those of the keys and of the values.
 fn cache_paths<'a>(attention: &'a Attention, projected: &[f32], tokens: usize) -> [Path<'a>; 2] {
-    let (width, len) = (projected.len() / tokens, attention.heads.keys * attention.heads.size);
+    let width = projected.len() / tokens;
+    let len = attention.heads.keys * attention.heads.size;
     let first_key = attention.query_columns();
     [(first_key, attention.key_norm, true), (width - len, attention.value_norm, false)].map(
         |(first, norm, rotates)| Path {

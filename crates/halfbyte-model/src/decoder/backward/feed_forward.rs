@@ -37,7 +37,8 @@ impl Backward<'_> {
         let [mut input, of_router] = self.routed(experts, &gradient)?;
         add(&mut input, &of_router);
         if let Some(SharedExpert::Gated { mlp, gate }) = experts.shared {
-            let (hidden, outputs) = (self.model.spec.hidden, self.outputs(mlp.down)?);
+            let hidden = self.model.spec.hidden;
+            let outputs = self.outputs(mlp.down)?;
             let mut logits = self.outputs(gate)?;
             let rows = gradient.chunks_mut(hidden).zip(outputs.chunks(hidden));
             for (logit, (gradient, output)) in logits.iter_mut().zip(rows) {
@@ -59,9 +60,11 @@ impl Backward<'_> {
     /// The gradients of the experts' input and of the router's.
     fn routed(&mut self, experts: &Experts, gradient: &[f32]) -> Result<[Vec<f32>; 2]> {
         let (spec, recording, Mlp { up, down }) = (&*self.model.spec, self.recording, experts.mlp);
-        let (routing, width, count) =
-            (&recording.routing, spec.hidden, spec.products[up.0].experts);
-        let (input, inner) = (&recording.products[&up.0], spec.products[up.0].outputs);
+        let routing = &recording.routing;
+        let width = spec.hidden;
+        let count = spec.products[up.0].experts;
+        let input = &recording.products[&up.0];
+        let inner = spec.products[up.0].outputs;
         self.listener.mixture(experts, input, gradient)?;
         let mut of_input = vec![0.0; input.len()];
         // For each token and chosen expert, the gradient of the logarithm of its weight.

@@ -36,11 +36,16 @@ pub(super) fn gradient(
     (windows, stream): (&[Vec<u32>], &[f32]),
     listener: &mut dyn Listener,
 ) -> Result<Vec<f32>> {
-    let (cpu, spec, model, id) = (loader.cpu, &**loader.spec, loader.skeleton()?, loader.head()?);
-    let (table, norm, width) =
-        (Table::Loaded(loader.slabs(id, false)?), model.norm(spec.head.norm), spec.hidden);
-    let (mut gradient, mut logits, scratch) =
-        (vec![0.0; stream.len()], Vec::new(), &mut Scratch::default());
+    let cpu = loader.cpu;
+    let spec = &**loader.spec;
+    let model = loader.skeleton()?;
+    let id = loader.head()?;
+    let table = Table::Loaded(loader.slabs(id, false)?);
+    let norm = model.norm(spec.head.norm);
+    let width = spec.hidden;
+    let mut gradient = vec![0.0; stream.len()];
+    let mut logits = Vec::new();
+    let scratch = &mut Scratch::default();
     let tokens = Vec::from_iter(windows.iter().flat_map(|window| window.iter().enumerate()));
     let chunks = stream.chunks(CHUNK_TOKENS * width).zip(gradient.chunks_mut(CHUNK_TOKENS * width));
     for (first, (stream, gradient)) in (0..).step_by(CHUNK_TOKENS).zip(chunks) {
@@ -70,7 +75,9 @@ pub(super) fn gradient(
             }
             terms
         });
-        let (mut rows, mut of_rows, mut values) = (Vec::new(), Vec::new(), vec![0.0; width]);
+        let mut rows = Vec::new();
+        let mut of_rows = Vec::new();
+        let mut values = vec![0.0; width];
         for ((terms, input), gradient) in
             terms.iter().zip(input.chunks(width)).zip(gradient.chunks_mut(width))
         {
@@ -91,7 +98,8 @@ pub(super) fn gradient(
 /// The weight of each token that was drawn.
 fn draw_pairs(shares: &[f32], seed: u64) -> BTreeMap<usize, f32> {
     let totals = Vec::from_iter(shares.chunks(RUN).map(|run| run.iter().sum::<f32>()));
-    let (mut rng, mut terms) = (Rng::with_seed(seed), BTreeMap::new());
+    let mut rng = Rng::with_seed(seed);
+    let mut terms = BTreeMap::new();
     for sign in [1.0, -1.0].repeat(PAIRS) {
         let mut rest = rng.f32();
         let run = locate(&totals, &mut rest) * RUN;

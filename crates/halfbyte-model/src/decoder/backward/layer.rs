@@ -78,7 +78,8 @@ impl Backward<'_> {
     fn layer_input(&mut self, input: &PerLayerInput, stream: &mut [f32]) -> Result<()> {
         let spec = &*self.model.spec;
         let embedding = spec.embedding.per_layer.as_ref().expect("the input comes from a table");
-        let (width, first) = (embedding.width, self.layer * embedding.width);
+        let width = embedding.width;
+        let first = self.layer * embedding.width;
         let factors = columns(self.layer_inputs, spec.layers.len() * width, first..first + width);
         let gated = self.product(input.output, self.norm(input.norm, stream.to_vec())?)?;
 

@@ -31,13 +31,14 @@ impl<'a> Backward<'a> {
         input: &[f32],
         gradient: Vec<f32>,
     ) -> Result<Vec<f32>> {
-        let (cpu, product) = (self.cpu, &self.model.spec.products[id.0]);
+        let cpu = self.cpu;
+        let product = &self.model.spec.products[id.0];
         let (indices, linears) = (self.indices(id, expert), self.linears(id, expert));
         let gradients = match product.epilogue {
             Epilogue::None => split(gradient, &linears),
             Epilogue::Gelu => {
-                let (mut gates, ones) =
-                    (self.multiply(&linears, input)?, &mut vec![1.0; gradient.len()]);
+                let mut gates = self.multiply(&linears, input)?;
+                let ones = &mut vec![1.0; gradient.len()];
                 gate_backward(cpu, Activation::GeluTanh, [&mut gates, ones], &gradient)?;
                 split(gates, &linears)
             }
@@ -85,7 +86,8 @@ impl<'a> Backward<'a> {
 
     fn indices(&self, id: ProductId, expert: Option<usize>) -> Range<usize> {
         let product = &self.model.spec.products[id.0];
-        let (count, expert) = (product.matrices.len() / product.experts, expert.unwrap_or(0));
+        let count = product.matrices.len() / product.experts;
+        let expert = expert.unwrap_or(0);
         expert * count..(expert + 1) * count
     }
 
@@ -118,7 +120,8 @@ fn split(outputs: Vec<f32>, linears: &[&Linear]) -> Vec<Vec<f32>> {
     if linears.len() == 1 {
         return vec![outputs];
     }
-    let (width, mut end) = (linears.iter().map(|linear| linear.shape().0).sum(), 0);
+    let width = linears.iter().map(|linear| linear.shape().0).sum();
+    let mut end = 0;
     let columns_of = |linear: &&Linear| {
         end += linear.shape().0;
         columns(&outputs, width, end - linear.shape().0..end)

@@ -13,10 +13,10 @@ impl Backward<'_> {
         mixer: &GatedConvolution,
         gradient: Vec<f32>,
     ) -> Result<Vec<f32>> {
-        let (width, convolution) =
-            (self.model.spec.hidden, &self.model.convolutions[mixer.convolution.0]);
-        let (of_mixed, projected) =
-            (self.product(mixer.output, gradient)?, self.outputs(mixer.input)?);
+        let width = self.model.spec.hidden;
+        let convolution = &self.model.convolutions[mixer.convolution.0];
+        let of_mixed = self.product(mixer.output, gradient)?;
+        let projected = self.outputs(mixer.input)?;
         let mut of_projected = Vec::with_capacity(projected.len());
         for (sequence, of_mixed) in
             self.sequences(&projected).into_iter().zip(self.sequences(&of_mixed))
@@ -35,8 +35,8 @@ impl Backward<'_> {
     }
 
     pub(super) fn delta_net(&mut self, mixer: &DeltaNet, gradient: Vec<f32>) -> Result<Vec<f32>> {
-        let (of_mixed, projected) =
-            (self.product(mixer.output, gradient)?, self.outputs(mixer.input)?);
+        let of_mixed = self.product(mixer.output, gradient)?;
+        let projected = self.outputs(mixer.input)?;
         let mut of_projected = Vec::with_capacity(projected.len());
         for (sequence, of_mixed) in
             self.sequences(&projected).into_iter().zip(self.sequences(&of_mixed))
@@ -53,9 +53,10 @@ impl Backward<'_> {
         of_mixed: &[f32],
     ) -> Result<Vec<f32>> {
         let (cpu, model, rule) = (self.cpu, self.model, mixer.rule);
-        let (convolution, norm) =
-            (&model.convolutions[mixer.convolution.0], model.norm(mixer.norm));
-        let (heads, width) = (rule.value_heads, rule.value_heads * rule.value_size);
+        let convolution = &model.convolutions[mixer.convolution.0];
+        let norm = model.norm(mixer.norm);
+        let heads = rule.value_heads;
+        let width = rule.value_heads * rule.value_size;
         let stride = model.spec.products[mixer.input.0].outputs;
         let edges = [0, stride - width - 2 * heads, stride - 2 * heads, stride - heads, stride];
         let [unfiltered, mut gates, strengths, mut steps] =

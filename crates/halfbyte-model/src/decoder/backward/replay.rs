@@ -84,7 +84,8 @@ impl<'a> Replay<'a> {
         gradient: &mut [f32],
         listener: &mut dyn Listener,
     ) -> Result<()> {
-        let (entering, transposed) = (self.entering(layer)?, &mut BTreeMap::new());
+        let entering = self.entering(layer)?;
+        let transposed = &mut BTreeMap::new();
         for (group, (windows, values)) in self.groups().into_iter().enumerate() {
             let mut recording = Recording::default();
             self.run(windows, &entering, values.clone(), Some(&mut recording))?;
@@ -131,7 +132,9 @@ impl<'a> Replay<'a> {
         values: Range<usize>,
         recording: Option<&mut Recording>,
     ) -> Result<()> {
-        let (cpu, model, spec) = (self.loader.cpu, &self.model, &**self.loader.spec);
+        let cpu = self.loader.cpu;
+        let model = &self.model;
+        let spec = &**self.loader.spec;
         let mut sequences = Sequence::for_windows(spec, windows)?;
         let spans = Span::whole(spec, &mut sequences, windows);
         let tap = &mut Recorder { loader: self.loader, recording };

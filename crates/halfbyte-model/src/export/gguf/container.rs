@@ -38,7 +38,8 @@ pub(super) fn lay_out(fields: &Fields, tensors: &[Declaration]) -> (Vec<u8>, Vec
     for (key, field) in fields {
         header.text(key).field(field);
     }
-    let (mut ranges, mut end) = (Vec::new(), 0);
+    let mut ranges = Vec::new();
+    let mut end = 0;
     for Declaration { name, kind: Kind(id, block, bytes), shape } in tensors {
         header.text(name).u32(shape.len() as u32);
         shape.iter().rev().fold(&mut header, |header, &size| header.len(size));

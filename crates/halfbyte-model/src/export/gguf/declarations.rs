@@ -38,7 +38,8 @@ pub(super) fn declare(plan: &Plan, spec: &Spec) -> Result<Vec<Declaration>> {
 
 /// The weights, and then any global scales.
 fn declare_weight(plan: &Plan, id: WeightId, tensor: &GgufTensor) -> Vec<Declaration> {
-    let (weight, header) = (&plan.item(id).weight, plan.header(id, 0));
+    let weight = &plan.item(id).weight;
+    let header = plan.header(id, 0);
     let (rows, columns) = weight.matrix_shape();
     let count = first_member(weight) + weight.members();
     let is_vector = weight.shape.len() == 1 + usize::from(weight.is_stack());

@@ -151,7 +151,8 @@ impl Sink for File<'_> {
     }
 
     fn put_unquantized(&mut self, cpu: &Cpu, id: WeightId) -> Result<()> {
-        let (plan, item) = (self.plan, self.plan.item(id));
+        let plan = self.plan;
+        let item = self.plan.item(id);
         let piece = |member, first_row| Piece { weight: id, member, first_row };
         item.tensor().scan(cpu, |_| Ok(()))?;
         match plan.slabs(id) {

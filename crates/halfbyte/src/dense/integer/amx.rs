@@ -38,7 +38,8 @@ static IS_USABLE: LazyLock<bool> = LazyLock::new(|| {
 
 /// Palette 1, with eight tiles of 16 rows of 64 bytes.
 static CONFIG: [u8; 64] = {
-    let (mut config, mut tile) = ([0; 64], 0);
+    let mut config = [0; 64];
+    let mut tile = 0;
     config[0] = 1;
     while tile < 8 {
         config[16 + 2 * tile] = 64;

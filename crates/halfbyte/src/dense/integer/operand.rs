@@ -83,7 +83,8 @@ impl Right {
                 Region { start: term * width + line, stride: width, rows: len, columns: count }
             };
             let factors = factors.get(term..term + len).unwrap_or_default();
-            let (mut by_term, mut blocks) = (Panels::default(), Vec::new());
+            let mut by_term = Panels::default();
+            let mut blocks = Vec::new();
             dispatch!(cpu.kernels(), |simd| {
                 by_term.read_as(simd, values, region, 1.0, are_rows);
                 let height = by_term.height();
@@ -141,7 +142,8 @@ fn round<S: Simd>(simd: S, terms: &[Row], vector: usize) -> Block {
     // Adding this leaves the raised code in the low bits.
     let rounder = simd.splat(1.5 * (1 << 23) as f32 + OFFSET as f32);
     let zeros = Tile([[OFFSET * 0x0101_0101; LANES]; LANES]);
-    let (mut tiles, mut sum) = (vec![zeros; terms.len().div_ceil(TILE_TERMS)], simd.splat_int(0));
+    let mut tiles = vec![zeros; terms.len().div_ceil(TILE_TERMS)];
+    let mut sum = simd.splat_int(0);
     for (index, terms) in terms.chunks(WORD_TERMS).enumerate() {
         let mut word = simd.splat_int(0);
         for byte in (0..WORD_TERMS).rev() {

@@ -41,7 +41,8 @@ impl Ggml {
         let is_broken =
             |block| layout.read_outer_scales(block).iter().any(|scale| !scale.is_finite());
         if let Some(index) = bytes.chunks(layout.block_bytes).position(is_broken) {
-            let (row, block) = (index / per_row, index % per_row);
+            let row = index / per_row;
+            let block = index % per_row;
             return Err(Error::Scale(format!(
                 "the scale of row {row}, block {block} is NaN or infinite"
             )));

@@ -73,7 +73,8 @@ pub(in crate::linear) struct Runs<'a> {
 
 impl RunInput {
     pub(in crate::linear) fn fill(&mut self, cpu: &Cpu, input: &[f32], columns: usize) {
-        let (layout, tokens) = (Layout::new(columns), input.len() / columns);
+        let layout = Layout::new(columns);
+        let tokens = input.len() / columns;
         self.make_room(layout, tokens);
         self.strong_columns = strongest_columns(cpu.kernels(), input, columns);
         let mut kept = vec![1.0; columns];

@@ -40,12 +40,12 @@ pub(super) fn are_faster(kernels: Kernels) -> bool {
 
 impl Linear {
     pub(super) fn takes_long_runs(&self) -> bool {
-        let is_narrow = match &self.weights {
+        let has_few_bits = match &self.weights {
             Weights::Nvfp4(_) | Weights::Mxfp4(_) => true,
             Weights::Planes(weights) => weights.bits <= MAX_BITS,
             _ => false,
         };
-        is_narrow && self.compute == Compute::Int8
+        has_few_bits && self.compute == Compute::Int8
     }
 }
 

@@ -68,7 +68,8 @@ impl WeightRun {
         let factor = simd.splat(127.0 * 256.0) / range;
         let raise = simd.splat_int(256 * CODE_OFFSET + 128);
         let middle = simd.splat(((least + greatest) / 2.0).floor());
-        let (low_bytes, high_bytes) = (simd.splat_int(0x00ff_00ff), simd.splat_int(!0x00ff_00ff));
+        let low_bytes = simd.splat_int(0x00ff_00ff);
+        let high_bytes = simd.splat_int(!0x00ff_00ff);
         let targets = self.words.as_chunks_mut::<4>().0.iter_mut();
         for ((words, [step, offset]), block) in targets.zip(grids).zip(blocks) {
             let slope = round_product(simd, step, factor);
@@ -190,7 +191,8 @@ impl PlaneTiles {
 impl Numbered for NumberedPlanes<'_> {
     #[inline(always)]
     fn bounds(&self) -> [u8; 2] {
-        let (whole, codes) = (&self.weights.whole, 1 << self.weights.bits);
+        let whole = &self.weights.whole;
+        let codes = 1 << self.weights.bits;
         if whole.table_bits > 0 { bounds_of(&whole.table[..codes]) } else { [0, (codes - 1) as u8] }
     }
 

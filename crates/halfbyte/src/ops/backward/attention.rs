@@ -86,7 +86,8 @@ impl CausalAttention<'_> {
     #[inline(always)]
     fn of_head<S: Simd>(self, simd: S, inputs: &[Head; 4], sink: f32) -> [Vec<Band>; 3] {
         let [queries, keys, values, gradient] = inputs;
-        let (width, tokens) = (keys.width, keys.values.len() / keys.width);
+        let width = keys.width;
+        let tokens = keys.values.len() / keys.width;
         let mut results = [(); 3].map(|()| vec![ZEROS; width / BAND * tokens]);
         let by_channel = (0..width * tokens).map(|i| keys.values[i % tokens * width + i / tokens]);
         let keys_by_channel = Vec::from_iter(by_channel);
@@ -136,7 +137,8 @@ impl CausalAttention<'_> {
         let (zero, scale) = (simd.splat(0.0), simd.splat(self.scale));
         let positions = simd.load(&std::array::from_fn(|lane| (first + lane) as f32));
         let window = simd.splat(self.window.map_or(f32::INFINITY, |window| window as f32));
-        let (hidden, mut peak) = (simd.splat(f32::NEG_INFINITY).to_bits(), simd.splat(sink));
+        let hidden = simd.splat(f32::NEG_INFINITY).to_bits();
+        let mut peak = simd.splat(sink);
         for (key, scores) in weights.iter_mut().enumerate() {
             let age = positions - simd.splat(key as f32);
             let is_seen = simd.splat(-1.0).less_than(age) & age.less_than(window);
@@ -144,7 +146,8 @@ impl CausalAttention<'_> {
             scores[half] = score.as_floats().to_array();
             peak = score.as_floats().max(peak);
         }
-        let (mut total, mut mean) = (exp(simd, simd.splat(sink) - peak), zero);
+        let mut total = exp(simd, simd.splat(sink) - peak);
+        let mut mean = zero;
         for (weights, slopes) in weights.iter_mut().zip(&*slopes) {
             let odds = exp(simd, simd.load(&weights[half]) - peak);
             let is_tiny = odds.less_than(simd.splat(LEAST_WEIGHT));
@@ -211,7 +214,8 @@ fn add_tiles<S: Simd, const ROWS: usize, const VECTORS: usize>(
     sums: &mut [Band],
 ) {
     for (index, tile) in sums.as_chunks_mut::<ROWS>().0.iter_mut().enumerate() {
-        let (mut rows, mut running) = ([&a[..b.len()]; ROWS], [[simd.splat(0.0); VECTORS]; ROWS]);
+        let mut rows = [&a[..b.len()]; ROWS];
+        let mut running = [[simd.splat(0.0); VECTORS]; ROWS];
         for row in 0..ROWS {
             rows[row] = &a[(index * ROWS + row) * stride..][..b.len()];
             for v in 0..VECTORS {

@@ -33,7 +33,8 @@ impl DeltaRule {
         check_len("beta", beta.len(), tokens, heads)?;
         check_len("the gradient", gradient.len(), tokens, heads * value_size)?;
         let starts = |token: usize, head: usize| {
-            let (row, key_head) = (token * self.qkv_width(), head / (heads / key_heads));
+            let row = token * self.qkv_width();
+            let key_head = head / (heads / key_heads);
             let values = row + 2 * key_heads * key_size + head * value_size;
             [row + key_head * key_size, row + (key_heads + key_head) * key_size, values]
         };
@@ -67,7 +68,8 @@ impl DeltaRule {
 
     #[inline(always)]
     fn of_head<S: Simd>(self, simd: S, mut tokens: Vec<Token>, gradients: &[&[f32]]) -> Vec<Token> {
-        let (width, query_scale) = (self.value_size, (self.key_size as f32).sqrt().recip());
+        let width = self.value_size;
+        let query_scale = (self.key_size as f32).sqrt().recip();
         let mut state = vec![0.0; self.key_size * width];
         // For each token, the decayed state before its write, and the lengths of its query and key.
         let mut history = Vec::new();
@@ -91,7 +93,8 @@ impl DeltaRule {
             let written = token.beta * dot(simd, &token.value, gradient);
             slope.value = vec![0.0; width];
             for (channel, of_row) in of_state.chunks_mut(width).enumerate() {
-                let (row, key) = (&state[channel * width..][..width], token.key[channel]);
+                let row = &state[channel * width..][..width];
+                let key = token.key[channel];
                 slope.query.push(query_scale * (dot(simd, row, gradient) + key * written));
                 add_scaled(of_row, query_scale * token.query[channel], gradient);
                 add_scaled(&mut slope.value, key, of_row);

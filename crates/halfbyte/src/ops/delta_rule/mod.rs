@@ -154,7 +154,9 @@ impl<'a> Task<'a> {
     /// before for the hardware to foresee.
     #[inline(always)]
     fn prefetch<S: Simd>(&mut self, simd: S, token: usize, head: usize) {
-        let (query, key, value) = (self.query(token), self.key(token), self.value(token, head, 0));
+        let query = self.query(token);
+        let key = self.key(token);
+        let value = self.value(token, head, 0);
         for row in [query, key, value, self.output(token, head, 0)] {
             for line in row.chunks(LANES) {
                 simd.prefetch(line.as_ptr().addr());

@@ -49,7 +49,8 @@ impl Step<'_> {
         let [by_query, by_key] = self.read(simd, strip);
         let recalled = by_key * simd.splat(self.decay * self.key_scale);
         let update = (value - recalled) * simd.splat(self.beta * self.key_scale);
-        let (decay, strip_bytes) = (simd.splat(self.decay), size_of_val(strip));
+        let decay = simd.splat(self.decay);
+        let strip_bytes = size_of_val(strip);
         for (row, &key) in strip.iter_mut().zip(self.key) {
             simd.prefetch(row.as_ptr().addr() + strip_bytes);
             *row = simd.splat(key).mul_add(update, simd.load(row) * decay).to_array();

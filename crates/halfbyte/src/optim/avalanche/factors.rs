@@ -30,8 +30,8 @@ pub(super) struct Factors {
 
 /// The factors that turn stored momentum into its share of the new momentum.
 pub(super) fn keep_factors(step: &Step, columns: &[f32]) -> Aligned {
-    let (mut factors, is_scaled) =
-        (Aligned::zeroed(columns.len()), step.settings.rule == Rule::Corrected);
+    let mut factors = Aligned::zeroed(columns.len());
+    let is_scaled = step.settings.rule == Rule::Corrected;
     for (factor, &variance) in factors.iter_mut().zip(columns) {
         *factor = step.terms.keep * if is_scaled { root(variance) } else { 1.0 };
     }
@@ -42,8 +42,9 @@ impl Factors {
     /// Adds the `fresh` statistics to the moving averages of `stack`.
     pub(super) fn advance(step: &Step, fresh: Statistics, keep: Aligned, stack: Stack) -> Self {
         let Step { terms, settings, .. } = step;
-        let (height, width, is_scaled) =
-            (stack.height, stack.width, settings.rule == Rule::Corrected);
+        let height = stack.height;
+        let width = stack.width;
+        let is_scaled = settings.rule == Rule::Corrected;
         // The fresh means are overwritten with the factors.
         let Statistics { mut rows, mut columns, column_energies } = fresh;
         for (average, value) in stack.columns.iter_mut().zip(&mut *columns) {
@@ -53,7 +54,8 @@ impl Factors {
         let mean =
             |values: &[f32]| values.iter().copied().map(f64::from).sum::<f64>() / height as f64;
         let scales_rows = step.scales_rows(width);
-        let (mut energies, mut row_units) = (Vec::new(), Vec::with_capacity(rows.len()));
+        let mut energies = Vec::new();
+        let mut row_units = Vec::with_capacity(rows.len());
         for (matrix, (averages, values)) in
             stack.rows.chunks_mut(height).zip(rows.chunks_mut(height)).enumerate()
         {
@@ -126,7 +128,8 @@ impl Factors {
         update: &mut [f32],
     ) {
         for (row, piece) in (span.start / self.width..).zip(pieces(span.clone(), self.width)) {
-            let (run, start) = (self.run(terms, rates, row, &piece), piece.start - span.start);
+            let run = self.run(terms, rates, row, &piece);
+            let start = piece.start - span.start;
             let (old_unit, inverse_unit) = self.row_units[row];
             let inputs = gradient[start..].iter().zip(run.columns.iter().zip(run.keep));
             let outputs = stored[start..].iter_mut().zip(&mut update[start..]);

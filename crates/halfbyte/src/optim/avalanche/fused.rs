@@ -84,15 +84,16 @@ fn measure_blocks<S: Simd, T: Float>(
     means: &mut [f32],
     band: &mut Band,
 ) {
-    let (count, width) = (keep.len(), keep.len() * DEFAULT_BLOCK);
-    let (squares, energies) =
-        (&mut blocks_mut(&mut band.squares)[..count], &mut blocks_mut(&mut band.energies)[..count]);
+    let count = keep.len();
+    let width = keep.len() * DEFAULT_BLOCK;
+    let squares = &mut blocks_mut(&mut band.squares)[..count];
+    let energies = &mut blocks_mut(&mut band.energies)[..count];
     let (words, scales) = pass.momentum.plain_blocks(top * width..top * width + gradient.len());
     let rows = blocks(gradient)
         .chunks_exact(count)
         .zip(words.chunks_exact(count).zip(scales.chunks_exact(count)));
-    let (gain, mut later) =
-        (simd.splat(pass.step.terms.gain), gradient[width..].chunks_exact(width));
+    let gain = simd.splat(pass.step.terms.gain);
+    let mut later = gradient[width..].chunks_exact(width);
     let mut ahead = Lookahead::new(gradient).skip(2 * width + AHEAD);
     let mut next = pass.row(top, sum_of_squares(simd, &gradient[..width]));
     for ((row, mean), (gradient, (words, scales))) in (top..).zip(means).zip(rows) {
@@ -106,8 +107,8 @@ fn measure_blocks<S: Simd, T: Float>(
             let scale = simd.splat(scales[b]);
             for half in 0..2 {
                 ahead.request(simd);
-                let (g, stored) =
-                    (T::load(simd, &gradient[b][half]), simd.load_levels(&words[b][half], scale));
+                let g = T::load(simd, &gradient[b][half]);
+                let stored = simd.load_levels(&words[b][half], scale);
                 let x = simd.load(&keep[b][half]).fma(stored, gain * g) * factor;
                 squares[b][half] = g.fma(g, simd.load(&squares[b][half])).to_array();
                 energies[b][half] = x.fma(x, simd.load(&energies[b][half])).to_array();
@@ -160,11 +161,13 @@ impl Task<'_, '_> {
         weights: &mut [T],
         gradient: &[T],
     ) {
-        let (step, mut stored) = (self.step, Aligned::zeroed(self.step.cuts.span));
+        let step = self.step;
+        let mut stored = Aligned::zeroed(self.step.cuts.span);
         dispatch!(step.cpu.kernels(), |simd| {
             let mut row = self.range.start / self.factors.width;
             for span in step.cuts.spans(self.range.clone()) {
-                let (start, stored) = (span.start - self.range.start, &mut stored[..span.len()]);
+                let start = span.start - self.range.start;
+                let stored = &mut stored[..span.len()];
                 self.advance(
                     simd,
                     &mut row,
@@ -191,8 +194,9 @@ impl Task<'_, '_> {
         (weights, gradient): (&mut [T], &[T]),
         stored: &mut [f32],
     ) {
-        let (step, descent, in_task) =
-            (self.step, self.step.weights.descent, span.start - self.range.start);
+        let step = self.step;
+        let descent = self.step.weights.descent;
+        let in_task = span.start - self.range.start;
         let (words, scales) = momentum.plain_blocks(in_task..in_task + span.len());
         let mut cursor = Cursor {
             words,
@@ -235,27 +239,30 @@ impl<S: Simd, T: Weight> Cursor<'_, S, T> {
     #[inline(always)]
     fn advance<const DAMPED: bool>(&mut self, simd: S, first: usize, run: &Run) {
         let (constants, columns) = (run.constants.splat(simd), blocks(run.columns));
-        let (run_blocks, keep) = (first..first + columns.len(), &blocks(run.keep)[..columns.len()]);
+        let run_blocks = first..first + columns.len();
+        let keep = &blocks(run.keep)[..columns.len()];
         let (words, scales) = (&self.words[run_blocks.clone()], &self.scales[run_blocks.clone()]);
-        let (gradient, weights) =
-            (&self.gradient[run_blocks.clone()], &mut self.weights[run_blocks.clone()]);
+        let gradient = &self.gradient[run_blocks.clone()];
+        let weights = &mut self.weights[run_blocks.clone()];
         let stored = &mut self.stored[run_blocks];
         for b in 0..columns.len() {
             let scale = simd.splat(scales[b]);
             for half in 0..2 {
                 self.ahead.request(simd);
-                let (old, g) =
-                    (simd.load_levels(&words[b][half], scale), T::load(simd, &gradient[b][half]));
+                let old = simd.load_levels(&words[b][half], scale);
+                let g = T::load(simd, &gradient[b][half]);
                 let m = constants.momentum(old, g, simd.load(&keep[b][half]));
                 let column = simd.load(&columns[b][half]);
                 let update = match DAMPED {
                     true => m * constants.inverse(column) * constants.rate,
                     false => constants.undamped(m, column),
                 };
-                let (update, noise) = (update.to_array(), self.noise.draw());
+                let update = update.to_array();
+                let noise = self.noise.draw();
                 weights[b][half] =
                     descend_lanes(simd, &weights[b][half], &update, self.decay, noise);
-                let (scaled, limit) = (m * column, simd.splat(MAX_STORED));
+                let scaled = m * column;
+                let limit = simd.splat(MAX_STORED);
                 stored[b][half] = match DAMPED {
                     true => scaled.min(limit).max(simd.splat(-MAX_STORED)),
                     false => scaled,

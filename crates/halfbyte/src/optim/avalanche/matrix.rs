@@ -37,7 +37,8 @@ pub(super) fn step(step: &Step, mut momentum: Momentum, stack: Stack) -> Outcome
         let mut buffers = Buffers::new(cuts);
         dispatch!(cpu.kernels(), |simd| {
             for span in cuts.spans(task.clone()) {
-                let (start, len) = (span.start - task.start, span.len());
+                let start = span.start - task.start;
+                let len = span.len();
                 let [gradient, stored, update] = buffers.get(cuts.padded(len));
                 let gradient = step.gradient.read(simd, span.clone(), &mut gradient[..len]);
                 momentum.decode(simd, start, stored, step.gradient.lookahead(span.end));
@@ -88,7 +89,8 @@ fn task_energies<S: Simd>(
     task: Range<usize>,
 ) -> Vec<f64> {
     let size = factors.height * factors.width;
-    let (mut buffers, first) = (Buffers::new(step.cuts), task.start / size);
+    let mut buffers = Buffers::new(step.cuts);
+    let first = task.start / size;
     let mut sums = vec![0.0; task.end.div_ceil(size) - first];
     let ones = vec![1.0; factors.energies.len()];
     for span in step.cuts.spans(task) {

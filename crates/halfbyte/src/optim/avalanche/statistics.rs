@@ -64,8 +64,8 @@ impl Statistics {
             band
         });
 
-        let (mut columns, mut column_energies) =
-            (Aligned::zeroed(keep.len()), vec![0.0; keep.len()]);
+        let mut columns = Aligned::zeroed(keep.len());
+        let mut column_energies = vec![0.0; keep.len()];
         let totals = columns.chunks_mut(width).zip(column_energies.chunks_mut(width));
         for ((means, energies), bands) in totals.zip(bands.chunks(height.div_ceil(band_rows))) {
             for band in bands {
@@ -104,12 +104,14 @@ impl Pass<'_, '_> {
     ) {
         let (Step { terms, cuts, gradient, .. }, width) = (self.step, keep.len());
         let scales_rows = self.step.scales_rows(width);
-        // Narrow rows are read several at a time, since the momentum decodes in whole blocks.
-        let (group, block) = (cuts.span.div_ceil(width), self.momentum.block);
+        // Short rows are read several at a time, since the momentum decodes in whole blocks.
+        let group = cuts.span.div_ceil(width);
+        let block = self.momentum.block;
         let mut wide = Aligned::zeroed(group * width);
         let mut stored = Aligned::zeroed(group * width + 2 * block);
         for (first, means) in (top..).step_by(group).zip(means.chunks_mut(group)) {
-            let (start, len) = (first * width, means.len() * width);
+            let start = first * width;
+            let len = means.len() * width;
             let values = gradient.read(simd, start..start + len, &mut wide[..len]);
             let lead = start % block;
             let stored = &mut stored[..(lead + len).next_multiple_of(block)];

@@ -9,8 +9,8 @@ use crate::optim::span::Buffers;
 
 pub(super) fn step(step: &Step, mut momentum: Momentum, variance: &mut [f32]) -> Outcome {
     let &Step { cpu, cuts, terms, settings, .. } = step;
-    let (unscale, correction) =
-        (terms.gradient_scale.recip() as f32, terms.variance_correction.sqrt() as f32);
+    let unscale = terms.gradient_scale.recip() as f32;
+    let correction = terms.variance_correction.sqrt() as f32;
     let rate = (settings.lr / terms.momentum_correction) as f32;
     let is_scaled = settings.rule == Rule::Corrected;
 
@@ -19,7 +19,8 @@ pub(super) fn step(step: &Step, mut momentum: Momentum, variance: &mut [f32]) ->
         let mut buffers = Buffers::new(cuts);
         dispatch!(cpu.kernels(), |simd| {
             for (span, variance) in cuts.spans(task.clone()).zip(variance.chunks_mut(cuts.span)) {
-                let (start, len) = (span.start - task.start, span.len());
+                let start = span.start - task.start;
+                let len = span.len();
                 let [gradient, stored, update] = buffers.get(cuts.padded(len));
                 let gradient = step.gradient.read(simd, span.clone(), &mut gradient[..len]);
                 momentum.decode(simd, start, stored, step.gradient.lookahead(span.end));

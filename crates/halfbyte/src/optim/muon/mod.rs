@@ -119,7 +119,8 @@ impl Muon {
         let Shape::Matrices { count, rows, columns } = shape else {
             return Err(Error::Shape("Muon needs a matrix; give vectors to another rule".into()));
         };
-        let (split, outputs) = (&self.split, if self.transposed { columns } else { rows });
+        let split = &self.split;
+        let outputs = if self.transposed { columns } else { rows };
         let total = split.iter().try_fold(0usize, |total, &size| total.checked_add(size));
         if !split.is_empty() && (total != Some(outputs) || split.contains(&0)) {
             return Err(Error::Shape(format!(
@@ -196,8 +197,8 @@ impl Muon {
         direction: &mut [f32],
     ) {
         let cuts = Cuts::new(direction.len(), DEFAULT_BLOCK);
-        let (keep, gain) =
-            (self.momentum as f32, ((1.0 - self.momentum) / parameter.gradient_scale) as f32);
+        let keep = self.momentum as f32;
+        let gain = ((1.0 - self.momentum) / parameter.gradient_scale) as f32;
         let tasks =
             cuts.tasks().zip(momentum.split(cuts.task)).zip(direction.chunks_mut(cuts.task));
         cpu.pool.map(tasks, |((task, mut momentum), direction)| {

@@ -91,7 +91,8 @@ pub fn newton_schulz(
     check_steps("steps", steps)?;
     check_len("the matrices", values.len(), count * rows, columns)?;
     Matrix::new(&*values, count * rows, columns)?.max_magnitude(cpu)?;
-    let (region, workspaces) = (Region::whole(rows, columns), Workspaces::default());
+    let region = Region::whole(rows, columns);
+    let workspaces = Workspaces::default();
     workspaces.for_each(cpu, values.chunks_mut((rows * columns).max(1)), |work, matrix| {
         work.iteration.run(cpu, matrix, region, steps, coefficients);
         dispatch!(cpu.kernels(), |simd| work.iteration.y.write(simd, matrix, region, 1.0));

@@ -20,7 +20,8 @@ pub(super) fn entries(
         let in_config = source.config.raw(&key).or(text_model.raw(&key)).and_then(Value::as_u64);
         tokenizer.special(&format!("{kind}_token")).or(in_config.and_then(|id| id.try_into().ok()))
     };
-    let (opening, closing) = (tokenizer.opening()?, closing(tokenizer)?);
+    let opening = tokenizer.opening()?;
+    let closing = closing(tokenizer)?;
     if opening.len() > 1 || closing.len() > 1 {
         source.observer.notice(
             "the tokenizer adds several tokens at one end of a text, but llama.cpp adds only the \
