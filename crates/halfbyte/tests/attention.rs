@@ -130,12 +130,15 @@ fn long_contexts_and_masks_match_on_any_number_of_threads() {
 #[test]
 fn integer_products_are_near_float_ones_and_alike_on_every_set() {
     let (cpus, mut rng) = (cpus(), Rng::with_seed(7));
-    for (case, head_size) in
-        [64, 80, 96, 128, 256, 2, 10, 24, 16, 48, 32, 16].into_iter().enumerate()
-    {
+    let sizes = [64, 80, 96, 128, 256, 2, 10, 24, 16, 48, 32, 16, 64, 80, 10];
+    for (case, head_size) in sizes.into_iter().enumerate() {
         let (shape, len) = (Shape { batch: 1, heads: 1, head_size }, 300);
         let mut options = random_options(&mut rng, head_size, case);
+        if case >= 12 {
+            options = Options::new(8, [4, 8][case % 2]);
+        }
         options.window = None;
+        let has_bytes = options.keys.bits == 8 || options.values.bits == 8;
         let float = Attention::new(1 + case % 6, (head_size as f32).sqrt().recip());
         let mut integer = float;
         integer.in_integers = true;
@@ -154,10 +157,16 @@ fn integer_products_are_near_float_ones_and_alike_on_every_set() {
             let what = format!("{shape:?} {options:?}, {tokens} tokens");
             let [reference, exact] = [integer, float].map(|how| attend(&cpus[0], &how, &queries));
             assert_close(&reference, &widen(&exact), 0.02, &what);
-            let is_default = case < 5;
+            let is_default = !(5..12).contains(&case);
             assert!(!is_default || reference != exact, "{what}: nothing was rounded");
             for cpu in cpus.iter().filter(|_| is_default || tokens == 1) {
-                assert!(attend(cpu, &integer, &queries) == reference, "{what}");
+                let found = attend(cpu, &integer, &queries);
+                let name = cpu.kernels().name();
+                if has_bytes && name != "scalar" && !name.ends_with("vnni") {
+                    assert_close(&found, &widen(&exact), 0.02, &what);
+                } else {
+                    assert!(found == reference, "{what}");
+                }
             }
             queries[0] = f32::NAN;
             assert!(attend(&cpus[cpus.len() - 1], &integer, &queries)[0].is_nan(), "{what}");

@@ -3,6 +3,7 @@
 
 use super::portable::Portable;
 use super::simd::{FloatVector, IntVector, LANES, Simd};
+use super::{Kernels, dispatch_dots};
 use bytemuck::cast;
 
 /// The order in which masking and shifting free sixteen packed nibbles, four at a time.
@@ -39,6 +40,16 @@ pub(crate) trait ByteOps: Simd {
             *packed = NIBBLE_ORDER.map(|lane| bytes[lane]);
         }
         cast(packed)
+    }
+}
+
+impl Kernels {
+    /// Whether their dot product takes unsigned bytes of 128 or more.
+    pub(crate) fn multiply_whole_bytes(self) -> bool {
+        fn takes_whole_bytes<S: ByteOps>(_: S) -> bool {
+            S::TAKES_WHOLE_BYTES
+        }
+        dispatch_dots!(self, |simd| takes_whole_bytes(simd))
     }
 }
 

@@ -48,7 +48,7 @@ pub struct Attention<'a> {
     /// Replaces the causal rule and the window. It is `[sequence][query][position]` over the latest
     /// positions, as many as its length allows, and zero hides one.
     pub mask: Option<&'a [u8]>,
-    /// Rounds queries and weights to eight bits where they meet four-bit pages, which is faster.
+    /// Rounds queries and weights to eight bits where they meet packed pages, if that is faster.
     #[doc(hidden)]
     pub in_integers: bool,
 }

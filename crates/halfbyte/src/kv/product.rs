@@ -83,8 +83,7 @@ impl Multiplier {
             *self;
         let ((depth, width), [ahead, ranges_ahead]) = (b.size(), next.addresses());
         if let (Head::Packed(head), Some(rounded)) = (b, rounded)
-            && head.page.codec.bits == 4
-            && head.page.codec.by_rows
+            && integer::takes(kernels, &head.page.codec)
         {
             return integer::multiply(
                 kernels,

@@ -32,10 +32,7 @@ const MAX_BITS: u32 = 6;
 
 /// Without a dot product of whole bytes, long runs save no operations.
 pub(super) fn are_faster(kernels: Kernels) -> bool {
-    fn takes_whole_bytes<S: ByteOps>(_: S) -> bool {
-        S::TAKES_WHOLE_BYTES
-    }
-    dispatch_dots!(kernels, |simd| takes_whole_bytes(simd))
+    kernels.multiply_whole_bytes()
 }
 
 impl Linear {
