@@ -11,7 +11,7 @@ from support import SMOL, halfbyte, save_model
 
 # Under `nohup` or a script's `&`, programs would inherit the ignoring of signals that tests send.
 # They inherit no handler.
-for number in [signal.SIGINT, signal.SIGHUP]:
+for number in [signal.SIGINT, signal.SIGHUP] if os.name == "posix" else []:
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
 

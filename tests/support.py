@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import os
-import pty
 import subprocess
 from pathlib import Path
 
@@ -23,6 +22,18 @@ TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
+needs_unix = pytest.mark.skipif(os.name != "posix", reason="needs Unix")
+
+
+def limited(**limits):
+    """Options that start a program under resource limits, such as `NOFILE=24`."""
+    resource = pytest.importorskip("resource")
+
+    def restrict():
+        for name, limit in limits.items():
+            resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (limit, limit))
+
+    return {"preexec_fn": restrict}
 
 
 @functools.cache
@@ -76,7 +87,7 @@ def refused(*arguments, naming, **options):
 @contextlib.contextmanager
 def typed(lines):
     """A terminal at which `lines` and Ctrl-D have been typed."""
-    keyboard, terminal = pty.openpty()
+    keyboard, terminal = pytest.importorskip("pty").openpty()
     os.write(keyboard, "".join(f"{line}\n" for line in lines).encode() + b"\x04")
     yield terminal
     os.close(keyboard)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import signal
 import subprocess
 import time
@@ -16,6 +15,8 @@ from support import (
     edit_json,
     edit_tensors,
     halfbyte,
+    limited,
+    needs_unix,
     refused,
     results,
     save_model,
@@ -177,6 +178,7 @@ def test_options_without_effect(llama, out):
     refused("run", llama, "Hi", env={"HALFBYTE_KERNELS": "mmx"}, naming=["mmx", "scalar"])
 
 
+@needs_unix
 def test_existing_output_is_safe(llama, out):
     out.mkdir()
     (out / "notes").write_text("mine")
@@ -200,21 +202,19 @@ def test_existing_output_is_safe(llama, out):
 
 @pytest.mark.parametrize("limit", [100, 100_000])
 def test_a_full_disk(limit, llama, out):
-    def restrict():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
-
-    refused("quantize", llama, "-o", out, preexec_fn=restrict, naming=[out, "free space"])
+    refused("quantize", llama, "-o", out, **limited(FSIZE=limit), naming=[out, "free space"])
     assert not list(out.parent.iterdir())
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@needs_unix
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM", "SIGHUP"])
 def test_an_interruption(stop, llama, out):
     # Copying a named pipe blocks, which holds the program in the middle of its output.
     os.mkfifo(llama / "vocab.txt")
     with subprocess.Popen(command("quantize", llama, "-o", out), stderr=subprocess.PIPE) as process:
         while process.poll() is None and not list(out.parent.glob(".*/*/tokenizer.json")):
             time.sleep(0.01)
-        process.send_signal(stop)
+        process.send_signal(signal.Signals[stop])
         assert process.stderr.read() == b"error: interrupted\n"
     assert process.returncode == 130
     assert not list(out.parent.iterdir())

@@ -1,7 +1,6 @@
 """Checkpoints that transformers loads, though they are not quite what it would save."""
 
 import json
-import resource
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from support import (
     edit_tensors,
     halfbyte,
     kl,
+    limited,
     load,
     our_logits,
     random_tokens,
@@ -176,13 +176,10 @@ def test_a_config_that_names_its_weights(llama, out):
 
 
 def test_many_shards_need_few_open_files(tmp_path, out):
-    def restrict():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (24, 24))
-
     model = save_model(tmp_path / "model", shard="1KB", num_hidden_layers=8)
-    halfbyte("quantize", model, "-o", out, "--max-shard-size", "1KB", preexec_fn=restrict)
+    halfbyte("quantize", model, "-o", out, "--max-shard-size", "1KB", **limited(NOFILE=24))
     assert min(len(list(folder.glob("*.safetensors"))) for folder in [model, out]) > 48
-    halfbyte("run", out, "Hi", "--max-tokens", 1, preexec_fn=restrict)
+    halfbyte("run", out, "Hi", "--max-tokens", 1, **limited(NOFILE=24))
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from support import (
     halfbyte,
     kl,
     load,
+    needs_unix,
     our_logits,
     results,
     small_tokenizer,
@@ -112,6 +113,7 @@ def test_a_chat_survives_a_message_that_is_too_long(llama):
     assert "context holds 512" in errors
 
 
+@needs_unix
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 0), (signal.SIGTERM, 130)])
 def test_only_ctrl_c_stops_an_answer_and_keeps_the_chat(stop, code, quantized_smol):
     # The model counts on for thousands of tokens.

@@ -5,7 +5,7 @@ import os
 import shutil
 
 import pytest
-from support import contents, halfbyte, save_model
+from support import contents, halfbyte, needs_unix, save_model
 
 OWN = {"config.json", "model.safetensors"}
 
@@ -49,6 +49,7 @@ def test_every_other_file_is_copied_as_it_is_by_quantize_and_convert(llama, out)
     assert companions(out.with_name("dense")) == companions(llama)
 
 
+@needs_unix
 def test_what_is_left_behind_is_named(llama, out):
     expected = companions(llama)
     shutil.copytree(llama, llama / "checkpoint-500")
@@ -77,6 +78,7 @@ def test_shards_are_replaced_without_a_note(tmp_path, out):
     assert [name for name in contents(out) if "safetensors" in name] == ["model.safetensors"]
 
 
+@needs_unix
 def test_links_are_copied_as_files(llama, tmp_path, out):
     add(tmp_path, {"elsewhere/notes.txt": b"text"})
     (llama / "folder").symlink_to(tmp_path / "elsewhere")

@@ -4,10 +4,9 @@ import bz2
 import gzip
 import json
 import lzma
-import resource
 
 import pytest
-from support import ENGLISH, contents, halfbyte, refused, results
+from support import ENGLISH, contents, halfbyte, limited, refused, results
 
 WORDS = ENGLISH.read_text().split()
 PAIRS = [(" ".join(WORDS[i : i + 9]), " ".join(WORDS[i + 9 : i + 30])) for i in range(0, 900, 30)]
@@ -142,7 +141,7 @@ def test_a_blank_file(data, pristine_llama, tmp_path, out):
 def test_a_file_may_be_larger_than_memory(name, pristine_llama, tmp_path, out):
     piece = ENGLISH.read_text() * 90 if "txt" in name else lines([{"text": " ".join(WORDS)}] * 99)
     megabyte = gzip.compress(piece.encode())
-    capped = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_DATA, (120 << 20,) * 2)}
+    capped = limited(DATA=120 << 20)
     (file := tmp_path / name).write_bytes(megabyte * 130)
     halfbyte("eval", pristine_llama, "--text", file, *SCORE, "--threads", 1, **capped)
     flags = ["--calibrate", file, *SAMPLE, "--threads", 1]

@@ -8,8 +8,11 @@ import sys
 import pytest
 import torch
 from ranks import KERNEL_SHAPES, OPTIMIZERS, SHAPES, Model, whole
-from support import ENGLISH, ROOT
+from support import ENGLISH, ROOT, needs_unix
 from training import assert_identical
+
+# The ranks are forked.
+pytestmark = needs_unix
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from threading import Timer
 
 import pytest
 import torch
-from support import GPT2, edit_json, load, results, small_tokenizer, their_logits
+from support import GPT2, edit_json, load, needs_unix, results, small_tokenizer, their_logits
 
 from halfbyte import Engine
 
@@ -153,6 +153,7 @@ for call in calls:
 """
 
 
+@needs_unix
 def test_it_needs_no_torch_and_ctrl_c_stops_it(quantized_smol):
     arguments = [sys.executable, "-c", INTERRUPTED, quantized_smol]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as process:

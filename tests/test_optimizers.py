@@ -9,7 +9,7 @@ import numpy
 import pytest
 import torch
 import transformers
-from support import load, random_tokens
+from support import load, needs_unix, random_tokens
 from torch.optim import lr_scheduler
 from training import (
     DATA,
@@ -257,6 +257,7 @@ def test_autograd_notices_the_update(build):
         loss.backward()
 
 
+@needs_unix
 def test_forked_workers_can_step_too(build):
     optimizer = train(build(parameters([(300, 260)])), 1)
     loader = torch.utils.data.DataLoader(

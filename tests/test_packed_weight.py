@@ -9,7 +9,7 @@ import weakref
 
 import pytest
 import torch
-from support import load
+from support import load, needs_unix
 from torch import nn
 from training import DATA, assert_identical, normal, relative_error
 
@@ -180,6 +180,7 @@ def test_a_pickle_holds_no_tiles(monkeypatch):
     assert_identical(loaded.state_dict(), layer.state_dict())
 
 
+@needs_unix
 def test_a_forked_child_may_be_the_first_to_use_a_layer():
     python("""
 import multiprocessing, sys, torch, halfbyte

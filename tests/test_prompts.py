@@ -1,21 +1,15 @@
 """Where `run` gets its prompt, and the limits on prompts, templates and tokenizers."""
 
 import os
-import resource
 
 import pytest
-from support import ENGLISH, edit_json, halfbyte, refused, results
+from support import ENGLISH, edit_json, halfbyte, limited, refused, results
 
 ONE_TOKEN = ["--raw", "--max-tokens", 1]
 
 
-def cap():
-    resource.setrlimit(resource.RLIMIT_AS, (10**9, 10**9))
-    resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
-
-
 def refused_within_a_cap(model, *arguments, **options):
-    refused("run", model, *arguments, "--threads", 1, preexec_fn=cap, **options)
+    refused("run", model, *arguments, "--threads", 1, **limited(AS=10**9, CPU=60), **options)
 
 
 def test_files_and_pipes_join_the_prompt(llama, tmp_path):

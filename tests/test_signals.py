@@ -8,6 +8,9 @@ import sys
 import pytest
 from support import command
 
+if os.name != "posix":
+    pytest.skip("needs Unix", allow_module_level=True)
+
 STOPS = [signal.SIGHUP, signal.SIGINT, signal.SIGTERM]
 
 
