@@ -3,7 +3,7 @@
 Calibration reads CALIBRATION.txt. Each checkpoint is then judged on TEST.txt, on Python's own
 argparse.py, and on chats that another model wrote. Needs GNU time.
 
-With --peer, the recipes `gptq` and `autoround` are llm-compressor's. Every recipe that reads text
+With --peer, `gptq` and the `autoround` recipes are llm-compressor's. Every recipe that reads text
 then gets the same windows.
 """
 
@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsC
 
 CONTEXT, SAMPLE_WINDOWS = 512, 32
 WRITER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-PEER_RECIPES = ["gptq", "autoround"]
+PEER_RECIPES = ["gptq", "autoround", "autoround-light"]
 SUBJECTS = """how vaccines work; a three-day trip to Lisbon; saving for a house; baking bread
 without yeast; asking for a pay rise; why the Roman Empire fell; training a puppy; learning the
 guitar; sleeping better; repairing a bicycle; black holes; a wedding speech; growing tomatoes;

@@ -4,9 +4,11 @@ It needs an environment of its own, since it pins older versions of torch and tr
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from auto_round.schemes import QuantizationScheme
 from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers.autoround import AutoRoundModifier
@@ -14,7 +16,21 @@ from llmcompressor.modifiers.gptq import GPTQModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 CONTEXT = 512
-METHODS = {"gptq": GPTQModifier, "autoround": AutoRoundModifier}
+
+
+class WeightOnlyAutoRound(AutoRoundModifier):
+    """For NVFP4A16, llm-compressor 0.15 names a type that AutoRound lacks."""
+
+    def _mapping_config_to_autoround(self) -> Any:
+        return QuantizationScheme(bits=4, group_size=16, sym=True, data_type="nv_fp", act_bits=16)
+
+
+METHODS: dict[str, Any] = {
+    "gptq": GPTQModifier,
+    "autoround": WeightOnlyAutoRound,
+    # The settings of its own command `auto-round-light`.
+    "autoround-light": partial(WeightOnlyAutoRound, iters=50, lr=5e-3),
+}
 
 
 def windows(tokenizer: Any, text: str) -> Any:
