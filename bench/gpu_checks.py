@@ -41,11 +41,16 @@ def with_gradient(function: Callable[[Tensor], Tensor], input: Tensor) -> list[T
 
 
 def layer(
-    format: str, dtype: torch.dtype, tokens: int, device: torch.device, **options: Any
+    format: str,
+    dtype: torch.dtype,
+    tokens: int,
+    device: torch.device,
+    width: int = 2304,
+    **options: Any,
 ) -> list[Tensor]:
-    weights = halfbyte.quantize(normal(200, 2304).bfloat16(), format)
+    weights = halfbyte.quantize(normal(200, width).bfloat16(), format)
     module = halfbyte.nn.Linear(weights, **options or {"compute": "float"}).to(device)
-    return with_gradient(module, normal(tokens, 2304, seed=1).to(device, dtype))
+    return with_gradient(module, normal(tokens, width, seed=1).to(device, dtype))
 
 
 def experts(counts: list[int], device: torch.device) -> list[Tensor]:
@@ -91,6 +96,9 @@ CHECKS = {
         f"{format}, 1 token": Check(partial(layer, format, torch.bfloat16, 1), PRODUCT, 0.02)
         for format in FORMATS
     },
+    "nvfp4, short rows": Check(
+        partial(layer, "nvfp4", torch.bfloat16, 1, width=1280), PRODUCT, 0.02
+    ),
     "nf4, 16 tokens": Check(partial(layer, "nf4", torch.bfloat16, 16), PRODUCT, 0.02),
     "nvfp4 in f16": Check(partial(layer, "nvfp4", torch.half, 16), PRODUCT, 0.003),
     "int4 in f32": Check(partial(layer, "int4", torch.float32, 2), PRODUCT, 0.001),

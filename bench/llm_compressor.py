@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 CONTEXT = 512
 
 
-class WeightOnlyAutoRound(AutoRoundModifier):
+class WeightOnlyAutoRound(AutoRoundModifier):  # type: ignore[misc]
     """For NVFP4A16, llm-compressor 0.15 names a type that AutoRound lacks."""
 
     def _mapping_config_to_autoround(self) -> Any:

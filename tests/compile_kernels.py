@@ -18,7 +18,7 @@ from dry_run import as_on_a_gpu
 from halfbyte._triton import checks
 
 USUAL = ["nvfp4, 1 token", "nf4, 16 tokens", "W4A4, 40 tokens", "Experts", "4-bit cache"]
-USUAL += ["Avalanche4Bit, torch.bfloat16", "Muon, 4 bits"]
+USUAL += ["nvfp4, short rows", "Avalanche4Bit, torch.bfloat16", "Muon, 4 bits"]
 launched, tried = {}, {}
 record = launched
 

@@ -46,6 +46,7 @@ def kernel_warnings(work):
     [
         *((format, {}, torch.bfloat16, 1, 1280) for format in FOUR_BIT_FORMATS),
         *((format, {}, torch.half, 16, 768) for format in FOUR_BIT_FORMATS),
+        ("nvfp4", {}, torch.bfloat16, 2, 2304),
         ("nvfp4", {}, torch.float32, 9, 288),
         ("q4_k", {}, torch.float32, 2, 256),
         ("nf4", {"range": "minmax", "block_size": 16}, torch.bfloat16, 8, 96),

@@ -17,10 +17,6 @@ def load_words(pointers: Any) -> tuple[Any, ...]:
 stream_words = load_words
 
 
-def prefetch(pointers: Any) -> None:
-    pass
-
-
 def store_floats(pointers: Any, values: Any, mask: Any) -> None:
     _check_alignment(pointers)
     for index, value in enumerate(values):

@@ -56,10 +56,10 @@ def _load_run(
 
 @triton.jit
 def _load_step(
-    matrix, row, left, tokens, dtype: tl.constexpr,
+    matrix, row, left, dtype: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, SCALING: tl.constexpr, SCALE_TYPE: tl.constexpr,
     SPACING: tl.constexpr, MIDDLE: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr,
-    IS_RAGGED: tl.constexpr, XPRE: tl.constexpr,
+    IS_RAGGED: tl.constexpr,
 ):  # fmt: skip
     """Each part's runs, and their first column."""
     parts = ()
@@ -77,14 +77,7 @@ def _load_step(
                 WIDTH, BLOCK, SCALING, SCALE_TYPE, SPACING, MIDDLE,
             )  # fmt: skip
             runs += (run,)
-        if XPRE == 2:
-            parts += ((runs, _load_tokens(tokens, column)),)
-        else:
-            if XPRE == 1:
-                for index in tl.static_range(len(tokens)):
-                    ptx.prefetch(tokens[index] + column)
-                    ptx.prefetch(tokens[index] + column + 16)
-            parts += ((runs, column),)
+        parts += ((runs, column),)
     return parts
 
 
@@ -112,16 +105,11 @@ def _decode(run, WORD: tl.constexpr, table, dtype: tl.constexpr, LEVELS: tl.cons
 
 
 @triton.jit
-def _accumulate(
-    sums, parts, tokens, table, dtype: tl.constexpr, LEVELS: tl.constexpr, XPRE: tl.constexpr
-):
+def _accumulate(sums, parts, tokens, table, dtype: tl.constexpr, LEVELS: tl.constexpr):
     """`tokens` point to each tile's first column, and `sums` are [rows' tile][tokens' tile]."""
     for part in tl.static_range(len(parts)):
         runs, column = parts[part]
-        if XPRE == 2:
-            inputs = column
-        else:
-            inputs = _load_tokens(tokens, column)
+        inputs = _load_tokens(tokens, column)
         for word in tl.static_range(RUN // CODES_PER_WORD):
             added = ()
             for down in tl.static_range(len(sums)):
@@ -144,7 +132,6 @@ def multiply_band(
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, SCALING: tl.constexpr, SCALE_TYPE: tl.constexpr,
     TABLE: tl.constexpr, LEVELS: tl.constexpr, SPACING: tl.constexpr, MIDDLE: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, WARPS: tl.constexpr, PARTS: tl.constexpr,
-    AHEAD: tl.constexpr, XPRE: tl.constexpr,
 ):  # fmt: skip
     """Returns each warp's sums of each tile."""
     dtype: tl.constexpr = input.dtype.element_ty
@@ -170,26 +157,12 @@ def multiply_band(
     for _ in tl.static_range(0, ROWS, TILE_ROWS):
         sums += (across,)
 
-    if AHEAD:
+    for step in tl.range(0, WIDTH, STEP, num_stages=1):
         parts = _load_step(
-            matrix, row, left, tokens, dtype,
-            WIDTH, BLOCK, SCALING, SCALE_TYPE, SPACING, MIDDLE, ROWS, PARTS, IS_RAGGED, XPRE,
+            matrix, row, left + step, dtype,
+            WIDTH, BLOCK, SCALING, SCALE_TYPE, SPACING, MIDDLE, ROWS, PARTS, IS_RAGGED,
         )  # fmt: skip
-        for step in tl.range(STEP, WIDTH, STEP, num_stages=1, loop_unroll_factor=AHEAD):
-            following = _load_step(
-                matrix, row, left + step, tokens, dtype,
-                WIDTH, BLOCK, SCALING, SCALE_TYPE, SPACING, MIDDLE, ROWS, PARTS, IS_RAGGED, XPRE,
-            )  # fmt: skip
-            sums = _accumulate(sums, parts, tokens, table, dtype, LEVELS, XPRE)
-            parts = following
-        sums = _accumulate(sums, parts, tokens, table, dtype, LEVELS, XPRE)
-    else:
-        for step in tl.range(0, WIDTH, STEP, num_stages=1):
-            following = _load_step(
-                matrix, row, left + step, tokens, dtype,
-                WIDTH, BLOCK, SCALING, SCALE_TYPE, SPACING, MIDDLE, ROWS, PARTS, IS_RAGGED, XPRE,
-            )  # fmt: skip
-            sums = _accumulate(sums, following, tokens, table, dtype, LEVELS, XPRE)
+        sums = _accumulate(sums, parts, tokens, table, dtype, LEVELS)
     return sums
 
 

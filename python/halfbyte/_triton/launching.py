@@ -1,7 +1,7 @@
 """Defines and launches kernels so that only types and constants decide which binary runs."""
 
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -59,7 +59,7 @@ class Launcher:
                 self(grid, *arguments)
 
 
-_LAUNCHERS: dict[Hashable, Launcher] = {}
+_LAUNCHERS: dict[object, Launcher] = {}
 
 
 def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:

@@ -30,12 +30,6 @@ def stream_words(pointers):
 
 
 @triton.jit
-def prefetch(pointers):
-    instruction: tl.constexpr = "prefetch.global.L1 [$1];"
-    tl.inline_asm_elementwise(instruction, "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)
-
-
-@triton.jit
 def store_floats(pointers, values, mask):
     """Four values in f32 to each aligned address."""
     instructions: tl.constexpr = (

@@ -36,15 +36,21 @@ class Tile(NamedTuple):
     warps: int
     parts: int
     registers: int
-    ahead: int = 0
-    xpre: int = 0
+
+    @property
+    def columns(self) -> int:
+        """Those of one step along the rows."""
+        return int(self.warps * self.parts * PART.value)
 
 
 MAX_TOKENS = 16
 MAX_EXPERTS = 1024
 LEAST_ROWS = 64
+USUAL_TILE = Tile(8, 16, 4, 2, 72)
+# Few bands leave most of a GPU idle, unless more warps share their columns.
+FEW_ROWS, WIDE_TILE = 4096, Tile(8, 16, 8, 2, 128)
 # More tokens cost more to read, so more rows share them.
-TILES = Tile(8, 16, 4, 2, 72), Tile(16, 32, 4, 1, 128)
+TALL_TILE = Tile(16, 32, 4, 1, 128)
 F32_TILE = Tile(16, 16, 4, 1, 255)
 
 
@@ -100,7 +106,7 @@ def product(
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, SCALING: tl.constexpr, SCALE_TYPE: tl.constexpr,
     TABLE: tl.constexpr, LEVELS: tl.constexpr, SPACING: tl.constexpr, MIDDLE: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, WARPS: tl.constexpr, PARTS: tl.constexpr,
-    SLOTS: tl.constexpr, AHEAD: tl.constexpr, XPRE: tl.constexpr,
+    SLOTS: tl.constexpr,
 ):  # fmt: skip
     """`bias` and `ends` may be None. A constant width spares the loop most of its addresses."""
     first = tl.program_id(1) * TOKENS
@@ -131,7 +137,7 @@ def product(
             biases += (_load_bias(bias, top + down + row),)
         tiles = multiply_band(
             input, matrix, top, start, end - 1, WIDTH, BLOCK, SCALING, SCALE_TYPE,
-            TABLE, LEVELS, SPACING, MIDDLE, TOKENS, ROWS, WARPS, PARTS, AHEAD, XPRE,
+            TABLE, LEVELS, SPACING, MIDDLE, TOKENS, ROWS, WARPS, PARTS,
         )  # fmt: skip
         for down in tl.static_range(ROWS // TILE_ROWS):
             for across in tl.static_range(TOKENS // TILE_TOKENS):
@@ -211,12 +217,23 @@ def plan(
     count = math.prod(shape[:-1])
     if count > MAX_TOKENS * max(experts, 1) or experts > MAX_EXPERTS or not _takes(spec):
         return None
-    # Half a tile leaves room for experts that get more than their share.
-    wanted = 2 * count / experts if experts else count
-    tile = next((tile for tile in TILES if tile.tokens >= wanted), TILES[-1])
+    tile = F32_TILE if dtype is torch.float32 else _choose_tile(spec, count, experts)
     slots = experts and max(32, 1 << (experts - 1).bit_length())
-    variant = Variant(F32_TILE if dtype is torch.float32 else tile, dtype, bias_type, slots)
+    variant = Variant(tile, dtype, bias_type, slots)
     return Product(spec, variant, device, shape, experts)
+
+
+def _choose_tile(spec: Spec, tokens: int, experts: int) -> Tile:
+    # Half a tile leaves room for experts that get more than their share.
+    wanted = 2 * tokens / experts if experts else tokens
+    if wanted > USUAL_TILE.tokens:
+        return TALL_TILE
+    if spec.columns >= WIDE_TILE.columns and spec.rows <= FEW_ROWS and not experts:
+        return WIDE_TILE
+    # Q4_K's four kinds of scale need more registers, and so does a ragged last step.
+    if _layout.layout(spec).scaling == "nested range":
+        return USUAL_TILE._replace(registers=96)
+    return USUAL_TILE._replace(registers=80) if spec.columns % USUAL_TILE.columns else USUAL_TILE
 
 
 def _takes(spec: Spec) -> bool:
@@ -247,8 +264,6 @@ def _launcher(spec: Spec, variant: Variant, device: torch.device) -> Launcher:
         WARPS=tile.warps,
         PARTS=tile.parts,
         SLOTS=variant.slots,
-        AHEAD=tile.ahead,
-        XPRE=tile.xpre,
         num_warps=tile.warps,
         maxnreg=tile.registers,
     )
