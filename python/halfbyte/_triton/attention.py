@@ -308,15 +308,10 @@ def _launchers(
     device: torch.device, size: int, key_bits: int, value_bits: int, is_capped: bool, _types: object
 ) -> tuple[Launcher, Launcher]:
     bits = {"KEY_BITS": key_bits, "VALUE_BITS": value_bits}
-    options = {"num_warps": 1, "maxnreg": MAX_REGISTERS}
+    width = 1 << (size - 1).bit_length()
+    spans = {"CAPPED": is_capped, "num_warps": 1, "maxnreg": MAX_REGISTERS}
+    join = {"WIDTH": width, "num_warps": max(4, width // STRIPE.value), "maxnreg": MAX_REGISTERS}
     return (
-        Launcher(attend_in_spans, device, SIZE=size, **bits, CAPPED=is_capped, **options),
-        Launcher(
-            join_spans,
-            device,
-            SIZE=size,
-            WIDTH=1 << (size - 1).bit_length(),
-            num_warps=4,
-            maxnreg=MAX_REGISTERS,
-        ),
+        Launcher(attend_in_spans, device, SIZE=size, **bits, **spans),
+        Launcher(join_spans, device, SIZE=size, **join),
     )
