@@ -1,1 +1,1 @@
-"""Triton kernels for CUDA. They have run in Triton's interpreter, but on no GPU."""
+"""Triton kernels for CUDA. docs/gpus.md says which have run on a GPU."""
