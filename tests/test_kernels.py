@@ -186,6 +186,20 @@ def test_attention_takes_any_group_and_queries_beyond_half_precision(use, group,
         attention(torch.nn.Module(), query, *pair, None, s_aux=torch.ones(1))
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("magnitude", [2e-4, 15000])
+def test_attention_takes_tiny_and_huge_values(use, bits, magnitude):
+    keys, values = normal((2, 1, 1, 170, 32), 0)
+    values = values.clamp(-4, 4) * magnitude
+    query, results = normal((1, 2, 1, 32), 1), []
+    for backend in ["torch", "triton"]:
+        use(backend)
+        cache = KVCache(transformers.LlamaConfig(num_hidden_layers=1), bits, widen_keys=False)
+        pair = cache.update(keys, values, 0) and cache.update(keys[:, :, :1], values[:, :, :1], 0)
+        results.append(attention(torch.nn.Module(), query, *pair, None)[0])
+    assert relative_error(*results) < 4e-3
+
+
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("build", [Avalanche4Bit, Muon, lambda p: Muon(p, momentum_bits=4)])
 def test_a_batch_keeps_its_members_apart(use, monkeypatch, backend, build):

@@ -88,7 +88,7 @@ def _seen(mask, position, start, lowest, end):
 
 
 @triton.jit
-def _weigh(scores, scale, seen, peak, total, cap, CAPPED: tl.constexpr):
+def _weigh(scores, scale, seen, peak, total, cap, CAPPED: tl.constexpr, GAIN: tl.constexpr):
     """A step of the online softmax: the weights, the factor on earlier sums, and the new peak and
     total. Each thread has a part of its query's total."""
     higher = peak
@@ -104,7 +104,7 @@ def _weigh(scores, scale, seen, peak, total, cap, CAPPED: tl.constexpr):
     weights = ()
     total *= fade
     for token in tl.static_range(8):
-        weights += (tl.exp(scaled[token] - higher),)
+        weights += (tl.exp(scaled[token] - higher) * GAIN,)
         total += weights[token]
     return weights, fade, higher, total
 
@@ -118,6 +118,8 @@ def attend_in_spans(
     SIZE: tl.constexpr, KEY_BITS: tl.constexpr, VALUE_BITS: tl.constexpr, CAPPED: tl.constexpr,
 ):  # fmt: skip
     """A program is one warp. `page_fragments` says what each of its threads holds."""
+    # A weight times a step is rounded to half precision. This is as far as it can be raised.
+    GAIN: tl.constexpr = 64.0 if VALUE_BITS == 8 else 4.0
     SLICES: tl.constexpr = (CHANNELS - 1 + SIZE) // CHANNELS
     STRIPES: tl.constexpr = (STRIPE * SLICES - 1 + SIZE) // (STRIPE * SLICES)
     head = tl.program_id(0).to(tl.int64)
@@ -171,7 +173,9 @@ def attend_in_spans(
             scores = exact_scores(
                 queries, keys + position.to(tl.int64) * SIZE, RUN, line, quarter, SIZE
             )
-        weights, fade, peak, total = _weigh(scores, unit * scale, seen, peak, total, cap, CAPPED)
+        weights, fade, peak, total = _weigh(
+            scores, unit * scale, seen, peak, total, cap, CAPPED, GAIN
+        )
         if VALUE_BITS < 16:
             bounds = value_bounds + page * (2 * PAGE + 1)
             slot = half * RUN + 8 * quarter
@@ -196,7 +200,7 @@ def attend_in_spans(
         run_values = tl.where(are_sinks, value_sinks + sink, values + place)
         products = exact_scores(queries, run_keys, end - token, line, quarter, SIZE)
         shares, fading, peak, total = _weigh(
-            products, unit * scale, counts, peak, total, cap, CAPPED
+            products, unit * scale, counts, peak, total, cap, CAPPED, GAIN
         )
         sums = add_exact_values(sums, fading, shares, counts, run_values, line, quarter, left, SIZE)
         middles = middles[0] * fading, middles[1] * fading
@@ -213,6 +217,7 @@ def attend_in_spans(
                 inside = (member < group) & (channel < SIZE)
                 ptx.store_floats(results + kind * SIZE + channel + i, four, inside)
     total = _total(total)
+    peak -= tl.log(tl.full(line.shape, GAIN, tl.float32))
     is_first = (member < group) & (left + quarter == 0)
     ptx.store_floats(results + 2 * SIZE, (peak, total, total, total), is_first)
 

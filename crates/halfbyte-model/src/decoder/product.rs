@@ -93,8 +93,9 @@ impl<'a> Forward<'a> {
                 }
             };
             result.map_err(explain)?;
-            if product.epilogue == Epilogue::Gelu {
-                gelu(cpu, output);
+            match product.epilogue {
+                Epilogue::Gelu => gelu(cpu, output),
+                Epilogue::None | Epilogue::Gated(..) => {}
             }
         }
         Ok(())

@@ -161,9 +161,9 @@ impl Blocks {
             (Levels::Nf3, _) => Codebook { table: Some(&NF3), ..even(-1.0, 0.5, 0.5) },
             (Levels::Nf4, _) => Codebook { table: Some(&NF4), ..even(-1.0, 0.5, 0.5) },
             (Levels::Q4_0, _) => even(-8.0, 0.5, 0.5),
-            (_, Range::Absmax) => even(-(top + 1.0) / 2.0, 1.0 / (top + 1.0), 0.5),
-            _ if self.scale_shift => even(0.49, 1.0 / (top + 0.99), 0.0),
-            _ => even(0.0, 1.0 / top, 0.0),
+            (Levels::Int(_), Range::Absmax) => even(-(top + 1.0) / 2.0, 1.0 / (top + 1.0), 0.5),
+            (Levels::Int(_), _) if self.scale_shift => even(0.49, 1.0 / (top + 0.99), 0.0),
+            (Levels::Int(_), _) => even(0.0, 1.0 / top, 0.0),
         }
     }
 }
