@@ -1,4 +1,4 @@
-"""Has llama.cpp run our GGUF of each family in tests/families.py, with transformers as the judge.
+"""Has llama.cpp run our GGUF of each family in tests/families, with transformers as the judge.
 
 It needs llama-perplexity and llama-tokenize, and llama-completion for --real. It exits with 1 if a
 check fails. The files of each family stay in target/bench-files/families.
@@ -24,7 +24,7 @@ from serving import AWKWARD, SCORED, log_probabilities, same_tokens
 sys.path.insert(0, str(ROOT / "tests"))
 import support
 
-# This is tests/families.py. In an import statement, mypy would take the name for this file.
+# This is tests/families. In an import statement, mypy would take the name for this file.
 fixtures = importlib.import_module("families")
 
 WIDE_FORMATS = ["iq4_xs", "q5_k"]

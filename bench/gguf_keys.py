@@ -24,7 +24,7 @@ from harness import ROOT, SMALL, WORK, output, print_table, program
 sys.path.insert(0, str(ROOT / "tests"))
 import support
 
-# This is tests/families.py. In an import statement, mypy would take the name for this file.
+# This is tests/families. In an import statement, mypy would take the name for this file.
 fixtures = importlib.import_module("families")
 
 REAL_MODELS = [SMALL, "ibm-granite/granite-3.1-1b-a400m-instruct"]
@@ -138,7 +138,7 @@ def main() -> None:
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
     parser.add_argument("llama", type=Path, help="the folder of llama.cpp's source")
-    parser.add_argument("names", nargs="*", help="families of tests/families.py, or real models")
+    parser.add_argument("names", nargs="*", help="families of tests/families, or real models")
     parser.add_argument("--program", type=Path, help="a halfbyte to use, not the release build")
     options = parser.parse_args()
     llama = options.llama.resolve()

@@ -26,7 +26,7 @@ from harness import ROOT, WORK, print_table, program
 sys.path.insert(0, str(ROOT / "tests"))
 import support
 
-# This is tests/families.py. In an import statement, mypy would take the name for this file.
+# This is tests/families. In an import statement, mypy would take the name for this file.
 fixtures = importlib.import_module("families")
 
 KNOWN = [
@@ -159,7 +159,7 @@ def rows(programs: Programs, names: list[str], recipes: list[str]) -> Iterator[l
 def main() -> None:
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
-    parser.add_argument("names", nargs="*", help="of tests/families.py or other_families.py")
+    parser.add_argument("names", nargs="*", help="of tests/families or other_families.py")
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--program", type=Path, help="a halfbyte to use, not the release build")
     parser.add_argument("--writer", type=Path, help="another halfbyte, which quantizes")
